@@ -1,0 +1,104 @@
+# Every key, with its meaning. The groups' files apply over this one in the order below, and the command line last.
+defaults:
+  - _self_
+  - algorithm: dapo
+  - task: arithmetic
+  - model: smollm2_135m
+  - cluster: auto
+
+seed: 0
+dry_run: false                # check everything, show the plan, load no weights
+output_dir: null              # null is a dated folder; under -m it is the sweep's folder
+plugins: []                   # modules or .py files to import
+actor: policy                 # who samples; this version has no other model
+models: {}
+
+model:
+  path: ???                   # a folder, or a name on the hub
+  dtype: auto                 # fp32 or bf16; auto is bf16 on a CUDA device that has it, else fp32
+  chat_template_kwargs: {}
+  lora:
+    rank: 0                   # this version has no LoRA
+
+task:
+  train: null                 # a JSONL file, a data set on the hub, or `generated`
+  eval: null                  # the same; null turns evaluation off
+  generator: {}               # slot: what makes the `generated` tasks
+  prompt_key: null            # null is `prompt`; a dotted name reaches into a nested column
+  answer_key: null            # null is `answer`
+  rewards: {}                 # slot; each entry also takes `weight`, a number or a schedule
+  correct: null               # the reward that says what is correct; null is the first
+
+algorithm:
+  clip_low: 0.2               # the ratio is held to [1 - clip_low, 1 + clip_high]
+  clip_high: 0.2
+  advantage: grpo             # slots with one entry
+  loss: ppo
+  aggregator: token_mean
+  shapers: {}                 # slots with any number, applied in order
+  filters: {}
+  weighters: {}
+  kl:
+    coef: 0.0                 # of k3 in the loss: a number or a schedule; 0 loads no reference model
+
+rollout:
+  group_size: 8               # samples for each prompt
+  max_prompt_tokens: 1024     # after templating; longer prompts are counted and skipped
+  max_response_tokens: 256
+  temperature: 1.0
+  top_p: 1.0
+  max_refills: 3              # further rounds of sampling in a step, in place of the groups that filters drop
+  max_sequences: 128          # generated at once; a group is never split
+  max_staleness: 0            # this version trains synchronously
+
+trainer:
+  steps: 100                  # a step is one rollout batch; 0 only evaluates
+  prompts_per_step: 4
+  minibatches: 2              # a step makes minibatches x epochs optimizer updates
+  epochs: 1
+  lr: 1.0e-6
+  warmup_steps: 0
+  lr_schedule: constant       # or linear or cosine, which fall towards 0 after the warm-up
+  weight_decay: 0.0
+  max_grad_norm: 1.0          # 0 clips nothing
+  micro_batch_tokens: 1024    # in one forward pass; it changes memory and speed, never the gradient
+  max_idle_steps: 10          # stop after this many in a row with nothing to train on; 0 never stops
+  eval_every: 0               # 0 evaluates only before and after training
+  save_every: 0               # this version has no checkpoints
+  keep_checkpoints: 2
+
+eval:
+  samples: 1                  # for each prompt
+  temperature: 0.0            # 0 is greedy
+  top_p: 1.0
+  max_response_tokens: null   # null is the rollout's
+  max_prompts: null           # null is all
+
+cluster:
+  backend: auto               # auto, embedded or ray
+  device: auto                # embedded: cpu, cuda, cuda:1, mps, ...
+  learners: 2                 # Ray: DeepSpeed ranks
+  zero_stage: 2               # Ray: 0 to 3
+  check_memory: true          # refuse a model whose weights and optimizer cannot fit
+
+log:
+  tokens: false               # also write token ids and advantages in the rollout log
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  help:
+    template: |
+      rlkit: reinforcement learning on language models.
+
+        rlkit [GROUP=CHOICE ...] [KEY=VALUE ...]    one run; add dry_run=true to see its plan
+        rlkit -m KEY=A,B                            a sweep
+        rlkit --config-dir DIR [--config-name NAME] with your own YAML files, or a saved run's
+
+      == Groups ==
+
+      $APP_CONFIG_GROUPS
+      == Keys ==
+
+      $CONFIG

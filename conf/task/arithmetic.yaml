@@ -1,0 +1,16 @@
+# @package _global_
+# Generated one-line sums. task.generator.arithmetic.level=2 and 3 are harder.
+task:
+  train: generated
+  eval: generated
+  generator:
+    arithmetic:
+      level: 1
+  rewards: last_number
+rollout:
+  max_prompt_tokens: 256
+  max_response_tokens: 20
+trainer:
+  steps: 20
+eval:
+  max_prompts: 200

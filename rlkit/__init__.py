@@ -1,0 +1,51 @@
+"""Reinforcement learning on language models. Importing this loads no model, PyTorch, Ray or vLLM."""
+
+from collections.abc import Sequence
+
+import rlkit.algorithm  # noqa: F401  (registers the built-in components, as rlkit.tasks does below)
+from rlkit.algorithm.objective import ClipRange, LossInputs
+from rlkit.core.context import Context, Limits
+from rlkit.core.errors import ConfigError, RunError
+from rlkit.core.registry import advantage, aggregator, filter, generator, loss, reward, shaper, weighter
+from rlkit.core.schedule import Schedule
+from rlkit.core.trace import Branch, Credit, Role, Task, Trace
+from rlkit.records.result import Result
+from rlkit.tasks.loading import load_tasks
+from rlkit.tasks.verify import verify_math
+
+__all__ = [
+    "Branch",
+    "ClipRange",
+    "ConfigError",
+    "Context",
+    "Credit",
+    "Limits",
+    "LossInputs",
+    "Result",
+    "Role",
+    "RunError",
+    "Schedule",
+    "Task",
+    "Trace",
+    "advantage",
+    "aggregator",
+    "filter",
+    "generator",
+    "load_tasks",
+    "loss",
+    "reward",
+    "shaper",
+    "train",
+    "verify_math",
+    "weighter",
+]
+
+
+def train(overrides: Sequence[str] = ()) -> Result:
+    """Run one job, given what would follow `rlkit` on a command line: `train(["algorithm=grpo", "seed=1"])`.
+
+    Raises `ConfigError` for a mistake in config or data, and `RunError` where a run cannot go on.
+    """
+    from rlkit.launch.entry import launch_one
+
+    return launch_one(overrides)

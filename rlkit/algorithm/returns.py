@@ -1,0 +1,37 @@
+"""Checks on what components return. A plugin's slip must be named, never trained on."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.registry import Component
+
+
+def numbers(component: Component, result: Any, count: int, each: str) -> NDArray[np.float64]:
+    """`result` as `count` finite numbers, one for each `each`."""
+    try:
+        array = np.asarray(result)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf" or array.shape != (count,) or not np.isfinite(array).all():
+        raise _refusal(component, result, f"one finite number for each {each} ({count})")
+    return array.astype(np.float64)
+
+
+def items(component: Component, result: Any, count: int, each: str) -> list[Any]:
+    """`result` as a list with an entry for each `each`."""
+    if not isinstance(result, list | tuple | np.ndarray) or len(result) != count:
+        raise _refusal(component, result, f"a list with one entry for each {each} ({count})")
+    return list(result)
+
+
+def verdict(component: Component, result: Any) -> bool:
+    if not isinstance(result, bool | np.bool_):
+        raise _refusal(component, result, "True or False")
+    return bool(result)
+
+
+def _refusal(component: Component, result: Any, wanted: str) -> ConfigError:
+    return ConfigError(f"The {component.kind} '{component.name}' must return {wanted}, but returned {result!r:.200}.")

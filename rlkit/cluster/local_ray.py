@@ -1,0 +1,57 @@
+"""Starting a Ray that talks to nothing but this machine."""
+
+import logging
+import os
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rlkit.cluster.process import environment, usable_cores
+
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node on 127.0.0.1
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+}
+
+
+@contextmanager
+def local_ray() -> Iterator[None]:
+    """A new Ray on loopback, whatever RAY_ADDRESS says. A Ray that this process has already joined is used as it is."""
+    with environment(_PRIVATE):
+        import ray
+        from ray._private import ray_constants
+
+    if ray.is_initialized():
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="rlkit-ray-") as home:
+        # Without this file in HOME, Ray's daemons query cloud metadata addresses, even with usage statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        for_workers = {
+            "HOME": str(Path.home()),
+            "PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in sys.path),
+        }
+        # Ray read this from the environment when it was first imported, which may have been before now.
+        clusters_were_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        try:
+            with environment({**_PRIVATE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+                ray.init(
+                    address="local",
+                    num_cpus=usable_cores(),
+                    num_gpus=0,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    runtime_env={"env_vars": for_workers},
+                )
+            yield
+        finally:
+            ray.shutdown()
+            ray_constants.ENABLE_RAY_CLUSTER = clusters_were_enabled

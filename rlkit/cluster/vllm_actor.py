@@ -1,0 +1,100 @@
+"""A vLLM engine, as a Ray actor. It has a process of its own because it patches torch and starts torch.distributed."""
+
+import asyncio
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlkit.core.protocols import Completion, Request, Sampling
+from rlkit.model.spec import PolicySpec
+
+BLOCK_TOKENS = 32
+MAX_CACHE_BYTES = 2 << 30  # unless one sequence needs more
+
+
+class VllmActor:
+    async def load(self, spec: PolicySpec, threads: int) -> None:
+        os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        os.environ.update(OMP_NUM_THREADS=str(threads))
+        from vllm import AsyncEngineArgs
+        from vllm.config import WeightTransferConfig
+        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        from rlkit.cluster import vllm_transfer
+
+        arguments = AsyncEngineArgs(
+            model=str(spec.folder),
+            dtype={"fp32": "float32", "bf16": "bfloat16"}[spec.precision],
+            skip_tokenizer_init=True,  # it only ever sees token ids
+            generation_config="vllm",  # not the checkpoint's top_k and penalties
+            logprobs_mode="processed_logprobs",  # of the distribution that is sampled
+            enable_prefix_caching=True,
+            max_model_len=spec.max_length,
+            max_num_seqs=spec.max_sequences,
+            block_size=BLOCK_TOKENS,
+            kv_cache_memory_bytes=_cache_bytes(spec),
+            enforce_eager=True,
+            disable_log_stats=True,
+            weight_transfer_config=WeightTransferConfig(backend=vllm_transfer.BACKEND),
+            worker_extension_cls=f"{vllm_transfer.__name__}.{vllm_transfer.WorkerExtension.__name__}",
+        )
+        self.stop_ids = spec.stop_ids
+        self.engine = AsyncLLM.from_engine_args(arguments)
+        await self.engine.init_weight_transfer_engine(WeightTransferInitRequest())
+
+    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        # One request for each sample: with n > 1 vLLM seeds sample i with seed + i, and neighbouring seeds overlap.
+        groups = (asyncio.gather(*(self._complete(r, seed, sampling) for seed in r.seeds)) for r in requests)
+        return await asyncio.gather(*groups)
+
+    async def start_update(self) -> None:
+        await self.engine.start_weight_update()
+
+    async def receive(self, bucket: Path) -> None:
+        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+
+        await self.engine.update_weights(WeightTransferUpdateRequest({"path": str(bucket)}))
+
+    async def finish_update(self) -> None:
+        await self.engine.finish_weight_update()
+        if not await self.engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
+
+    async def shutdown(self) -> None:
+        if hasattr(self, "engine"):
+            self.engine.shutdown()
+
+    async def _complete(self, request: Request, seed: int, sampling: Sampling) -> Completion:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        parameters = SamplingParams(
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            seed=seed,
+            stop_token_ids=sorted(self.stop_ids),
+            ignore_eos=True,  # the stop ids above are the only ones
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = {"prompt_token_ids": request.prompt.tolist()}
+        ((output,),) = [result.outputs async for result in self.engine.generate(prompt, parameters, uuid.uuid4().hex)]
+        tokens = list(output.token_ids)
+        logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
+        return Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), tokens[-1] in self.stop_ids)
+
+
+def _cache_bytes(spec: PolicySpec) -> int:
+    from transformers import AutoConfig
+
+    config: Any = AutoConfig.from_pretrained(spec.folder).get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token = 2 * config.num_hidden_layers * heads * head_size * (4 if spec.precision == "fp32" else 2)
+    sequence = token * (spec.max_length + 2 * BLOCK_TOKENS)
+    return max(2 * sequence, min(spec.max_sequences * sequence, MAX_CACHE_BYTES))

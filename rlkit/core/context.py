@@ -1,0 +1,54 @@
+"""What a component may know of the run it is part of."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes of a run."""
+
+    steps: int
+    prompts_per_step: int
+    group_size: int
+    max_prompt_tokens: int
+    max_response_tokens: int
+
+
+class Stream(IntEnum):
+    """Each use of randomness has a stream of its own, so that drawing from one never disturbs another."""
+
+    DATA = 0
+    ROLLOUT = 1
+    EVALUATION = 2
+    COMPONENTS = 3
+    EPOCHS = 4
+
+
+def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, index)))
+
+
+@dataclass
+class Context:
+    """One step. A component gets it as its second positional argument, if it declares one."""
+
+    step: int  # from 1; 0 is the evaluation before training
+    limits: Limits
+    rng: np.random.Generator
+    _logged: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def progress(self) -> float:
+        """The fraction of the run that is done as this step begins."""
+        return max(self.step - 1, 0) / max(self.limits.steps, 1)
+
+    def log(self, name: str, value: float) -> None:
+        """Add a metric to this step. Several values under one name are averaged."""
+        self._logged.setdefault(name, []).append(float(value))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: v[0] if len(set(v)) == 1 else float(np.mean(v)) for name, v in self._logged.items()}

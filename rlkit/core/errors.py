@@ -1,0 +1,24 @@
+"""Failures that the user can act on. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """A run cannot go on, and the message says why."""
+
+    exit_status = 1
+
+
+class ConfigError(RunError):
+    """A mistake in config or data. The message names the key, or the file and row, and the remedy."""
+
+    exit_status = 2
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."

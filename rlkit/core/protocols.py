@@ -1,0 +1,124 @@
+"""The `Cluster` protocol, and the records that cross between the driver and a cluster."""
+
+from __future__ import annotations
+
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlkit.core.trace import Floats, Tokens
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ModelName = Literal["policy", "reference"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float  # 0 is greedy
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A prompt, to be answered once for each seed."""
+
+    prompt: Tokens
+    seeds: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    tokens: Tokens  # the stop token included, if one was sampled
+    logprobs: Floats  # under the distribution that was sampled: after temperature and top-p
+    stopped: bool  # by a stop token, even one that falls exactly at the limit
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A branch as the learner sees it. Every array after `targets` has one entry for each target."""
+
+    tokens: Tokens
+    targets: NDArray[np.intp]  # the positions of the trained tokens, rising, from 1 on
+    sampled: NDArray[np.bool_]
+    advantages: Floats
+    rl_weights: Floats  # worked out over the whole update, so the learner only sums weight x loss
+    ce_weights: Floats
+    sampler_logprobs: Floats
+    old_logprobs: Floats | None = None  # None while the policy is still the one that sampled
+    reference_logprobs: Floats | None = None
+
+    @classmethod
+    def unweighted(cls, tokens: Tokens) -> Sample:
+        """One whose every token but the first is a target, and which adds nothing to any loss or total."""
+        zeros = np.zeros(len(tokens) - 1, dtype=np.float32)
+        return cls(tokens, np.arange(1, len(tokens)), zeros != 0, zeros, zeros, zeros, zeros, zeros, zeros)
+
+    @property
+    def inputs(self) -> Tokens:
+        """The tokens that go through the model. The last target, and what follows it, predict nothing."""
+        return self.tokens[: self.targets[-1]]
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """One optimizer step."""
+
+    samples: list[Sample]
+    lr: float
+    kl_coef: float = 0.0
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over tokens, which add up across micro-batches and ranks."""
+
+    tokens: float = 0
+    loss: float = 0
+    kl: float = 0
+    entropy: float = 0
+    sampler_gap: float = 0
+    clipped_low: float = 0
+    clipped_high: float = 0
+
+    def __add__(self, other: Totals) -> Totals:
+        return Totals(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    totals: Totals
+    grad_norm: float  # before clipping; if it is not finite, no weight has changed
+
+
+class Objective(Protocol):
+    def __call__(
+        self, logprobs: Tensor, entropy: Tensor, samples: list[Sample], kl_coef: float
+    ) -> tuple[Tensor, Totals]:
+        """A micro-batch's share of the update's loss. The tensors run over the samples' targets, in order."""
+
+
+class Cluster(Protocol):
+    """All that the loop knows of hardware. Log-probs are at the rollout's temperature throughout."""
+
+    @property
+    def exact_sampler(self) -> bool:
+        """Whether the sampler's log-probs are the learner's, to single-precision rounding."""
+
+    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]: ...
+
+    async def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
+        """The log-probs of each sample's targets."""
+
+    async def update(self, update: Update) -> Outcome: ...
+
+    async def publish(self) -> None:
+        """Make the sampler use the learner's present weights."""
+
+    async def export(self, folder: Path) -> None:
+        """Write the policy as a Hugging Face model."""

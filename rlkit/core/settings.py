@@ -1,0 +1,179 @@
+"""The types of the config's keys and the rules between them. Defaults and meanings are in `conf/config.yaml`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from rlkit.core import slots
+from rlkit.core.errors import suggest
+from rlkit.core.schedule import Schedule
+from rlkit.core.validation import Strict
+
+
+def _one_entry(slot: dict[str, Any]) -> dict[str, Any]:
+    if len(slot) != 1:
+        raise ValueError(f"takes one entry and has {', '.join(slot) or 'none'}. Assign a name to the slot itself.")
+    return slot
+
+
+def _only(supported: Any, feature: str) -> AfterValidator:
+    """For a key whose feature this version lacks: any other value is refused, never ignored."""
+
+    def check(value: Any) -> Any:
+        if value != supported:
+            raise ValueError(f"this version has no {feature}; leave it at {supported}")
+        return value
+
+    return AfterValidator(check)
+
+
+Slot = Annotated[dict[str, Any], BeforeValidator(slots.entries)]
+SingleSlot = Annotated[Slot, AfterValidator(_one_entry)]
+Count = Annotated[int, Field(ge=0)]
+Size = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+
+
+class LoraSettings(Strict):
+    rank: Annotated[int, _only(0, "LoRA")]
+
+
+class ModelSettings(Strict):
+    path: Annotated[str, Field(min_length=1)]
+    dtype: Annotated[
+        Literal["auto", "fp32", "bf16"],
+        BeforeValidator(lambda name: {"float32": "fp32", "bfloat16": "bf16"}.get(str(name), name)),
+    ]
+    chat_template_kwargs: dict[str, Any]
+    lora: LoraSettings
+
+
+class TaskSettings(Strict):
+    train: str | None
+    eval: str | None
+    generator: Slot
+    prompt_key: str | None
+    answer_key: str | None
+    rewards: Slot
+    correct: str | None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.rewards:
+            raise ValueError("task.rewards is empty; name at least one, as in task.rewards=math")
+        if self.correct is not None and self.correct not in self.rewards:
+            raise ValueError(
+                f"task.correct names '{self.correct}', which is not in task.rewards. "
+                + suggest(self.correct, self.rewards)
+            )
+        return self
+
+
+class RolloutSettings(Strict):
+    group_size: Size
+    max_prompt_tokens: Size
+    max_response_tokens: Size
+    temperature: Annotated[float, Field(ge=0.01)]  # vLLM raises anything lower to this
+    top_p: TopP
+    max_refills: Count
+    max_sequences: Size
+    max_staleness: Annotated[int, _only(0, "asynchronous training")]
+
+
+class EvalSettings(Strict):
+    samples: Size
+    temperature: Amount
+    top_p: TopP
+    max_response_tokens: Size | None
+    max_prompts: Size | None
+
+
+class TrainerSettings(Strict):
+    steps: Count
+    prompts_per_step: Size
+    minibatches: Size
+    epochs: Size
+    lr: Amount
+    warmup_steps: Count
+    lr_schedule: Literal["constant", "linear", "cosine"]
+    weight_decay: Amount
+    max_grad_norm: Amount
+    micro_batch_tokens: Size
+    max_idle_steps: Count
+    eval_every: Count
+    save_every: Annotated[int, _only(0, "checkpoints")]
+    keep_checkpoints: Count
+
+
+class KlSettings(Strict):
+    coef: Schedule
+
+    @model_validator(mode="after")
+    def _penalises(self) -> Self:
+        if min(self.coef.values) < 0:
+            raise ValueError("algorithm.kl.coef must not be negative")
+        return self
+
+    @property
+    def needs_reference(self) -> bool:
+        return any(self.coef.values)
+
+
+class AlgorithmSettings(Strict):
+    clip_low: Annotated[float, Field(ge=0, le=1)]
+    clip_high: Amount
+    advantage: SingleSlot
+    loss: SingleSlot
+    aggregator: SingleSlot
+    filters: Slot
+    shapers: Slot
+    weighters: Slot
+    kl: KlSettings
+
+
+class ClusterSettings(Strict):
+    backend: Literal["auto", "embedded", "ray"]
+    device: str
+    learners: Size
+    zero_stage: Annotated[int, Field(ge=0, le=3)]
+    check_memory: bool
+
+
+class LogSettings(Strict):
+    tokens: bool
+
+
+class Settings(Strict):
+    seed: Count
+    dry_run: bool
+    output_dir: str | None
+    plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+    actor: Annotated[str, _only("policy", "named models")]
+    models: Annotated[dict[str, Any], _only({}, "named models")]
+    model: ModelSettings
+    task: TaskSettings
+    algorithm: AlgorithmSettings
+    rollout: RolloutSettings
+    trainer: TrainerSettings
+    eval: EvalSettings
+    cluster: ClusterSettings
+    log: LogSettings
+
+    @property
+    def eval_response_tokens(self) -> int:
+        return self.eval.max_response_tokens or self.rollout.max_response_tokens
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        traces = self.trainer.prompts_per_step * self.rollout.group_size
+        if self.trainer.minibatches > traces:
+            raise ValueError(
+                f"trainer.minibatches is {self.trainer.minibatches}, but a step has only {traces} traces "
+                "(trainer.prompts_per_step x rollout.group_size). Lower the first or raise one of the others."
+            )
+        if self.trainer.steps and self.task.train is None:
+            raise ValueError("task.train has no value. Give the training data, as in task.train=questions.jsonl.")
+        if not self.trainer.steps and self.task.eval is None:
+            raise ValueError("trainer.steps=0 only evaluates, but task.eval has no value. Set one of the two.")
+        return self

@@ -1,0 +1,98 @@
+"""The data model: a task, the episode played on it, and the credit that the episode earns."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Message = dict[str, Any]
+Tokens = NDArray[np.int32]
+Floats = NDArray[np.floating]
+Stop = Literal["done", "length", "turns", "error"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One question: its messages as role/content dicts, its gold answer, and the data's other columns."""
+
+    messages: list[Message]
+    answer: str
+    info: dict[str, Any] = field(default_factory=dict)
+
+
+class Role(IntEnum):
+    """Who wrote a token."""
+
+    PROMPT = 0
+    ASSISTANT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """A token context exactly as a model saw it. The arrays have one length, and entry t is about token t."""
+
+    tokens: Tokens
+    mask: NDArray[np.bool_]  # sampled in this branch; each sampled token is an action in exactly one
+    roles: NDArray[np.uint8]
+    logprobs: Floats  # the sampler's, 0 outside the mask
+
+    @classmethod
+    def reply(cls, prompt: ArrayLike, sampled: ArrayLike, logprobs: ArrayLike) -> "Branch":
+        """A prompt followed by one sampled reply."""
+        tokens = np.concatenate([prompt, sampled]).astype(np.int32)
+        mask = np.arange(len(tokens)) >= np.size(prompt)
+        roles = np.where(mask, Role.ASSISTANT, Role.PROMPT).astype(np.uint8)
+        return cls(tokens, mask, roles, np.concatenate([np.zeros(np.size(prompt)), logprobs]).astype(np.float32))
+
+
+@dataclass(eq=False)
+class Trace:
+    """One episode. Text is for rewards and people to read; training sees only the branches' token ids."""
+
+    task: Task
+    prompt: str  # the first context, after templating
+    messages: list[Message]
+    response: str  # the last reply
+    branches: list[Branch]
+    stop: Stop
+    actor: str = "policy"
+    scores: dict[str, float | None] = field(default_factory=dict)  # raw, by reward name
+    correctness: float | None = None  # the raw score of the reward that `task.correct` names
+    reward: float = float("nan")  # weighted and shaped; a number wherever `scored` holds
+
+    @property
+    def scored(self) -> bool:
+        """Whether any reward applied. Shapers, filters and estimators only see traces for which one did."""
+        return any(score is not None for score in self.scores.values())
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens, a stop token included."""
+        return sum(int(branch.mask.sum()) for branch in self.branches)
+
+
+Group = list[Trace]
+
+
+@dataclass(frozen=True, eq=False)
+class Credit:
+    """What one branch is trained on. The arrays have the branch's length, and entry t is about token t."""
+
+    advantages: NDArray[Any]
+    mask: NDArray[Any]  # the tokens of the RL term; they must have been sampled in this branch
+    ce_weights: NDArray[Any] | None = None  # the cross-entropy term, which may cover any token but the first
+    value_targets: NDArray[Any] | None = None
+
+
+def accuracy(traces: list[Trace]) -> float | None:
+    """Mean correctness, held to [0, 1] so that rewards of 0/1 and of -1/+1 both give the share of right answers."""
+    scores = [trace.correctness for trace in traces if trace.correctness is not None]
+    return float(np.clip(scores, 0, 1).mean()) if scores else None
+
+
+def is_flat(values: ArrayLike) -> bool:
+    """Whether the values differ by no more than single-precision rounding, which must not pass for a signal."""
+    array = np.asarray(values, dtype=np.float64)
+    return array.size < 2 or bool(np.ptp(array) <= 1e-12 + 5e-7 * np.abs(array).max())

@@ -1,0 +1,147 @@
+"""From command-line arguments to one job or a sweep."""
+
+import argparse
+import gc
+import shlex
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlkit.core.errors import ConfigError, RunError
+from rlkit.launch.loader import CONF, MISTAKE, Loader
+from rlkit.launch.quoting import quoted
+from rlkit.records.result import Result
+from rlkit.records.terminal import Terminal, print_error
+from rlkit.run import run
+
+_QUIET = ["hydra/job_logging=none", "hydra/hydra_logging=none"]  # Hydra leaves the process's logging alone
+
+
+def launch(arguments: Sequence[str]) -> int:
+    """Do what a command line says, and return the exit status."""
+    parser, args = _parse(arguments)
+    hydra, name = _hydra(args), args.config_name or "config"
+    with _folder_errors():
+        if args.help:
+            hydra.app_help(name, parser, args)
+        elif args.hydra_help:
+            hydra.hydra_help(name, parser, args)
+        elif args.cfg:
+            hydra.show_cfg(name, args.overrides, args.cfg, args.package, args.resolve)
+        elif args.info:
+            hydra.show_info(args.info, name, args.overrides)
+        elif args.shell_completion:
+            hydra.shell_completion(name, args.overrides)
+        elif args.multirun or hydra.get_mode(name, args.overrides) is RunMode.MULTIRUN:
+            sweep = _Sweep()
+            hydra.multirun(name, sweep.job, [*_QUIET, *args.overrides, "hydra.mode=MULTIRUN"], False)
+            return sweep.finish()
+        else:
+            hydra.run(name, _job, [*_QUIET, *args.overrides], False)
+    return 0
+
+
+def launch_one(arguments: Sequence[str]) -> Result:
+    _, args = _parse(shlex.split(arguments) if isinstance(arguments, str) else arguments)
+    if args.multirun:
+        raise ConfigError("rlkit.train runs one job. Call it in a loop, or sweep with `python -m rlkit -m`.")
+    with _folder_errors():
+        return _hydra(args).run(args.config_name or "config", _job, [*_QUIET, *args.overrides], False).return_value
+
+
+def compose(arguments: Sequence[str]) -> dict[str, Any]:
+    """The config that these arguments give."""
+    _, args = _parse(arguments)
+    config = _hydra(args).compose_config(args.config_name or "config", args.overrides, RunMode.RUN)
+    return _resolved(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+
+
+def _parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+    parser = get_args_parser()
+    parser.prog = "rlkit"
+    args = parser.parse_intermixed_args(list(arguments))
+    if not args.shell_completion:
+        args.overrides = [quoted(override, sweeping=args.multirun) for override in args.overrides]
+    return parser, args
+
+
+def _hydra(args: argparse.Namespace) -> Hydra:
+    """The user's folders come before the built-in one, so that a run's saved `config.yaml` is the one found."""
+    version.setbase("1.3")
+    search_path = create_config_search_path(f"file://{CONF}")
+    for folder in (Path(name).expanduser().resolve() for name in (args.config_path, args.config_dir) if name):
+        if not folder.is_dir():
+            raise ConfigError(f"There is no config folder {folder}.")
+        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="main"))
+    return Hydra("rlkit", Loader(search_path))
+
+
+def _resolved(config: DictConfig) -> dict[str, Any]:
+    if MISTAKE in config:
+        raise ConfigError(config[MISTAKE].decode())
+    try:
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    return values
+
+
+def _job(config: DictConfig) -> Result:
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    try:
+        return run(_resolved(config), folder)
+    finally:
+        with suppress(OSError):  # Hydra made it, and it is only removed if the job wrote nothing
+            folder.rmdir()
+
+
+@contextmanager
+def _folder_errors() -> Iterator[None]:
+    try:
+        yield
+    except HydraException as error:
+        raise ConfigError(str(error)) from None
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise ConfigError(
+            f"Cannot use {error.filename}: {error.strerror}. Check output_dir and the other paths."
+        ) from None
+
+
+class _Sweep:
+    """Runs each job to its own end, so that one failure does not stop the rest."""
+
+    def __init__(self) -> None:
+        self.statuses: list[int] = []
+
+    def job(self, config: DictConfig) -> Result | None:
+        hydra = HydraConfig.get()
+        Terminal().say(f"\nJob {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
+        result, status = None, 0
+        try:
+            result = _job(config)
+        except RunError as error:
+            print_error(error)
+            status = error.exit_status
+        except Exception:
+            traceback.print_exc()
+            status = 1
+        self.statuses.append(status)
+        gc.collect()  # the job's model goes before the next one loads
+        return result
+
+    def finish(self) -> int:
+        if failed := [str(number) for number, status in enumerate(self.statuses) if status]:
+            print_error(RunError(f"{len(failed)} of {len(self.statuses)} jobs failed: {', '.join(failed)}."))
+        return max(self.statuses, default=0)

@@ -1,0 +1,142 @@
+"""Hydra's config loader, taught rlkit's slots and error messages.
+
+It overrides private methods, which is why Hydra is held to 1.3.
+"""
+
+import difflib
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from rlkit.core.errors import ConfigError, suggest
+from rlkit.launch import merging
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout
+MISTAKE = "_mistake"  # where a sweep's job that could not be composed carries the reason
+
+
+class Loader(ConfigLoaderImpl):
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        try:
+            parsed = OverridesParser.create().parse_overrides(overrides)
+            if validate_sweep_overrides:
+                self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
+            values = [override for override in parsed if self._sets_a_value(override)]
+            others = [str(override.input_line) for override in parsed if override not in values]
+            config = self._load_configuration_impl(config_name, others, run_mode, from_shell, False)
+            for override in values:
+                self._apply(override, config)
+            _record(config, [override for override in parsed if not override.is_hydra_override()])
+            _point_hydra_at_output_dir(config)
+        except (HydraException, OmegaConfBaseException, YAMLError, OSError, ValueError, RecursionError) as error:
+            raise ConfigError(_explain(error)) from None
+        return config
+
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        """Hydra composes every job before it runs any, so a mistake is kept for its own job to report."""
+        try:
+            config = super().load_sweep_config(master_config, sweep_overrides)
+        except ConfigError as error:
+            config = master_config.copy()
+            _record(config, OverridesParser.create().parse_overrides(sweep_overrides))
+            with open_dict(config):
+                config[MISTAKE] = str(error).encode()  # as bytes, which are never read as an interpolation
+        return config
+
+    def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
+        """Whatever the primary config is, it lies over the built-in values. So a saved one outlives new keys."""
+        config = OmegaConf.create()
+        base = OmegaConf.load(CONF / "config.yaml")
+        assert isinstance(base, DictConfig)
+        del base["defaults"]
+        ours = [default for default in defaults if not default.package.startswith("hydra")]
+        config.merge_with(super()._compose_config_from_defaults_list([d for d in defaults if d not in ours], repo))
+        merging.merge_file(config, base)
+        for default in ours:
+            layer = super()._compose_config_from_defaults_list([replace(default)], repo)
+            try:
+                merging.merge_file(config, layer)
+            except OmegaConfBaseException as error:
+                raise ConfigError(f"In {default.config_path}.yaml: {_explain(error)}") from None
+        return config
+
+    def _sets_a_value(self, override: Override) -> bool:
+        is_group = self.repository.group_exists(override.key_or_group) and not isinstance(override._value, dict)
+        return not (is_group or override.is_hydra_override() or override.is_sweep_override())
+
+    def _apply(self, override: Override, config: DictConfig) -> None:
+        key, value = override.key_or_group, override.value()
+        adds_entries = override.is_add() and key in merging.SLOTS and isinstance(value, dict)
+        if override.is_delete() and merging.is_open(key) and key not in merging.SLOTS:
+            self._apply_overrides_to_config([override], config)
+        elif override.is_delete() and key in merging.SLOTS:
+            merging.assign(config, key, {})
+        elif not adds_entries and (merging.is_open(key) or merging.is_schedule(key, value)):
+            merging.assign(config, key, value)
+        else:
+            if not (override.is_add() or override.is_force_add()):
+                _check_known(key, config)
+            self._apply_overrides_to_config([override], config)
+
+
+def _check_known(key: str, config: DictConfig) -> None:
+    known = _keys(OmegaConf.to_container(config))
+    if key not in known:
+        last = key.rpartition(".")[2]
+        elsewhere = [name for name in known if name.rpartition(".")[2] == last]
+        hint = suggest(key, known) if difflib.get_close_matches(key, known, cutoff=0.85) else ""
+        hint = hint or (f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(key, known))
+        raise ConfigError(f"{key}: unknown key. {hint}")
+
+
+def _keys(values: Any, prefix: str = "") -> list[str]:
+    items = values.items() if isinstance(values, dict) else ()
+    return [
+        k for name, value in items if name != "hydra" for k in (f"{prefix}{name}", *_keys(value, f"{prefix}{name}."))
+    ]
+
+
+def _record(config: DictConfig, overrides: list[Override]) -> None:
+    """Tell Hydra the job's overrides, which its sweepers and directory patterns read."""
+    naming = config.hydra.job.config.override_dirname
+    config.hydra.overrides.task = [override.input_line for override in overrides]
+    config.hydra.job.override_dirname = get_overrides_dirname(
+        overrides, naming.exclude_keys, naming.item_sep, naming.kv_sep
+    )
+
+
+def _point_hydra_at_output_dir(config: DictConfig) -> None:
+    if config.get("output_dir") is not None:
+        config.hydra.run.dir = config.hydra.sweep.dir = str(Path(str(config.output_dir)).expanduser())
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        if not group:
+            return f"There is no config file {name.removesuffix('.yaml')}.yaml. Name its folder with --config-dir."
+        return (
+            f"{group}: there is no '{name}'. {suggest(name, error.options or [])} Your own is found with --config-dir."
+        )
+    text = str(error).strip() or str(error.__cause__)
+    if isinstance(error, HydraException) and isinstance(error.__cause__, OmegaConfBaseException):
+        text += f": {error.__cause__}"
+    return re.sub(r"\n\s+(object_type|reference_type)=.*", "", text)

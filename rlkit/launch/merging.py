@@ -1,0 +1,71 @@
+"""How files and assignments change slots and schedules. Hydra alone would merge them, so `filters={}` would be lost."""
+
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from rlkit.core import slots
+from rlkit.core.errors import ConfigError
+from rlkit.core.schedule import KINDS
+
+SLOTS = slots.SINGLE + slots.MULTIPLE
+_FREE_FORM = ("model.chat_template_kwargs",)  # mappings whose keys rlkit does not know
+
+
+def merge_file(config: DictConfig, layer: DictConfig) -> None:
+    """Merge one file over the config so far.
+
+    A name, a list or `{}` replaces a slot. A mapping changes or adds entries, except that in a slot for one entry
+    it also takes the place of any other. A schedule replaces a schedule.
+    """
+    values: Any = OmegaConf.to_container(layer)
+    for key in SLOTS:
+        section, name = key.split(".")
+        if not isinstance(values.get(section), dict) or name not in values[section]:
+            continue
+        given = values[section][name]
+        values[section][name] = _normal(key, given)
+        if isinstance(inherited := OmegaConf.select(config, key, throw_on_resolution_failure=False), DictConfig):
+            for entry in list(inherited):
+                if not isinstance(given, dict) or not given or (key in slots.SINGLE and entry not in given):
+                    del inherited[entry]
+    _clear_schedules(config, values)
+    config.merge_with(values)
+
+
+def is_open(key: str) -> bool:
+    """Whether the key is a slot or lies below one, where entries may be added without a `+`."""
+    return any(f"{key}.".startswith(f"{root}.") for root in SLOTS + _FREE_FORM)
+
+
+def is_schedule(key: str, value: Any) -> bool:
+    return key.rpartition(".")[2] in KINDS or (isinstance(value, dict) and any(kind in value for kind in KINDS))
+
+
+def assign(config: DictConfig, key: str, value: Any) -> None:
+    """Replace whatever is at the key."""
+    parent, _, last = key.rpartition(".")
+    if last in KINDS and isinstance(value, list):
+        key, value = parent, {last: value}
+    with open_dict(config):
+        OmegaConf.update(config, key, _normal(key, value) if key in SLOTS else value, merge=False, force_add=True)
+
+
+def _normal(key: str, slot: Any) -> Any:
+    if isinstance(slot, str) and slot.startswith("${"):
+        return slot
+    try:
+        return slots.as_mapping(slot)
+    except ValueError as error:
+        raise ConfigError(f"{key}: {error} (given: {slot!r})") from None
+
+
+def _clear_schedules(config: DictConfig, values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(value, dict) and key in config.keys() and isinstance(config._get_node(key), DictConfig):  # noqa: SIM118
+            if any(kind in value for kind in KINDS):
+                config[key] = None
+            elif not (
+                OmegaConf.is_interpolation(config, key) or OmegaConf.is_missing(config, key) or config[key] is None
+            ):
+                _clear_schedules(config[key], value)

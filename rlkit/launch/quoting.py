@@ -1,0 +1,35 @@
+"""Values that the shell has already unquoted, made fit for Hydra's override grammar."""
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from rlkit.core.errors import ConfigError
+
+
+def quoted(override: str, *, sweeping: bool) -> str:
+    """The override as it is if Hydra reads it, and otherwise with its text in quotes: `output_dir=résultats (2)`."""
+    if _parses(override):
+        return override
+    key, equals, value = override.partition("=")
+    if not equals or not _parses(f"{key}=x"):
+        raise ConfigError(f"Cannot read '{override}'. An override is written key=value, as in trainer.steps=10.")
+    if value.startswith("[") and value.endswith("]"):
+        return f"{key}=[{_each_quoted(value[1:-1])}]"
+    return f"{key}={_each_quoted(value) if sweeping else _quoted(value)}"
+
+
+def _each_quoted(values: str) -> str:
+    return ",".join(value if _parses(f"x={value}") else _quoted(value.strip()) for value in values.split(","))
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True

@@ -1,0 +1,76 @@
+"""The sampler's keys and values: a prompt's are kept once for its whole group, and each row has its own after that."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.model.attention import Attend
+from rlkit.model.draws import Rows
+from rlkit.model.packing import PrefixTree
+
+
+class GroupCache:
+    """Row i continues prompt `owners[i]`. All rows advance together, and the live ones fill the first places."""
+
+    def __init__(self, prompt_lengths: Rows, group_sizes: list[int], max_tokens: int, device: torch.device) -> None:
+        self.device, self.capacity, self.group_size = device, max_tokens - 1, max(group_sizes)
+        self.owners = torch.as_tensor(np.repeat(np.arange(len(group_sizes)), group_sizes), device=device)
+        self.seats = torch.as_tensor(np.concatenate([np.arange(size) for size in group_sizes]), device=device)
+        self.padding = torch.as_tensor(np.arange(prompt_lengths.max()) >= prompt_lengths[:, None], device=device)
+        self.length = 0  # of what the rows have added
+        self.shared: dict[int, list[Tensor]] = {}  # by layer: keys and values, [prompts, heads, prompt tokens, size]
+        self.own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [rows, heads, capacity, size]
+
+    def prefilling(self, prompts: list[int], tree: PrefixTree, attend: Attend) -> Attend:
+        """Wrap the attention over a tree of these prompts, so that it leaves their keys and values here."""
+        nodes = np.zeros((len(prompts), self.padding.shape[1]), dtype=np.int64)
+        for row, path in enumerate(tree.paths):
+            nodes[row, : len(path)] = path
+        index = torch.as_tensor(nodes, device=self.device)
+
+        def keeping(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            if layer not in self.shared:
+                self.shared[layer] = [_room(x, *self.padding.shape) for x in (key, value)]
+                self.own[layer] = [_room(x, len(self.owners), self.capacity) for x in (key, value)]
+            for store, x in zip(self.shared[layer], (key, value), strict=True):
+                store[prompts] = x[0][:, index].transpose(0, 1)
+            return attend(layer, query, key, value, scale)
+
+        return keeping
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """One new token for each live row. Query heads that share a key head are stacked: [rows, heads, stack, size]."""
+        rows, heads = key.shape[:2]
+        own_keys, own_values = (store[:rows, :, : self.length + 1] for store in self.own[layer])
+        own_keys[:, :, -1:], own_values[:, :, -1:] = key, value
+        shared_keys, shared_values = self.shared[layer]
+
+        query = query.reshape(rows, heads, -1, query.shape[-1]) * scale
+        on_prompt = self._by_group(query, shared_keys.mT).masked_fill_(
+            self.padding[self.owners, None, None], -torch.inf
+        )
+        weights = torch.cat([on_prompt, query @ own_keys.mT], dim=-1).softmax(-1, dtype=torch.float32).to(value.dtype)
+        on_prompt, on_own = weights.split([self.padding.shape[1], self.length + 1], dim=-1)
+        output = self._by_group(on_prompt, shared_values) + on_own @ own_values
+        return output.reshape(rows, -1, 1, value.shape[-1])
+
+    def retire(self, finished: Rows) -> Rows:
+        """Drop these places, by moving the last live rows into them. Returns each remaining place's former one."""
+        places = np.arange(len(self.owners) - len(finished))
+        holes = finished[finished < len(places)]
+        places[holes] = movers = np.setdiff1d(np.arange(len(places), len(self.owners)), finished)
+        for hole, mover in zip(holes.tolist(), movers.tolist(), strict=True):
+            for store in (store for pair in self.own.values() for store in pair):
+                store[hole, :, : self.length] = store[mover, :, : self.length]
+        self.owners, self.seats = self.owners[places], self.seats[places]
+        return places
+
+    def _by_group(self, x: Tensor, shared: Tensor) -> Tensor:
+        """Each row's [heads, stack, n] times its prompt's [heads, n, m], reading each prompt's matrix once."""
+        seated = x.new_zeros(len(shared), x.shape[1], self.group_size, *x.shape[2:])
+        seated[self.owners, :, self.seats] = x
+        return (seated.flatten(2, 3) @ shared).unflatten(2, (self.group_size, -1))[self.owners, :, self.seats]
+
+
+def _room(like: Tensor, rows: int, tokens: int) -> Tensor:
+    return like.new_empty(rows, like.shape[1], tokens, like.shape[3])

@@ -1,0 +1,102 @@
+"""Loading a policy, in the fastest layout that reproduces the model's plain forward pass, and saving it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.protocols import Sample
+from rlkit.model import attention
+from rlkit.model.policy import Layout, Policy
+from rlkit.model.spec import PolicySpec
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding gives about a hundredth of this
+
+
+def load_policy(spec: PolicySpec, device: torch.device) -> tuple[Policy, str | None]:
+    """The policy with fp32 weights, and a note if it cannot use packed trees."""
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            spec.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"model.path: the weights in {spec.folder} cannot be read: {error}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(f"model.path: {spec.folder} has no weights for {len(missing)} tensors, such as {missing[0]}.")
+    layout, reason = _choose_layout(model.to(device).eval(), spec.max_length)
+    note = None if reason is None else f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}."
+    return Policy(model, layout, spec.temperature, DTYPES[spec.precision]), note
+
+
+def frozen_copy(policy: Policy) -> Policy:
+    return copy.deepcopy(policy).requires_grad_(False)
+
+
+def save_model(model: Any, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+    """Write an ordinary Hugging Face folder, with `weights` in place of the model's own if they are given."""
+    # transformers loads a generation config that it would refuse to save (top_k without do_sample, say).
+    saved, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder, state_dict=weights)
+    finally:
+        model.generation_config = saved
+    saved.to_json_file(folder / "generation_config.json")
+
+
+@torch.no_grad()
+def _choose_layout(model: Any, max_length: int) -> tuple[Layout, str | None]:
+    samples = _probe(model.get_input_embeddings().num_embeddings)
+    logits = torch.cat([model(torch.as_tensor(s.inputs, device=model.device).long()[None])[0][0] for s in samples])
+    tokens = torch.as_tensor(np.concatenate([sample.tokens[1:] for sample in samples]), device=model.device).long()
+    expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    tolerance = TOLERANCE * logits.std(-1).mean().item()
+
+    stock_attention = model.config._attn_implementation
+    if (reason := _beyond_the_probe(model.config.get_text_config(), max_length)) is None:
+        model.set_attn_implementation(attention.IMPLEMENTATION)
+        if (reason := _mismatch(model, Layout.PACKED, samples, expected, tolerance)) is None:
+            return Layout.PACKED, None
+        model.set_attn_implementation(stock_attention)
+    plain_head = not _transforms_logits(model) and not _mismatch(model, Layout.PADDED, samples, expected, tolerance)
+    return Layout.PADDED if plain_head else Layout.STOCK, reason
+
+
+def _transforms_logits(model: Any) -> bool:
+    """A soft cap hardly touches small logits, so a probe can miss it."""
+    return bool(getattr(model.config.get_text_config(), "final_logit_softcapping", None))
+
+
+def _beyond_the_probe(config: Any, max_length: int) -> str | None:
+    """What rules out packing, but would not show on the probe's short sequences."""
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"]) - {"full_attention"}
+    if other := kinds - {"sliding_attention"}:
+        return f"it has {min(other)} layers"
+    if kinds and (window := getattr(config, "sliding_window", None)) and window < max_length:
+        return f"its sliding window of {window} tokens is shorter than a prompt and response"
+    if getattr(config, "final_logit_softcapping", None):
+        return "it caps its logits"
+    return None
+
+
+def _mismatch(model: Any, layout: Layout, samples: list[Sample], expected: Tensor, tolerance: float) -> str | None:
+    try:
+        logprobs, _ = Policy(model, layout, 1.0, torch.float32)(samples)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # model code that was not written for this can fail in any way
+        return f"packing fails with {type(error).__name__}: {error}"
+    gap = (logprobs - expected).abs().max().item()
+    return None if gap <= tolerance else f"packed log-probs differ from its plain forward pass by {gap:.1e}"
+
+
+def _probe(vocabulary: int) -> list[Sample]:
+    """Two that fork from one prompt, and one apart."""
+    a, b, c = np.random.default_rng(0).integers(vocabulary, size=(3, 10), dtype=np.int32)
+    return [Sample.unweighted(tokens) for tokens in (a, np.concatenate([a[:5], b[:4]]), c[:6])]

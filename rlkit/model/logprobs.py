@@ -1,0 +1,75 @@
+"""Log-probs and entropy from hidden states, without ever holding tokens x vocabulary logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+CHUNK_LOGITS = 1 << 23  # 32 MiB in fp32
+
+
+class LogprobHead(nn.Module):
+    """Stands in for the output layer. Its parameters are that layer's, so ZeRO-3 gathers them around its call."""
+
+    def __init__(self, output_layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = output_layer.weight, output_layer.bias
+
+    def forward(
+        self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """For each target i, log p(tokens[i]) and the entropy at hidden[rows[i]]. Targets may share a row."""
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return _Logprobs.apply(hidden.to(dtype), self.weight.to(dtype), bias, rows, tokens, temperature)
+
+
+def entropy_of(logprobs: Tensor) -> Tensor:
+    return -logprobs.exp().mul_(logprobs).sum(-1)
+
+
+class _Logprobs(torch.autograd.Function):
+    """The backward pass makes each chunk's logits again instead of keeping them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, tokens: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        picked, entropy = (torch.empty(len(rows), dtype=torch.float32, device=hidden.device) for _ in range(2))
+        for chunk, targets, logprobs in _chunks(hidden, weight, bias, rows, temperature):
+            picked[targets] = logprobs[rows[targets] - chunk.start, tokens[targets]]
+            entropy[targets] = entropy_of(logprobs)[rows[targets] - chunk.start]
+        ctx.save_for_backward(hidden, weight, bias, rows, tokens)
+        ctx.temperature = temperature
+        ctx.mark_non_differentiable(entropy)
+        return picked, entropy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, rows, tokens = ctx.saved_tensors
+        grad = grad / ctx.temperature
+        row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
+        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        d_bias = grad.new_zeros(len(weight))
+        for chunk, targets, logprobs in _chunks(hidden, weight, bias, rows, ctx.temperature):
+            # d log p(y) / d logits = onehot(y) - p
+            d_logits = logprobs.exp_().mul_(-row_grad[chunk, None])
+            d_logits.index_put_((rows[targets] - chunk.start, tokens[targets]), grad[targets], accumulate=True)
+            if bias is not None:
+                d_bias += d_logits.sum(0)
+            d_logits = d_logits.to(weight.dtype)
+            d_hidden[chunk] = d_logits @ weight
+            d_weight += d_logits.T @ hidden[chunk]
+        return d_hidden, d_weight.to(weight.dtype), None if bias is None else d_bias.to(bias.dtype), None, None, None
+
+
+def _chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, temperature: float
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For each chunk of rows: its slice, the targets that read from it, and its [rows, vocabulary] log-probs."""
+    size = max(1, CHUNK_LOGITS // len(weight))
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        logits = F.linear(hidden[chunk], weight, bias).float().div_(temperature)
+        yield chunk, ((rows >= start) & (rows < chunk.stop)).nonzero()[:, 0], logits.log_softmax(-1)

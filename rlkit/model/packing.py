@@ -1,0 +1,95 @@
+"""Token sequences as a prefix tree, in which whatever they share is stored once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlkit.core.trace import Tokens
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """The nodes that one sequence adds to the tree: a chain that hangs below `ancestors`."""
+
+    start: int
+    stop: int
+    ancestors: Indices
+
+
+@dataclass(frozen=True, eq=False)
+class PrefixTree:
+    """The nodes lie in depth-first order, so node i sees node j exactly when j <= i < ends[j]."""
+
+    tokens: Indices
+    positions: Indices
+    ends: Indices
+    segments: list[Segment]
+    paths: list[Indices]  # for each sequence, in the order given, the node of each of its tokens
+
+
+def pack(sequences: Sequence[Tokens]) -> PrefixTree:
+    order, shared = _sorted(sequences)
+    size = sum(map(len, sequences)) - int(shared.sum())
+    tokens, positions, ends = np.empty((3, size), dtype=np.int64)
+    path = np.arange(0)
+    paths, segments, stop = [path] * len(sequences), [], 0
+    for index, depth in zip(order, shared.tolist(), strict=True):
+        sequence = sequences[index]
+        start, stop = stop, stop + len(sequence) - depth
+        paths[index] = path = np.concatenate([path[:depth], np.arange(start, stop)])
+        tokens[start:stop], positions[start:stop] = sequence[depth:], np.arange(depth, len(sequence))
+        ends[path] = stop
+        if stop > start:
+            segments.append(Segment(start, stop, path[:depth]))
+    return PrefixTree(tokens, positions, ends, segments, paths)
+
+
+def share_out(sequences: Sequence[Tokens], ranks: int) -> list[list[int]]:
+    """The indices that each rank takes: runs of neighbours in the tree, with about equal numbers of nodes."""
+    order, shared = _sorted(sequences)
+    costs = np.array([len(sequences[index]) for index in order]) - shared
+    owners = np.minimum((np.cumsum(costs) - costs / 2) * ranks // costs.sum(), ranks - 1)
+    return [[index for index, owner in zip(order, owners, strict=True) if owner == rank] for rank in range(ranks)]
+
+
+def packed_batches(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
+    """Indices whose trees have at most `budget` nodes each. A longer sequence is a batch of its own."""
+    order, shared = _sorted(sequences)
+    nodes = np.cumsum(np.array([len(sequences[index]) for index in order], dtype=np.int64) - shared)
+    batches, start = [], 0
+    while start < len(order):
+        before = nodes[start] - len(sequences[order[start]])
+        stop = max(start + 1, int(np.searchsorted(nodes, before + budget, side="right")))
+        if stop < len(order):
+            # What two neighbours share is computed again after a cut between them, so cut where that is least.
+            stop = min(range(stop, (start + stop) // 2, -1) or [stop], key=lambda cut: shared[cut])
+        batches.append(order[start:stop])
+        start = stop
+    return batches
+
+
+def padded_batches(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
+    """Indices whose padded rows have at most `budget` places each. A longer sequence is a batch of its own."""
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    batches = []
+    while order:
+        rows = max(1, budget // len(sequences[order[0]]))
+        batches.append(order[:rows])
+        order = order[rows:]
+    return batches
+
+
+def _sorted(sequences: Sequence[Tokens]) -> tuple[list[int], Indices]:
+    """The depth-first order, and how many tokens each sequence in it shares with the one before."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+    shared = np.zeros(len(order), dtype=np.int64)
+    for place in range(1, len(order)):
+        a, b = sequences[order[place - 1]], sequences[order[place]]
+        length = min(len(a), len(b))
+        differs = a[:length] != b[:length]
+        shared[place] = differs.argmax() if differs.any() else length
+    return order, shared

@@ -1,0 +1,79 @@
+"""A language model as a function from samples to the log-probs of their targets."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.core.protocols import Sample
+from rlkit.core.trace import Tokens
+from rlkit.model.attention import Attend, TreeAttention
+from rlkit.model.logprobs import LogprobHead, entropy_of
+from rlkit.model.packing import Indices, PrefixTree, pack, packed_batches, padded_batches
+
+
+class Layout(Enum):
+    """How a batch goes through the model, from the fastest way to the most general."""
+
+    PACKED = "packed prefix trees"
+    PADDED = "padded rows"
+    STOCK = "padded rows and the model's own logits"
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any, layout: Layout, temperature: float, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.layout, self.temperature, self.dtype = model, layout, temperature, dtype
+        if layout is not Layout.STOCK:
+            self.head = LogprobHead(model.get_output_embeddings())
+        self.eval()  # dropout would make the learner's log-probs differ from the sampler's
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Arithmetic in `dtype` over fp32 weights. Within one such block each weight is cast once."""
+        return nullcontext() if self.model.dtype == self.dtype else torch.autocast(self.device.type, self.dtype)
+
+    def batches(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
+        return (packed_batches if self.layout is Layout.PACKED else padded_batches)(sequences, budget)
+
+    def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+        """The log-prob and the entropy at every target, sample after sample. Both are [targets]."""
+        with self.autocast():
+            states, paths = self._states([sample.inputs for sample in samples])
+        predictors = np.concatenate([path[s.targets - 1] for path, s in zip(paths, samples, strict=True)])
+        needed, rows = (self.tensor(x) for x in np.unique(predictors, return_inverse=True))
+        tokens = self.tensor(np.concatenate([sample.tokens[sample.targets] for sample in samples]))
+        if self.layout is not Layout.STOCK:
+            return self.head(states[needed], rows, tokens, self.temperature, self.dtype)
+        logprobs = (states[needed].float() / self.temperature).log_softmax(-1)
+        return logprobs[rows, tokens], entropy_of(logprobs.detach())[rows]
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The last hidden states, with attention done by `attend`. For the packed layout only."""
+        return self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)[0]
+
+    def tree_hidden(self, tree: PrefixTree, attend: Attend) -> Tensor:
+        return self.hidden(self.tensor(tree.tokens)[None], self.tensor(tree.positions)[None], attend)[0]
+
+    def tensor(self, indices: Any) -> Tensor:
+        return torch.as_tensor(indices, dtype=torch.int64, device=self.device)
+
+    def _states(self, sequences: list[Tokens]) -> tuple[Tensor, list[Indices]]:
+        """Hidden states (or logits) as [places, width], and for each sequence the places of its tokens."""
+        if self.layout is Layout.PACKED:
+            tree = pack(sequences)
+            return self.tree_hidden(tree, TreeAttention(tree, self.device, self.dtype)), tree.paths
+        lengths = np.array([len(sequence) for sequence in sequences])
+        mask = np.arange(lengths.max()) < lengths[:, None]  # from the lengths: a pad id can also be a real token
+        rows = np.zeros(mask.shape, dtype=np.int64)
+        rows[mask] = np.concatenate(sequences)
+        module = self.model if self.layout is Layout.STOCK else self.model.base_model
+        states = module(input_ids=self.tensor(rows), attention_mask=self.tensor(mask), use_cache=False)[0]
+        return states.flatten(0, 1), [row * mask.shape[1] + np.arange(length) for row, length in enumerate(lengths)]

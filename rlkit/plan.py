@@ -1,0 +1,185 @@
+"""Everything that can be checked and decided before any weights load. A dry run ends here."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from rlkit.algorithm.pipeline import Algorithm
+from rlkit.cluster.placement import Placement, place
+from rlkit.core.context import Limits
+from rlkit.core.errors import ConfigError
+from rlkit.core.hub import Unavailable
+from rlkit.core.plugins import load_plugins
+from rlkit.core.settings import Settings
+from rlkit.core.trace import Task
+from rlkit.model.checkpoint import Checkpoint
+from rlkit.records.terminal import Terminal, quiet_libraries
+from rlkit.tasks.chat import Chat, Prompt
+from rlkit.tasks.scoring import Scorer
+from rlkit.tasks.splits import Split, Splits
+
+GIB = 1 << 30
+
+
+@dataclass
+class Plan:
+    settings: Settings
+    limits: Limits
+    algorithm: Algorithm
+    scorer: Scorer
+    splits: Splits
+    placement: Placement = field(init=False)
+    checkpoint: Checkpoint | None = None  # None only in a dry run that could not fetch it
+    tasks: dict[Split, Sequence[Task]] = field(default_factory=dict)
+    prompts: dict[Split, list[Prompt]] = field(default_factory=dict)
+    memory: str = ""
+    warnings: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @classmethod
+    def make(cls, settings: Settings) -> "Plan":
+        """Check the config, the data and the model, the quickest checks first."""
+        load_plugins(settings.plugins)
+        rollout, trainer = settings.rollout, settings.trainer
+        limits = Limits(
+            trainer.steps,
+            trainer.prompts_per_step,
+            rollout.group_size,
+            rollout.max_prompt_tokens,
+            rollout.max_response_tokens,
+        )
+        algorithm, scorer = Algorithm.build(settings.algorithm, limits), Scorer.build(settings.task, limits)
+        plan = cls(settings, limits, algorithm, scorer, Splits.build(settings, limits), warnings=_cautions(settings))
+        plan.placement = place(settings.cluster, settings.model.dtype)
+        with quiet_libraries():
+            with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
+                plan.checkpoint = Checkpoint.open(settings.model.path)
+                plan._check_memory(plan.checkpoint)
+            for split in plan.splits.sources:
+                with plan._unless_unavailable(f"the rows of task.{split}"):
+                    plan.tasks[split] = plan.splits.load(split)
+            if plan.checkpoint:
+                plan._render_prompts(plan.checkpoint)
+        return plan
+
+    @property
+    def max_length(self) -> int:
+        """Of any prompt with its response."""
+        room = {"train": self.limits.max_response_tokens, "eval": self.settings.eval_response_tokens}
+        return max((len(p.tokens) + room[split] for split, own in self.prompts.items() for p in own), default=0)
+
+    @contextmanager
+    def _unless_unavailable(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Unavailable as error:
+            if not self.settings.dry_run:
+                raise
+            self.unchecked.append(f"{subject}. {error}")
+
+    def _check_memory(self, checkpoint: Checkpoint) -> None:
+        with_reference = self.settings.algorithm.kl.needs_reference
+        need = self.placement.least_memory(
+            checkpoint.parameters, training=self.limits.steps > 0, with_reference=with_reference
+        )
+        free = self.placement.free_memory()
+        self.memory = f"at least {need / GIB:.1f} GiB before activations" + (
+            f"; {free / GIB:.1f} GiB free" if free else ""
+        )
+        if free is not None and need > free:
+            problem = (
+                f"model.path: {checkpoint.name} does not fit on {self.placement.device}: it needs {self.memory}. "
+                "Choose a smaller model or a larger machine, or try anyway with cluster.check_memory=false."
+            )
+            if self.settings.cluster.check_memory and not self.settings.dry_run:
+                raise ConfigError(problem)
+            self.warnings.append(problem)
+
+    def _render_prompts(self, checkpoint: Checkpoint) -> None:
+        chat, limit = (
+            Chat(checkpoint.tokenizer, self.settings.model.chat_template_kwargs),
+            self.limits.max_prompt_tokens,
+        )
+        if chat.raw:
+            self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")
+        for split, tasks in self.tasks.items():
+            prompts = [chat.prompt(task) for task in tasks]
+            self.prompts[split] = [prompt for prompt in prompts if len(prompt.tokens) <= limit]
+            if overlong := len(prompts) - len(self.prompts[split]):
+                problem = (
+                    f"task.{split}: {overlong} of {len(prompts)} prompts are longer than rollout.max_prompt_tokens "
+                    f"({limit}) after templating; the longest has {max(len(p.tokens) for p in prompts)} tokens."
+                )
+                if overlong == len(prompts):
+                    raise ConfigError(f"{problem} Raise the limit.")
+                self.warnings.append(f"{problem} They are skipped.")
+        if checkpoint.max_positions and self.max_length > checkpoint.max_positions:
+            raise ConfigError(
+                f"The longest prompt and its response come to {self.max_length} tokens, and the model has "
+                f"{checkpoint.max_positions} positions. Lower rollout.max_response_tokens or eval.max_response_tokens."
+            )
+
+    def show(self, terminal: Terminal) -> None:
+        terminal.say("Plan", "bold")
+        terminal.table([(label, text) for label, text in self._rows() if text])
+        for warning in self.warnings:
+            terminal.warn(warning)
+        for subject in self.unchecked:
+            terminal.say(f"Could not check {subject}", "yellow")
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        settings, algorithm = self.settings, self.algorithm
+        rollout, trainer, clip = settings.rollout, settings.trainer, algorithm.objective.clip
+        size = f", {self.checkpoint.parameters:,} parameters" if self.checkpoint else ""
+        template = "".join(f", {key}={value}" for key, value in settings.model.chat_template_kwargs.items())
+        yield "model", f"{settings.model.path}{size}, {self.placement.precision}{template}"
+        yield "cluster", self.placement.description
+        yield "memory", self.memory
+        for split in self.splits.sources:
+            found = self.prompts.get(split) or self.tasks.get(split)
+            yield split, self.splits.describe(split) + (f", {len(found):,} prompts" if found else "")
+        yield "rewards", ", ".join(f"{reward} x {self.scorer.weights[reward.name]}" for reward in self.scorer.rewards)
+        if not trainer.steps:
+            return
+        yield "shapers", ", ".join(map(str, algorithm.shapers))
+        yield "filters", ", ".join(map(str, algorithm.filters))
+        yield "advantage", ", ".join(map(str, [algorithm.advantage, *algorithm.weighters]))
+        kl = f"KL {algorithm.kl_coef}" if settings.algorithm.kl.needs_reference else "no KL"
+        yield "loss", f"{algorithm.objective.loss}, clip {clip.low:g} / {clip.high:g}, {algorithm.aggregator}, {kl}"
+        yield (
+            "rollout",
+            (
+                f"{trainer.prompts_per_step} prompts x {rollout.group_size} samples, temperature {rollout.temperature:g}, "
+                f"up to {rollout.max_prompt_tokens} + {rollout.max_response_tokens} tokens"
+            ),
+        )
+        warmup = f" after {trainer.warmup_steps} warm-up steps" if trainer.warmup_steps else ""
+        yield (
+            "training",
+            (
+                f"{trainer.steps} steps of {trainer.minibatches * trainer.epochs} updates, "
+                f"lr {trainer.lr:g} {trainer.lr_schedule}{warmup}"
+            ),
+        )
+
+
+def _cautions(settings: Settings) -> list[str]:
+    """Settings that are allowed, but may not do what was meant."""
+    trainer, cautions = settings.trainer, []
+    if not trainer.steps:
+        return []
+    if trainer.minibatches * trainer.epochs == 1:
+        cautions.append(
+            "With one update for each rollout the ratio is always 1, so the clip range cannot bind. "
+            "Raise trainer.minibatches or trainer.epochs for it to matter."
+        )
+    if settings.rollout.top_p < 1:
+        cautions.append(
+            "With rollout.top_p below 1 the samples come from a truncated distribution, and the loss does not "
+            "correct for that: the gradient is biased, and sampler/logprob_gap shows by how much they differ."
+        )
+    if trainer.lr == 0:
+        cautions.append("trainer.lr is 0, so no weight will change.")
+    if trainer.warmup_steps > trainer.steps:
+        cautions.append("trainer.warmup_steps is above trainer.steps, so the run never reaches trainer.lr.")
+    return cautions

@@ -1,0 +1,88 @@
+"""The numbers that describe a step and an evaluation. One that was not measured is left out, never set to 0."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlkit.core.protocols import Outcome, Totals
+from rlkit.core.trace import Credit, Group, Trace, accuracy
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class StepReport:
+    sampled: list[Group]
+    kept: list[Group]
+    dropped: dict[str, int]
+    refills: int
+    credits: dict[Trace, list[Credit]]
+    outcomes: list[Outcome]
+    seconds: dict[str, float]  # by phase
+    logged: Metrics = field(default_factory=dict)  # through the context
+
+
+def step_metrics(report: StepReport) -> Metrics:
+    """Rewards and lengths are over all that was sampled, so that a filter cannot flatter them."""
+    traces = [trace for group in report.sampled for trace in group]
+    seconds = sum(report.seconds.values())
+    return _measured(
+        {
+            **report.logged,
+            **_trace_metrics(traces),
+            "rollout/groups_sampled": len(report.sampled),
+            "rollout/groups_kept": len(report.kept),
+            "rollout/refills": report.refills,
+            "rollout/unscored_traces": sum(not trace.scored for trace in traces),
+            "rollout/staleness_max": 0,  # every step samples from the weights that the step before published
+            **_update_metrics(report.outcomes, with_kl=bool(report.logged.get("kl/coef"))),
+            **{f"time/{phase}": taken for phase, taken in report.seconds.items()},
+            "time/step": seconds,
+            "tokens_per_second": sum(trace.length for trace in traces) / seconds,
+        }
+    )
+
+
+def evaluation_metrics(groups: list[Group]) -> Metrics:
+    metrics = _trace_metrics([trace for group in groups for trace in group]) | {"prompts": len(groups)}
+    return _measured({f"eval/{name}": value for name, value in metrics.items()})
+
+
+def _trace_metrics(traces: list[Trace]) -> dict[str, Any]:
+    return {
+        "accuracy": accuracy(traces),
+        "reward/mean": _mean(trace.reward for trace in traces if trace.scored),
+        **{f"score/{name}": _mean(trace.scores[name] for trace in traces) for name in traces[0].scores},
+        "response/length_mean": _mean(trace.length for trace in traces),
+        "response/truncated_fraction": _mean(trace.stop == "length" for trace in traces),
+    }
+
+
+def _update_metrics(outcomes: list[Outcome], with_kl: bool) -> dict[str, Any]:
+    applied = [outcome for outcome in outcomes if math.isfinite(outcome.grad_norm)]
+    counts = {"updates": len(applied), "updates_skipped": len(outcomes) - len(applied)}
+    if not outcomes:  # the loss and the gradient of an empty batch are 0, and nothing was clipped
+        return counts | dict.fromkeys(("loss/total", "grad_norm", "clip/low_fraction", "clip/high_fraction"), 0.0)
+    totals, first = sum((outcome.totals for outcome in outcomes), Totals()), outcomes[0].totals
+    tokens = totals.tokens or math.nan
+    return counts | {
+        "loss/total": _mean(outcome.totals.loss for outcome in applied),
+        "grad_norm": _mean(outcome.grad_norm for outcome in applied),
+        "entropy": totals.entropy / tokens,
+        "kl/mean": totals.kl / tokens if with_kl else None,
+        "clip/low_fraction": totals.clipped_low / tokens,
+        "clip/high_fraction": totals.clipped_high / tokens,
+        "sampler/logprob_gap": first.sampler_gap / (first.tokens or math.nan),
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return float(np.mean(present)) if present else None
+
+
+def _measured(metrics: dict[str, Any]) -> Metrics:
+    return {name: value for name, value in metrics.items() if value is not None and math.isfinite(value)}

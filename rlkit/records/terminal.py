@@ -1,0 +1,97 @@
+"""What a run shows. Everything is printed as plain text: a model's output is never markup or a control sequence."""
+
+import logging
+import re
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.text import Text
+
+from rlkit.records.metrics import Metrics
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LIBRARIES = ("transformers", "huggingface_hub", "datasets", "math_verify", "torch", "ray", "hydra")
+_COLUMNS = (
+    ("reward/mean", "reward {:+.3f}"),
+    ("accuracy", "correct {:4.0%}"),
+    ("response/length_mean", "length {:.1f}"),
+    ("tokens_per_second", "{:.0f} tokens/s"),
+)
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style=style)
+
+
+def print_error(error: Exception) -> None:
+    Console(stderr=True, soft_wrap=True).print(plain("error: ", "bold red") + plain(str(error)))
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hide the libraries' warnings and progress bars for the length of a run. Their errors still show."""
+    from huggingface_hub.utils import disable_progress_bars
+    from transformers.utils import logging as transformers_logging
+
+    transformers_logging.disable_progress_bar()
+    disable_progress_bars()
+    levels = {name: logging.getLogger(name).level for name in _LIBRARIES}
+    with warnings.catch_warnings():
+        for name in _LIBRARIES:
+            logging.getLogger(name).setLevel(logging.ERROR)
+            warnings.filterwarnings("ignore", module=rf"{name}(\.|$)")
+        try:
+            yield
+        finally:
+            for name, level in levels.items():
+                logging.getLogger(name).setLevel(level)
+
+
+class Terminal:
+    """A line for each step, and on a terminal a live bar below them."""
+
+    def __init__(self) -> None:
+        self.console = Console(highlight=False, soft_wrap=True)
+        columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
+        self._task = self._bar.add_task("", total=None)
+        self._status = ""
+        self._first_step_began: float | None = None
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        if self.console.is_terminal:
+            self._bar.start()
+        try:
+            yield
+        finally:
+            if self.console.is_terminal:
+                self._bar.stop()
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self.console.print(plain(text, style))
+
+    def warn(self, text: str) -> None:
+        self.console.print(plain("warning: ", "yellow") + plain(text))
+
+    def table(self, rows: Sequence[tuple[str, str]]) -> None:
+        width = max(len(label) for label, _ in rows) + 2
+        for label, value in rows:
+            self.console.print(plain(f"  {label:<{width}}", "cyan") + plain(value.replace("\n", "\n  " + " " * width)))
+
+    def working_on(self, activity: str) -> None:
+        self._bar.update(self._task, description=f"{self._status}{activity}")
+
+    def step(self, step: int, steps: int, metrics: Metrics) -> None:
+        if self._first_step_began is None:
+            self._first_step_began = time.monotonic() - metrics["time/step"]
+        left = timedelta(seconds=round((time.monotonic() - self._first_step_began) / step * (steps - step)))
+        figures = [form.format(metrics[name]) for name, form in _COLUMNS if name in metrics]
+        self.say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *figures, f"{left} left"]))
+        self._status = f"step {step}/{steps}  {left} left  "
+        self._bar.update(self._task, total=steps, completed=step)

@@ -1,0 +1,1 @@
+"""The stream of groups that training consumes."""

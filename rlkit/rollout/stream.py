@@ -1,0 +1,57 @@
+"""Filling a step's batch with groups that the filters keep."""
+
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from rlkit.core.context import Context, Stream, generator
+from rlkit.core.trace import Group
+from rlkit.rollout.order import DataOrder
+
+P = TypeVar("P")
+UNSCORED = "no reward applied"
+
+
+@dataclass
+class Rollout:
+    sampled: list[Group] = field(default_factory=list)  # all of them, in launch order
+    kept: list[Group] = field(default_factory=list)  # the step's batch, without traces that no reward could score
+    dropped: Counter[str] = field(default_factory=Counter)  # groups, by the filter that took them
+    refills: int = 0
+
+
+@dataclass(frozen=True)
+class GroupStream(Generic[P]):
+    order: DataOrder[P]
+    play: Callable[[Sequence[P], np.random.Generator, Context], Awaitable[list[Group]]]
+    judge: Callable[[Group, Context], Awaitable[str | None]]
+    max_refills: int
+    seed: int
+
+    async def collect(self, context: Context) -> Rollout:
+        """Sample until the batch is full or the refills are spent, whichever comes first. A refill is not a step."""
+        wanted = context.limits.prompts_per_step
+        rng = generator(self.seed, Stream.ROLLOUT, context.step)
+        rollout = Rollout()
+        while True:
+            for group in await self.play(self.order.take(_launch_size(rollout, wanted)), rng, context):
+                rollout.sampled.append(group)
+                scored = [trace for trace in group if trace.scored]
+                if reason := await self.judge(scored, context) if scored else UNSCORED:
+                    rollout.dropped[reason] += 1
+                elif len(rollout.kept) < wanted:
+                    rollout.kept.append(scored)
+            if len(rollout.kept) == wanted or rollout.refills == self.max_refills:
+                return rollout
+            rollout.refills += 1
+
+
+def _launch_size(rollout: Rollout, wanted: int) -> int:
+    """As many groups as should fill the batch at this step's keep rate so far, and at most a whole batch."""
+    if not rollout.kept:
+        return wanted
+    return min(wanted, math.ceil((wanted - len(rollout.kept)) * len(rollout.sampled) / len(rollout.kept)))
