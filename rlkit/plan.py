@@ -149,7 +149,8 @@ class Plan:
         yield (
             "rollout",
             (
-                f"{trainer.prompts_per_step} prompts x {rollout.group_size} samples, temperature {rollout.temperature:g}, "
+                f"{trainer.prompts_per_step} prompts x {rollout.group_size} samples, "
+                f"temperature {rollout.temperature:g}, "
                 f"up to {rollout.max_prompt_tokens} + {rollout.max_response_tokens} tokens"
             ),
         )

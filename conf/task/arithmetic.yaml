@@ -11,6 +11,7 @@ rollout:
   max_prompt_tokens: 256
   max_response_tokens: 20
 trainer:
-  steps: 20
+  steps: 24
+  lr_schedule: linear
 eval:
   max_prompts: 200

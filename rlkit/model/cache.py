@@ -39,7 +39,7 @@ class GroupCache:
         return keeping
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """One new token for each live row. Query heads that share a key head are stacked: [rows, heads, stack, size]."""
+        """One new token for each live row. Queries that share a key head are stacked: [rows, heads, stack, size]."""
         rows, heads = key.shape[:2]
         own_keys, own_values = (store[:rows, :, : self.length + 1] for store in self.own[layer])
         own_keys[:, :, -1:], own_values[:, :, -1:] = key, value

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
 from rlkit.model import attention
+from rlkit.model.linear import use_fast_linears
 from rlkit.model.policy import Layout, Policy
 from rlkit.model.spec import PolicySpec
 
@@ -31,6 +32,7 @@ def load_policy(spec: PolicySpec, device: torch.device) -> tuple[Policy, str | N
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"model.path: {spec.folder} has no weights for {len(missing)} tensors, such as {missing[0]}.")
     layout, reason = _choose_layout(model.to(device).eval(), spec.max_length)
+    use_fast_linears(model)
     note = None if reason is None else f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}."
     return Policy(model, layout, spec.temperature, DTYPES[spec.precision]), note
 

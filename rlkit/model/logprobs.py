@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from rlkit.model.linear import product
 
 CHUNK_LOGITS = 1 << 23  # 32 MiB in fp32
 
@@ -59,8 +60,8 @@ class _Logprobs(torch.autograd.Function):
             if bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_hidden[chunk] = d_logits @ weight
-            d_weight += d_logits.T @ hidden[chunk]
+            d_hidden[chunk] = product(d_logits, weight.T)
+            d_weight += product(d_logits.T, hidden[chunk].T)
         return d_hidden, d_weight.to(weight.dtype), None if bias is None else d_bias.to(bias.dtype), None, None, None
 
 
@@ -71,5 +72,5 @@ def _chunks(
     size = max(1, CHUNK_LOGITS // len(weight))
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
-        logits = F.linear(hidden[chunk], weight, bias).float().div_(temperature)
+        logits = product(hidden[chunk], weight, bias).float().div_(temperature)
         yield chunk, ((rows >= start) & (rows < chunk.stop)).nonzero()[:, 0], logits.log_softmax(-1)

@@ -42,7 +42,8 @@ class Recorder:
         self._evaluations = [*self._evaluations[:1], (metrics, groups[0][0])]
         cut = metrics["eval/response/truncated_fraction"]
         self.terminal.say(
-            f"eval at step {step}: accuracy {_accuracy(metrics)} on {len(groups)} prompts, {cut:.0%} cut off at the length limit",
+            f"eval at step {step}: accuracy {_accuracy(metrics)} on {len(groups)} prompts, "
+            f"{cut:.0%} cut off at the length limit",
             "bold",
         )
 

@@ -41,6 +41,8 @@ def quiet_libraries() -> Iterator[None]:
     transformers_logging.disable_progress_bar()
     disable_progress_bars()
     levels = {name: logging.getLogger(name).level for name in _LIBRARIES}
+    # Saving a model imports DeepSpeed if it is installed, which then sets its own level and talks about hardware.
+    logging.getLogger("DeepSpeed").addFilter(_is_error)
     with warnings.catch_warnings():
         for name in _LIBRARIES:
             logging.getLogger(name).setLevel(logging.ERROR)
@@ -48,8 +50,13 @@ def quiet_libraries() -> Iterator[None]:
         try:
             yield
         finally:
+            logging.getLogger("DeepSpeed").removeFilter(_is_error)
             for name, level in levels.items():
                 logging.getLogger(name).setLevel(level)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 class Terminal:

@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 def load_tasks(source: str | Path, *, prompt_key: str | None = None, answer_key: str | None = None) -> Sequence[Task]:
-    """The tasks of a JSONL file or hub data set. The keys default to `prompt` and `answer`; dots reach into a column."""
+    """The tasks of a JSONL file or hub data set. The keys default to `prompt` and `answer`."""
     rows = _hub_rows(str(source)) if is_hub_name(str(source)) else _file_rows(Path(source).expanduser())
     tasks = [_task(row, place, prompt_key or "prompt", answer_key or "answer") for place, row in rows]
     if not tasks:

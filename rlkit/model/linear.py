@@ -1,0 +1,64 @@
+"""fp32 matrix products through oneDNN, on CPUs where it beats PyTorch's default.
+
+The default, MKL, runs at half of oneDNN's rate on an AMD core with AVX-512. Everywhere else nothing changes.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@cache
+def prefers_onednn() -> bool:
+    cpu = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return (
+        "AMD" in cpu.get("cpu_name", "")
+        and bool(cpu.get("avx512_f"))
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, for use outside autograd."""
+    if _applies(x, weight):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def use_fast_linears(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.is_cpu and prefers_onednn():
+            module.__class__ = _FastLinear
+
+
+def _applies(x: Tensor, weight: Tensor) -> bool:
+    plain_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and plain_fp32 and x.numel() > 0 and prefers_onednn()
+
+
+class _FastLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return (_Product.apply if _applies(input, self.weight) else F.linear)(input, self.weight, self.bias)
+        return product(input, self.weight, self.bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        return (
+            product(rows.contiguous(), weight.T).view(x.shape) if needs_x else None,
+            product(rows.T, x.reshape(-1, x.shape[-1]).contiguous().T) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
+        )
