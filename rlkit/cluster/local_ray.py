@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import sys
 import tempfile
@@ -18,6 +19,8 @@ _PRIVATE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    # Daemons and workers have different homes, so the token cannot be a file in one. Ray reads it once in a process.
+    "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
 }
 
 

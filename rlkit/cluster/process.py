@@ -6,14 +6,17 @@ import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing large blocks back to the kernel, only to fault them in again for the next tensor."""
+    """Stop glibc from handing freed blocks back to the kernel, only to fault them in again for the next tensor.
+
+    Blocks above 32 MiB still go back: in the heap they fragment it, and a run's memory grows with every step.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 

@@ -49,7 +49,7 @@ def launch(arguments: Sequence[str]) -> int:
             hydra.multirun(name, sweep.job, [*_QUIET, *args.overrides, "hydra.mode=MULTIRUN"], False)
             return sweep.finish()
         else:
-            hydra.run(name, _job, [*_QUIET, *args.overrides], False)
+            _run_one(hydra, name, args.overrides)
     return 0
 
 
@@ -58,7 +58,7 @@ def launch_one(arguments: Sequence[str]) -> Result:
     if args.multirun:
         raise ConfigError("rlkit.train runs one job. Call it in a loop, or sweep with `python -m rlkit -m`.")
     with _folder_errors():
-        return _hydra(args).run(args.config_name or "config", _job, [*_QUIET, *args.overrides], False).return_value
+        return _run_one(_hydra(args), args.config_name or "config", args.overrides)
 
 
 def compose(arguments: Sequence[str]) -> dict[str, Any]:
@@ -96,6 +96,19 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     return values
+
+
+def _run_one(hydra: Hydra, name: str, overrides: list[str]) -> Result:
+    def job(config: DictConfig) -> Result | RunError:
+        try:
+            return _job(config)
+        except RunError as error:  # raised through Hydra, it would get a line of Hydra's above it
+            return error
+
+    outcome = hydra.run(name, job, [*_QUIET, *overrides], False).return_value
+    if isinstance(outcome, RunError):
+        raise outcome
+    return outcome
 
 
 def _job(config: DictConfig) -> Result:

@@ -51,8 +51,7 @@ class _Logprobs(torch.autograd.Function):
         hidden, weight, bias, rows, tokens = ctx.saved_tensors
         grad = grad / ctx.temperature
         row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
-        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        d_bias = grad.new_zeros(len(weight))
+        d_hidden, d_bias = torch.empty_like(hidden), grad.new_zeros(len(weight))
         for chunk, targets, logprobs in _chunks(hidden, weight, bias, rows, ctx.temperature):
             # d log p(y) / d logits = onehot(y) - p
             d_logits = logprobs.exp_().mul_(-row_grad[chunk, None])
@@ -61,7 +60,10 @@ class _Logprobs(torch.autograd.Function):
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
             d_hidden[chunk] = product(d_logits, weight.T)
-            d_weight += product(d_logits.T, hidden[chunk].T)
+            if chunk.start == 0:
+                d_weight = product(d_logits.T, hidden[chunk].T).float()
+            else:
+                d_weight += product(d_logits.T, hidden[chunk].T)
         return d_hidden, d_weight.to(weight.dtype), None if bias is None else d_bias.to(bias.dtype), None, None, None
 
 

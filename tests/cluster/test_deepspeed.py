@@ -1,0 +1,130 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rlkit.model.packing import packed_batches
+from tests.support import build, gradients, naive, tiny
+from tests.support.build import wait
+
+pytestmark = pytest.mark.cluster
+STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
+
+
+def on_ranks(cluster, function):
+    """What `function(actor)` returns inside each real actor."""
+    import ray
+
+    return ray.get([actor.__ray_call__.remote(function) for actor in cluster.learners], timeout=120)
+
+
+def optimizer_state(actor, key):
+    """Adam's first moments ("exp_avg") or the fp32 master weights ("master"), whole."""
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+    named, optimizer = dict(actor.learner.policy.model.named_parameters()), actor.engine.optimizer
+    if actor.engine.engine.zero_optimization_stage() == 0:
+        held = zip(named, optimizer.param_groups[0]["params"], strict=True)
+        return {name: (p if key == "master" else optimizer.state[p][key]).detach().clone() for name, p in held}
+    read = safe_get_full_fp32_param if key == "master" else lambda p: safe_get_full_optimizer_state(p, key)
+    return {name: read(parameter).detach().clone() for name, parameter in named.items()}
+
+
+def masters(cluster):
+    return torch.cat(
+        [x.flatten() for x in on_ranks(cluster, lambda actor: optimizer_state(actor, "master"))[0].values()]
+    )
+
+
+def checker(cluster, folder, stage, with_reference=False, **spec):
+    spec = build.spec(folder, temperature=gradients.TEMPERATURE, with_reference=with_reference, **spec)
+    wait(cluster.load(spec, stage))
+    reference = None
+    if with_reference:
+        reference = tiny.load(folder)
+        reference.get_input_embeddings().weight.data *= 1.2
+        on_ranks(cluster, lambda actor: actor.learner.reference.model.get_input_embeddings().weight.data.mul_(1.2))
+    return gradients.GradientCheck(
+        cluster, lambda: on_ranks(cluster, lambda actor: optimizer_state(actor, "exp_avg"))[0], folder, reference
+    )
+
+
+@STAGES
+@pytest.mark.parametrize("ranks", ["one_rank", "two_ranks"])
+@pytest.mark.parametrize("model", ["llama", "qwen"])
+def test_the_gradient_is_the_naive_one_as_the_number_of_micro_batches_changes(request, ranks, model, stage):
+    cluster = request.getfixturevalue(ranks)
+    check = checker(cluster, request.getfixturevalue(model), stage, with_reference=model == "qwen")
+    for seed, (aggregator, budget) in enumerate(zip(gradients.AGGREGATORS, (60, 4096, 1, 280), strict=True)):
+        on_ranks(cluster, lambda actor, budget=budget: setattr(actor.learner, "micro_batch_tokens", budget))
+        check.check(aggregator, seed=seed)
+
+
+def test_stage_3_really_shards(two_ranks, llama):
+    wait(two_ranks.load(build.spec(llama), 3))
+    assert on_ranks(two_ranks, lambda actor: actor.learner.policy.head.weight.numel()) == [0, 0]
+
+
+class Lopsided:
+    """Gives the second rank what `second` picks, and the first rank the rest."""
+
+    def __init__(self, cluster, second):
+        self.cluster, self.second = cluster, second
+
+    async def update(self, update):
+        import ray
+
+        theirs = self.second(update.samples)
+        shares = [sample for sample in update.samples if sample not in theirs], theirs
+        assert len(packed_batches([sample.inputs for sample in shares[0]], 60)) >= 3
+        calls = [
+            a.update.remote(replace(update, samples=s)) for a, s in zip(self.cluster.learners, shares, strict=True)
+        ]
+        first, second = ray.get(calls, timeout=120)
+        assert first.grad_norm == second.grad_norm
+        return replace(first, totals=first.totals + second.totals)
+
+
+@STAGES
+def test_ranks_with_unequal_work_do_not_wait_for_ever(two_ranks, llama, stage):
+    check = checker(two_ranks, llama, stage, micro_batch_tokens=60)
+    for second in (lambda samples: samples[:1], lambda _: [], lambda _: [build.sample([5, 6, 7])]):
+        check.cluster = Lopsided(two_ranks, second)  # one micro-batch, then none, then only masked tokens
+        check.check("token_mean")
+
+
+@STAGES
+def test_scoring_fewer_samples_than_ranks(two_ranks, llama, stage):
+    wait(two_ranks.load(build.spec(llama), stage))
+    (found,) = wait(two_ranks.score("policy", [build.sample([5, 6, 7])]))
+    assert found == pytest.approx(naive.logprobs(tiny.load(llama), [naive.Row([5], [6, 7])])[0].tolist(), abs=1e-5)
+
+
+@STAGES
+def test_the_norm_is_reported_before_clipping_and_the_clipped_gradient_is_applied(two_ranks, llama, stage):
+    check = checker(two_ranks, llama, stage, max_grad_norm=0.01)
+    outcome, applied = check.apply(gradients.off_policy_update(two_ranks, gradients.hard_batch(check.model)[0]))
+    assert outcome.grad_norm > 0.1
+    assert naive.norm(applied) == pytest.approx(0.01, rel=1e-3)
+
+
+@STAGES
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_non_finite_step_changes_no_weight_and_the_next_at_1e_6_moves_them(two_ranks, llama, stage, precision):
+    check = checker(two_ranks, llama, stage, precision=precision, weight_decay=0.1, max_grad_norm=1000.0)
+    groups, rows = gradients.hard_batch(check.model)
+    before, poisoned = masters(two_ranks), gradients.off_policy_update(two_ranks, groups)
+    poisoned.samples[0].advantages[0] = np.inf  # on one rank only
+    assert not np.isfinite(wait(two_ranks.update(replace(poisoned, lr=1.0))).grad_norm)
+    assert torch.equal(masters(two_ranks), before)
+
+    _, found = check.apply(replace(gradients.off_policy_update(two_ranks, groups), lr=1e-6))
+    expected = naive.gradient(
+        check.model, naive.loss(check.model, rows, "token_mean", temperature=gradients.TEMPERATURE)
+    )
+    error = naive.norm({name: found[name] - grad for name, grad in expected.items()}) / naive.norm(expected)
+    assert error < (1e-4 if precision == "fp32" else 0.3)
+    assert (masters(two_ranks) != before).float().mean() > 0.99
+    rotary = on_ranks(two_ranks, lambda actor: actor.learner.policy.model.model.rotary_emb.inv_freq)[0]
+    assert torch.equal(rotary, check.model.model.rotary_emb.inv_freq)

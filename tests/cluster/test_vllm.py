@@ -1,0 +1,44 @@
+import pytest
+
+from rlkit.core.protocols import Sampling
+from tests.support import build
+from tests.support.build import wait
+from tests.support.sampler_contract import SamplerContract
+
+pytestmark = pytest.mark.cluster
+
+
+class TestVllm(SamplerContract):
+    @pytest.fixture(params=["llama", "qwen"])
+    def folder(self, request):
+        return request.getfixturevalue(request.param)
+
+    @pytest.fixture
+    def cluster(self, folder, llama, two_ranks, one_rank):
+        cluster = two_ranks if folder == llama else one_rank
+        wait(cluster.load(build.spec(folder), 3))
+        wait(cluster.publish())
+        return cluster
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_weights_arrive_in_many_buckets_from_every_stage(two_ranks, llama, tmp_path, stage):
+    import ray
+
+    def one_tensor_a_bucket(actor):
+        actor.buckets = [[name] for bucket in actor.buckets for name in bucket]
+
+    wait(two_ranks.load(build.spec(llama), stage))
+    ray.get([actor.__ray_call__.remote(one_tensor_a_bucket) for actor in two_ranks.learners])
+    wait(two_ranks.publish())
+    SamplerContract().test_after_a_large_update_a_cached_prompt_is_sampled_with_the_new_weights(
+        two_ranks, llama, tmp_path
+    )
+
+
+def test_an_engine_has_no_seed_of_its_own(two_ranks, llama):
+    """A sample depends on its request's seed alone, so engines that get different requests cannot repeat each other."""
+    request = build.request([5, 6], [11])
+    ((first,), (second,)) = wait(two_ranks.generate([request, request], Sampling(12, 2.0)))
+    ((later,), (other,)) = wait(two_ranks.generate([request, build.request([5, 6], [12])], Sampling(12, 2.0)))
+    assert first.tokens.tolist() == second.tokens.tolist() == later.tokens.tolist() != other.tokens.tolist()

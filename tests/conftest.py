@@ -1,0 +1,79 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import runs, tiny  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cluster"):
+        if missing := [package for package in ("ray", "deepspeed", "vllm") if find_spec(package) is None]:
+            reason = f"{', '.join(missing)} not installed (`make setup-all` needs x86-64 Linux with g++, or a GPU)"
+            pytest.skip(reason)
+    elif item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.accelerator.is_available():
+            pytest.skip("PyTorch sees no accelerator")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("cluster") and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"In CI a cluster test may not be skipped: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """With tied embeddings."""
+    return tiny.make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """Untied, and with an output layer wider than its tokenizer."""
+    return tiny.make_model(tmp_path_factory.mktemp("qwen"), "qwen3", tie_word_embeddings=False, vocab_size=320)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """With 12 tokens, so that stop ids and right answers come up often."""
+    return tiny.make_model(tmp_path_factory.mktemp("toy"), tokenizer=tiny.make_tokenizer(list("abu:1234")))
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    rows = [{"prompt": digit, "answer": digit, "row": row} for row, digit in enumerate("1234")]
+    return runs.write_lines(tmp_path_factory.mktemp("data") / "digits.jsonl", rows)
+
+
+@pytest.fixture
+def job(toy, digits, tmp_path):
+    """The overrides of a small job, whose folder is tmp_path / "run"."""
+    return [
+        f"model.path={toy}",
+        f"plugins=[{runs.PLUGINS}]",
+        f"output_dir={tmp_path / 'run'}",
+        "cluster.device=cpu",
+        "task=custom",
+        f"task.train={digits}",
+        "task.rewards=checksum",
+        "rollout.group_size=4",
+        "rollout.max_response_tokens=8",
+        "trainer.prompts_per_step=2",
+        "trainer.steps=2",
+        "trainer.lr=1e-3",
+    ]
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if "RLKIT_TEST_DATA" not in os.environ:
+        pytest.skip("RLKIT_TEST_DATA does not name a folder of public data sets")
+    return Path(os.environ["RLKIT_TEST_DATA"])

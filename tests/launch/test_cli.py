@@ -1,0 +1,99 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from rlkit.launch.entry import launch
+from tests.support import runs
+
+
+def without_timings(folder):
+    timed = ("time/", "tokens_per_second")
+    return [{k: v for k, v in line.items() if not k.startswith(timed)} for line in runs.lines(folder / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize("mistake", ["algorithm=dapoo", "trainer.step=1", "algorithm.loss=pppo", "a b"])
+def test_a_mistake_exits_with_status_2_and_one_message(tmp_path, mistake):
+    done = runs.cli(mistake, cwd=tmp_path)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: ") and len(done.stderr.splitlines()) == 1
+
+
+def test_help_lists_the_groups(tmp_path):
+    assert "algorithm: dapo, grpo" in runs.cli("--help", cwd=tmp_path).stdout
+
+
+def test_a_sweep_gives_independent_runs_that_equal_those_made_alone(job, tmp_path):
+    fast = [*job, "trainer.lr=0.03", "algorithm.filters={}"]
+    assert launch(["-m", *fast, "algorithm.clip_high=0.01,0.28"]) == 0
+    assert launch([*fast, "algorithm.clip_high=0.28", f"output_dir={tmp_path / 'alone'}"]) == 0
+    first, second = tmp_path / "run/0", tmp_path / "run/1"
+    configs = [yaml.safe_load((folder / "config.yaml").read_text())["algorithm"] for folder in (first, second)]
+    assert [(config["clip_high"], config["filters"]) for config in configs] == [(0.01, {}), (0.28, {})]
+    assert without_timings(first) != without_timings(second) == without_timings(tmp_path / "alone")
+
+
+def test_a_sweep_over_a_slot_replaces_it_in_each_job(job, tmp_path):
+    arguments = [argument for argument in job if not argument.startswith("output_dir")]
+    assert launch([*arguments, "-m", f"hydra.sweep.dir={tmp_path / 'é x'}", "algorithm.shapers={},soft_overlong"]) == 0
+    saved = [yaml.safe_load((tmp_path / f"é x/{number}/config.yaml").read_text()) for number in (0, 1)]
+    assert [config["algorithm"]["shapers"] for config in saved] == [{}, {"soft_overlong": {}}]
+
+
+@pytest.mark.parametrize("sweep", ["algorithm=dapoo,grpo", "algorithm.clip_low=7,0.2"])
+def test_a_mistake_in_one_job_does_not_stop_the_others(job, tmp_path, capsys, sweep):
+    assert launch(["-m", *job, sweep]) == 2
+    assert (tmp_path / "run/1/model").is_dir() and not (tmp_path / "run/0").exists()
+    assert "1 of 2 jobs failed: 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("how", [["--config-dir"], ["--config-name", "config", "--config-path"]])
+def test_a_saved_config_runs_again_to_the_same_result(job, tmp_path, monkeypatch, how):
+    changes = ["algorithm.shapers=[]", "algorithm.kl.coef={linear:[[0,0.1],[1,0]]}", "seed=3"]
+    assert launch([*job, *changes, r"model.chat_template_kwargs.opening='\${a}'"]) == 0
+    monkeypatch.chdir(tmp_path)
+    assert launch([*how, "run"]) == 0
+    (again,) = tmp_path.glob("outputs/*/*")
+    assert without_timings(again) == without_timings(tmp_path / "run")
+    assert (again / "config.yaml").read_text() == (tmp_path / "run/config.yaml").read_text()
+
+
+def test_piped_output_is_plain_lines_with_no_library_noise(job, digits, tmp_path):
+    done = runs.cli(*job, f"task.eval={digits}", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "\x1b" not in done.stdout and "\r" not in done.stdout
+    ours = re.compile(r"Plan|  \w|eval at step \d|step \d/2  reward .* length .* tokens/s .* left|2 steps in|$")
+    assert [line for line in done.stdout.splitlines() if not ours.match(line)] == []
+    assert re.search(r"accuracy +[\d.]+% before, [\d.]+% after", done.stdout)
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_live_display(job, tmp_path):
+    ours, theirs = pty.openpty()
+    command, env = [sys.executable, "-m", "rlkit", *job], {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=tmp_path, env=env) as process:
+        os.close(theirs)
+        shown = b""
+        try:
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+        except OSError:  # how Linux ends a terminal's output
+            os.close(ours)
+    assert process.returncode == 0
+    assert b"\x1b[2K" in shown and b"checking" in shown and b"step 2/2" in shown
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_with_the_hub_out_of_reach_a_dry_run_shows_its_plan_and_a_real_run_says_why_not(tmp_path, dry_run):
+    closed_port = {**os.environ, "HF_ENDPOINT": "http://127.0.0.1:9", "HF_HOME": str(tmp_path)}
+    done = runs.cli("algorithm=dapo", "model=qwen3_4b", f"dry_run={dry_run}", cwd=tmp_path, env=closed_port)
+    if dry_run:
+        assert done.returncode == 0
+        assert "128 prompts x 16 samples" in done.stdout and "Could not check the model's size" in done.stdout
+    else:
+        assert done.returncode == 2
+        assert done.stderr.startswith("error: model.path: cannot fetch Qwen/Qwen3-4B: the hub is out of reach")

@@ -1,0 +1,126 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rlkit.cluster.embedded import EmbeddedCluster
+from rlkit.core.protocols import Sampling
+from rlkit.model.policy import Layout
+from tests.support import build, gradients, naive, tiny
+from tests.support.build import wait
+
+ARCHITECTURES = {
+    "gpt2": ({"num_key_value_heads": 4, "head_dim": 16}, Layout.PACKED),  # learned positions, and dropout
+    "qwen2": ({}, Layout.PACKED),
+    "phi": ({"tie_word_embeddings": False}, Layout.PACKED),  # a bias in the output layer
+    "qwen3_moe": ({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, Layout.PACKED),
+    "mistral": ({"sliding_window": 32}, Layout.PADDED),  # longer than the probe, shorter than the batch
+    "bloom": ({}, Layout.PADDED),  # attention of its own, with ALiBi
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, Layout.PADDED),
+    "granite": ({"logits_scaling": 4.0}, Layout.STOCK),
+    "gemma2": ({"final_logit_softcapping": 30.0, "attn_logit_softcapping": None}, Layout.STOCK),
+}
+
+
+def checker(folder, with_reference=False, device="cpu", **spec):
+    spec = build.spec(folder, temperature=gradients.TEMPERATURE, with_reference=with_reference, **spec)
+    cluster, reference = EmbeddedCluster(spec, device), None
+    if with_reference:  # one that differs from the policy, or the KL term would have no gradient
+        reference = tiny.load(folder)
+        for model in (reference, cluster.learner.reference.model):
+            model.get_input_embeddings().weight.data *= 1.2
+
+    def moments():
+        state = cluster.learner.engine.optimizer.state
+        named = cluster.learner.policy.model.named_parameters()
+        return {name: state[parameter]["exp_avg"].cpu().clone() for name, parameter in named}
+
+    return gradients.GradientCheck(cluster, moments, folder, reference)
+
+
+def weights(cluster):
+    return torch.cat([parameter.detach().flatten() for parameter in cluster.learner.policy.model.parameters()])
+
+
+@pytest.mark.parametrize("aggregator", gradients.AGGREGATORS)
+@pytest.mark.parametrize("budget", [1, 60, 280, 4096])
+def test_the_gradient_is_the_naive_one_at_any_budget(llama, aggregator, budget):
+    totals = checker(llama, micro_batch_tokens=budget).check(aggregator).totals
+    assert totals.clipped_low > 0 and totals.clipped_high > 0
+
+
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_the_gradient_with_a_kl_term_is_the_naive_one(qwen, budget):
+    check = checker(qwen, with_reference=True, micro_batch_tokens=budget)
+    for seed, aggregator in enumerate(gradients.AGGREGATORS):
+        assert check.check(aggregator, seed=seed).totals.kl > 0
+
+
+@pytest.mark.gpu
+def test_the_gradient_on_an_accelerator_is_the_naive_one(qwen):
+    device = torch.accelerator.current_accelerator().type
+    checker(qwen, with_reference=True, device=device, micro_batch_tokens=280).check("token_mean", tolerance=1e-3)
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_every_architecture_trains_and_samples_exactly_and_says_if_it_cannot_pack(tmp_path, family):
+    config, layout = ARCHITECTURES[family]
+    check = checker(tiny.make_model(tmp_path, family, **config), micro_batch_tokens=300)
+    assert check.cluster.learner.policy.layout is layout
+    assert check.cluster.note is None if layout is Layout.PACKED else "padded rows" in check.cluster.note
+    check.check("token_mean")
+
+    prompts = [[5, 1, 9], list(range(10, 40))]
+    groups = wait(check.cluster.generate([build.request(prompt, [1, 2]) for prompt in prompts], Sampling(12, 0.7)))
+    for prompt, group in zip(prompts, groups, strict=True):
+        expected = naive.logprobs(check.model, [naive.Row(prompt, each.tokens.tolist()) for each in group], 0.7)
+        for completion, logprobs in zip(group, expected, strict=True):
+            assert completion.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
+
+
+def test_a_shared_token_goes_through_the_model_once_and_only_targets_reach_the_head(llama):
+    cluster = EmbeddedCluster(build.spec(llama), "cpu")
+    policy, embedded, headed = cluster.learner.policy, [], []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, args, __: embedded.append(args[0].numel()))
+    policy.head.register_forward_hook(lambda _, args, __: headed.append(len(args[0])))
+    group = [build.trace(i, prompt=range(50), response=[100 + i] * 5) for i in range(8)]
+    wait(cluster.update(*build.updates(cluster, [group], "trainer.minibatches=1")))
+    assert (embedded, headed) == ([50 + 8 * 4], [1 + 8 * 4])
+
+
+def test_the_norm_is_reported_before_clipping_and_the_clipped_gradient_is_applied(llama):
+    check = checker(llama, max_grad_norm=0.01)
+    groups, rows = gradients.hard_batch(check.model)
+    outcome, applied = check.apply(gradients.off_policy_update(check.cluster, groups))
+    expected = naive.gradient(
+        check.model, naive.loss(check.model, rows, "token_mean", temperature=gradients.TEMPERATURE)
+    )
+    assert outcome.grad_norm == pytest.approx(naive.norm(expected), rel=1e-4) and outcome.grad_norm > 0.1
+    naive.assert_same_gradient(applied, {name: grad * 0.01 / outcome.grad_norm for name, grad in expected.items()})
+
+
+def test_a_non_finite_step_changes_no_weight_and_leaves_nothing_behind(llama):
+    check = checker(llama, weight_decay=0.1, max_grad_norm=1000.0)
+    before = weights(check.cluster)
+    update = gradients.off_policy_update(check.cluster, gradients.hard_batch(check.model)[0])
+    update.samples[0].advantages[0] = np.inf
+    assert not np.isfinite(wait(check.cluster.update(replace(update, lr=1.0))).grad_norm)
+    assert torch.equal(weights(check.cluster), before)
+    check.check("token_mean")
+
+
+def test_under_bf16_the_gradient_is_close_and_a_rate_of_1e_6_moves_the_weights(llama):
+    check = checker(llama, precision="bf16")
+    before, seen = weights(check.cluster), []
+    check.cluster.learner.policy.model.model.layers[0].mlp.register_forward_hook(
+        lambda *args: seen.append(args[2].dtype)
+    )
+    groups, rows = gradients.hard_batch(check.model)
+    _, found = check.apply(replace(gradients.off_policy_update(check.cluster, groups), lr=1e-6))
+    expected = naive.gradient(
+        check.model, naive.loss(check.model, rows, "token_mean", temperature=gradients.TEMPERATURE)
+    )
+    assert set(seen) == {torch.bfloat16}
+    assert naive.norm({name: found[name] - grad for name, grad in expected.items()}) < 0.3 * naive.norm(expected)
+    assert (weights(check.cluster) != before).float().mean() > 0.99

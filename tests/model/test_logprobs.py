@@ -1,0 +1,75 @@
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rlkit.model import linear, logprobs
+
+
+class PeakElements(TorchDispatchMode):
+    """The most tensor elements that were alive at once, among those made inside the block."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+            storage = tensor.untyped_storage()
+            if (key := storage.data_ptr()) not in self.alive:
+                self.alive[key] = storage.nbytes() // 4
+                weakref.finalize(storage, self.alive.pop, key, None)
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return result
+
+
+@pytest.mark.parametrize("rows_in_a_chunk", [1, 4, 100])
+@pytest.mark.parametrize("bias", [False, True])
+def test_chunked_and_full_logprobs_and_gradients_agree(monkeypatch, rows_in_a_chunk, bias):
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 50 * rows_in_a_chunk)
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(8, 50, bias=bias), torch.randn(10, 8, requires_grad=True)
+    rows, tokens = torch.tensor([9, 0, 0, 0, 3, 4, 5, 9]), torch.tensor([1, 7, 7, 2, 49, 0, 3, 4])
+    weights, inputs = torch.randn(8), [hidden, *layer.parameters()]
+
+    found, entropy = logprobs.LogprobHead(layer)(hidden, rows, tokens, 0.6, torch.float32)
+    full = torch.distributions.Categorical(logits=layer(hidden)[rows] / 0.6)
+    torch.testing.assert_close(found, full.log_prob(tokens))
+    torch.testing.assert_close(entropy, full.entropy())
+    torch.testing.assert_close(
+        torch.autograd.grad(found @ weights, inputs), torch.autograd.grad(full.log_prob(tokens) @ weights, inputs)
+    )
+
+
+def test_memory_does_not_grow_as_tokens_times_vocabulary(monkeypatch):
+    vocabulary = 4000
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 16 * vocabulary)
+    head = logprobs.LogprobHead(torch.nn.Linear(8, vocabulary))
+
+    def peak(count):
+        hidden, rows = torch.randn(count, 8, requires_grad=True), torch.arange(count)
+        with PeakElements() as elements:
+            head(hidden, rows, rows, 1.0, torch.float32)[0].sum().backward()
+        return elements.peak
+
+    assert peak(100) > 16 * vocabulary  # the meter sees a chunk
+    assert peak(1100) - peak(100) < 0.01 * 1000 * vocabulary
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_onednn_linear_equals_pytorchs(monkeypatch, bias):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    layer, x = torch.nn.Linear(24, 40, bias=bias), torch.randn(5, 3, 24, requires_grad=True)
+
+    def results():
+        output = layer(x.transpose(0, 1))
+        return output, torch.autograd.grad(output.square().sum(), [x, *layer.parameters()])
+
+    expected = results()
+    linear.use_fast_linears(layer)
+    assert type(layer) is not torch.nn.Linear
+    torch.testing.assert_close(results(), expected)

@@ -1,0 +1,70 @@
+"""Short ways to make rlkit's own objects."""
+
+import asyncio
+
+import numpy as np
+
+import rlkit
+from rlkit.algorithm.pipeline import Algorithm
+from rlkit.algorithm.updates import UpdatePlanner
+from rlkit.core.protocols import Request, Sample
+from rlkit.core.settings import Settings
+from rlkit.core.validation import validate
+from rlkit.launch.entry import compose
+from rlkit.model.spec import PolicySpec
+from tests.support.tiny import END, EOS
+
+LIMITS = rlkit.Limits(steps=10, prompts_per_step=2, group_size=4, max_prompt_tokens=400, max_response_tokens=300)
+wait = asyncio.run
+
+
+def settings(*overrides):
+    return validate(Settings, compose(overrides))
+
+
+def algorithm(*overrides, limits=LIMITS):
+    return Algorithm.build(settings(*overrides).algorithm, limits)
+
+
+def context(step=1, limits=LIMITS):
+    return rlkit.Context(step, limits, np.random.default_rng(0))
+
+
+def trace(reward=0.0, prompt=(5, 6), response=(7, 8), logprobs=None, correct=None, text="", answer="1"):
+    branch = rlkit.Branch.reply(prompt, response, np.zeros(len(response)) if logprobs is None else logprobs)
+    task = rlkit.Task([{"role": "user", "content": "question"}], answer)
+    score = reward if correct is None else correct
+    return rlkit.Trace(task, "", [], text, [branch], "done", scores={"s": score}, correctness=score, reward=reward)
+
+
+def request(prompt, seeds):
+    return Request(np.array(prompt, dtype=np.int32), list(seeds))
+
+
+def sample(tokens):
+    return Sample.unweighted(np.array(tokens, dtype=np.int32))
+
+
+def spec(folder, **changes):
+    defaults = {
+        "folder": folder,
+        "precision": "fp32",
+        "stop_ids": frozenset({EOS, END}),
+        "max_length": 700,
+        "temperature": 1.0,
+        "max_sequences": 64,
+        "micro_batch_tokens": 4096,
+        "objective": changes.get("objective") or algorithm().objective,
+        "weight_decay": 0.0,
+        "max_grad_norm": 0.0,
+        "with_reference": False,
+    }
+    return PolicySpec(**{**defaults, **changes})
+
+
+def updates(cluster, groups, *overrides, reuse_sampler_logprobs=True):
+    """The updates that a step with these scored groups makes."""
+    config = settings(*overrides)
+    built = Algorithm.build(config.algorithm, LIMITS)
+    planner = UpdatePlanner(config.trainer, built.aggregator, built.kl_coef, cluster, 0, reuse_sampler_logprobs)
+    return wait(planner.plan(groups, wait(built.credit(groups, context())), context()))

@@ -1,0 +1,78 @@
+"""A hard batch, and the check of a back end's gradient on it against the naive one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import build, naive, tiny
+
+AGGREGATORS = ["token_mean", "sequence_mean", "constant", "sequence_sum"]
+TEMPERATURE = 0.7
+BETA = 0.3
+
+
+def hard_batch(model, seed=0, lengths=((1, 2, 230, 17), (3, 3, 60, 9), (5, 1))):
+    """Very unequal lengths, prompts and responses that begin alike, twins, the pad id inside, and far off policy."""
+    rng = np.random.default_rng(seed)
+
+    def tokens(count):
+        return rng.integers(model.config.vocab_size, size=count).tolist()
+
+    preamble, groups, rows = [*tokens(6), tiny.EOS], [], []
+    for number, sizes in enumerate(lengths):
+        prompt, opening = preamble + tokens([3, 40, 1][number]), tokens(3)
+        rewards = rng.random(len(sizes)).tolist()
+        members = [
+            naive.Row(prompt, (opening + tokens(size))[:size], advantage)
+            for size, advantage in zip(sizes, naive.advantages(rewards), strict=True)
+        ]
+        for row, exact in zip(members, naive.logprobs(model, members, TEMPERATURE), strict=True):
+            row.old = (exact.detach().numpy() + rng.normal(0, 1.2, len(exact))).astype(np.float32).tolist()
+        groups.append(
+            [build.trace(r, row.prompt, row.response, row.old) for r, row in zip(rewards, members, strict=True)]
+        )
+        rows += members
+    return groups, rows
+
+
+def off_policy_update(cluster, groups, aggregator="token_mean", beta=0.0):
+    """The second epoch's update, whose old log-probs are the batch's. Its learning rate is 0."""
+    overrides = ["trainer.minibatches=1", "trainer.epochs=2", "trainer.lr=0"]
+    return build.updates(
+        cluster, groups, *overrides, f"algorithm.aggregator={aggregator}", f"algorithm.kl.coef={beta}"
+    )[1]
+
+
+class GradientCheck:
+    """Reads the gradient that the optimizer really consumed, from the change in Adam's first moment."""
+
+    def __init__(self, cluster, read_moments, folder, reference=None):
+        self.cluster, self.read_moments, self.model, self.reference = (
+            cluster,
+            read_moments,
+            tiny.load(folder),
+            reference,
+        )
+        self.moments = {name: torch.zeros_like(parameter) for name, parameter in self.model.named_parameters()}
+
+    def apply(self, update):
+        outcome = build.wait(self.cluster.update(update))
+        before, self.moments = self.moments, self.read_moments()
+        return outcome, {name: (moment - 0.9 * before[name]) / 0.1 for name, moment in self.moments.items()}
+
+    def check(self, aggregator, rearrange=lambda samples: samples, tolerance=1e-4, **batch):
+        groups, rows = hard_batch(self.model, **batch)
+        beta = BETA if self.reference else 0.0
+        update = off_policy_update(self.cluster, groups, aggregator, beta)
+        outcome, found = self.apply(replace(update, samples=rearrange(update.samples)))
+        limit = build.LIMITS.max_response_tokens
+        loss = naive.loss(
+            self.model, rows, aggregator, temperature=TEMPERATURE, reference=self.reference, beta=beta, limit=limit
+        )
+        expected = naive.gradient(self.model, loss)
+        naive.assert_same_gradient(found, expected, tolerance)
+        assert outcome.totals.loss == pytest.approx(loss.item(), rel=tolerance, abs=1e-6)
+        assert outcome.grad_norm == pytest.approx(naive.norm(expected), rel=tolerance)
+        return outcome
