@@ -98,9 +98,10 @@ def test_a_solved_task_ends_the_run_as_a_success(job, capsys):
 
 
 def test_the_logged_kl_coefficient_is_the_scheduled_one_and_the_reference_stays_put(job):
-    metrics = rlkit.train([*job, "algorithm.kl.coef={linear:[[0,0.2],[0.5,0]]}", "trainer.steps=4"]).metrics
+    overrides = ["algorithm.kl.coef={linear:[[0,0.2],[0.5,0]]}", "trainer.steps=4", "trainer.minibatches=1"]
+    metrics = rlkit.train([*job, *overrides]).metrics
     assert [line["kl/coef"] for line in metrics] == pytest.approx([0.2, 0.1, 0, 0])
-    assert metrics[1]["kl/mean"] > metrics[0]["kl/mean"] > 0 and "kl/mean" not in metrics[2]
+    assert metrics[0]["kl/mean"] < 1e-9 and metrics[1]["kl/mean"] > 1e-3 and "kl/mean" not in metrics[2]
 
 
 def test_the_run_folder(job, digits, toy, tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Completion, Request, Sampling
 from rlkit.model.spec import PolicySpec
 
@@ -22,10 +23,16 @@ class VllmActor:
         from vllm import AsyncEngineArgs
         from vllm.config import WeightTransferConfig
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
+        from vllm.platforms import current_platform
         from vllm.v1.engine.async_llm import AsyncLLM
 
         from rlkit.cluster import vllm_transfer
 
+        if not current_platform.is_cpu():
+            raise ConfigError(
+                "cluster: the installed vLLM does not run on a CPU. On a machine without a GPU, `make setup-all` "
+                "in a checkout builds one that does. Or use cluster=embedded."
+            )
         arguments = AsyncEngineArgs(
             model=str(spec.folder),
             dtype={"fp32": "float32", "bf16": "bfloat16"}[spec.precision],
