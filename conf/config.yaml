@@ -10,8 +10,8 @@ seed: 0
 dry_run: false                # check everything, show the plan, load no weights
 output_dir: null              # null is a dated folder; under -m it is the sweep's folder
 plugins: []                   # modules or .py files to import
-actor: policy                 # who samples; this version has no other model
-models: {}
+actor: policy                 # who samples; in this version only the policy can
+models: {}                    # by name, each with `path` and `device`; `reward_model` uses them
 
 model:
   path: ???                   # a folder, or a name on the hub
@@ -21,13 +21,21 @@ model:
     rank: 0                   # this version has no LoRA
 
 task:
-  train: null                 # a JSONL file, a data set on the hub, or `generated`
+  train: null                 # a file, folder, glob, hub data set or `generated`; several as a list or by name
   eval: null                  # the same; null turns evaluation off
   generator: {}               # slot: what makes the `generated` tasks
-  prompt_key: null            # null is `prompt`; a dotted name reaches into a nested column
-  answer_key: null            # null is `answer`
-  rewards: {}                 # slot; each entry also takes `weight`, a number or a schedule
+  prompt_key: null            # null detects the column; a dotted name reaches into a nested one
+  answer_key: null
+  deduplicate: false          # keep only the first row of each prompt
+  overlong_prompts: skip      # or refuse
+  unreadable_answers: refuse  # or skip: rows whose gold a reward cannot judge by
+  system_prompt: null         # for prompts that have none
+  prompt_template: null       # {prompt} stands for the question, and {NAME} for another column
+  instruction: null           # follows the question; auto is the one that the rewards need, where none is asked for
+  raw_prompts: false          # no chat template, for a base model
+  rewards: {}                 # slot; each entry also takes `weight` (a number or a schedule) and `threads`
   correct: null               # the reward that says what is correct; null is the first
+  on_reward_error: stop       # or count, which leaves the trace out and goes on
 
 algorithm:
   clip_low: 0.2               # the ratio is held to [1 - clip_low, 1 + clip_high]
@@ -43,7 +51,7 @@ algorithm:
 
 rollout:
   group_size: 8               # samples for each prompt
-  max_prompt_tokens: 1024     # after templating; longer prompts are counted and skipped
+  max_prompt_tokens: 1024     # after templating
   max_response_tokens: 256
   temperature: 1.0
   top_p: 1.0

@@ -10,8 +10,8 @@ from rlkit.core.registry import advantage, aggregator, filter, generator, loss, 
 from rlkit.core.schedule import Schedule
 from rlkit.core.trace import Branch, Credit, Role, Task, Trace
 from rlkit.records.result import Result
-from rlkit.tasks.loading import load_tasks
-from rlkit.tasks.verify import verify_math
+from rlkit.tasks.data.loading import load_tasks
+from rlkit.tasks.rewards.verify import verify_math
 
 __all__ = [
     "Branch",

@@ -36,10 +36,12 @@ class Loop:
             context = Context(step, self.limits, generator(self.seed, Stream.COMPONENTS, step))
             halt = await self.train(context) if step else None
             due = step in (0, self.limits.steps) or (self.eval_every and step % self.eval_every == 0)
-            if self.evaluator and (due or halt):
-                self.recorder.terminal.working_on("evaluating")
-                self.recorder.evaluation(step, await self.evaluator.play(context))
-            self.recorder.end_step(step)
+            try:
+                if self.evaluator and (due or halt):
+                    self.recorder.terminal.working_on("evaluating")
+                    self.recorder.evaluation(step, await self.evaluator.play(context))
+            finally:  # the step is done, whatever becomes of its evaluation
+                self.recorder.end_step(step)
             if halt:
                 return halt
         return None

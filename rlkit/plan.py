@@ -1,22 +1,24 @@
 """Everything that can be checked and decided before any weights load. A dry run ends here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rlkit.algorithm.pipeline import Algorithm
-from rlkit.cluster.placement import Placement, place
+from rlkit.cluster.placement import Placement, find_device, place
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
 from rlkit.core.plugins import load_plugins
 from rlkit.core.settings import Settings
-from rlkit.core.trace import Task
 from rlkit.model.checkpoint import Checkpoint
+from rlkit.model.classifier import label_index
 from rlkit.records.terminal import Terminal, quiet_libraries
-from rlkit.tasks.chat import Chat, Prompt
-from rlkit.tasks.scoring import Scorer
-from rlkit.tasks.splits import Split, Splits
+from rlkit.tasks.chat import Chat
+from rlkit.tasks.material import Material
+from rlkit.tasks.rewards.scoring import Scorer
+from rlkit.tasks.splits import Splits
+from rlkit.tasks.wording import Wording
 
 GIB = 1 << 30
 
@@ -27,17 +29,17 @@ class Plan:
     limits: Limits
     algorithm: Algorithm
     scorer: Scorer
-    splits: Splits
+    material: Material
     placement: Placement = field(init=False)
     checkpoint: Checkpoint | None = None  # None only in a dry run that could not fetch it
-    tasks: dict[Split, Sequence[Task]] = field(default_factory=dict)
-    prompts: dict[Split, list[Prompt]] = field(default_factory=dict)
+    chat: Chat = field(init=False)  # set with the checkpoint
+    named: dict[str, Checkpoint] = field(default_factory=dict)
     memory: str = ""
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
     @classmethod
-    def make(cls, settings: Settings) -> "Plan":
+    def make(cls, settings: Settings, terminal: Terminal) -> "Plan":
         """Check the config, the data and the model, the quickest checks first."""
         load_plugins(settings.plugins)
         rollout, trainer = settings.rollout, settings.trainer
@@ -48,25 +50,23 @@ class Plan:
             rollout.max_prompt_tokens,
             rollout.max_response_tokens,
         )
-        algorithm, scorer = Algorithm.build(settings.algorithm, limits), Scorer.build(settings.task, limits)
-        plan = cls(settings, limits, algorithm, scorer, Splits.build(settings, limits), warnings=_cautions(settings))
+        algorithm, task = Algorithm.build(settings.algorithm, limits), settings.task
+        scorer = Scorer.build(task, limits, terminal.warn)
+        wording = Wording(task.system_prompt, task.prompt_template, task.instruction, scorer.instruction)
+        material = Material(settings, Splits.build(settings, scorer, limits))
+        plan = cls(settings, limits, algorithm, scorer, material, warnings=_cautions(settings))
         plan.placement = place(settings.cluster, settings.model.dtype)
         with quiet_libraries():
+            plan._open_named_models()
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
                 plan.checkpoint = Checkpoint.open(settings.model.path)
                 plan._check_memory(plan.checkpoint)
-            for split in plan.splits.sources:
-                with plan._unless_unavailable(f"the rows of task.{split}"):
-                    plan.tasks[split] = plan.splits.load(split)
+            for source in material.splits.sources:
+                with plan._unless_unavailable("the data's rows"):
+                    material.load(source, plan.warnings.append)
             if plan.checkpoint:
-                plan._render_prompts(plan.checkpoint)
+                plan._render_prompts(plan.checkpoint, wording)
         return plan
-
-    @property
-    def max_length(self) -> int:
-        """Of any prompt with its response."""
-        room = {"train": self.limits.max_response_tokens, "eval": self.settings.eval_response_tokens}
-        return max((len(p.tokens) + room[split] for split, own in self.prompts.items() for p in own), default=0)
 
     @contextmanager
     def _unless_unavailable(self, subject: str) -> Iterator[None]:
@@ -95,28 +95,31 @@ class Plan:
                 raise ConfigError(problem)
             self.warnings.append(problem)
 
-    def _render_prompts(self, checkpoint: Checkpoint) -> None:
-        chat, limit = (
-            Chat(checkpoint.tokenizer, self.settings.model.chat_template_kwargs),
-            self.limits.max_prompt_tokens,
-        )
-        if chat.raw:
-            self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")
-        for split, tasks in self.tasks.items():
-            prompts = [chat.prompt(task) for task in tasks]
-            self.prompts[split] = [prompt for prompt in prompts if len(prompt.tokens) <= limit]
-            if overlong := len(prompts) - len(self.prompts[split]):
-                problem = (
-                    f"task.{split}: {overlong} of {len(prompts)} prompts are longer than rollout.max_prompt_tokens "
-                    f"({limit}) after templating; the longest has {max(len(p.tokens) for p in prompts)} tokens."
+    def _open_named_models(self) -> None:
+        defined, users = self.settings.models, self.scorer.models
+        for name in sorted(users.keys() - defined.keys()):
+            raise ConfigError(f"The reward '{users[name].name}' uses the model '{name}'. Add +models.{name}.path=PATH.")
+        for name, model in defined.items():
+            if name not in users:
+                raise ConfigError(
+                    f"models.{name}: nothing uses it. A reward does with task.rewards.reward_model.model."
                 )
-                if overlong == len(prompts):
-                    raise ConfigError(f"{problem} Raise the limit.")
-                self.warnings.append(f"{problem} They are skipped.")
-        if checkpoint.max_positions and self.max_length > checkpoint.max_positions:
+            find_device(model.device, f"models.{name}.device")
+            with self._unless_unavailable(f"the model '{name}'"):
+                self.named[name] = Checkpoint.open(model.path, f"models.{name}.path", classifier=True)
+                label_index(self.named[name], users[name].component.parameters.get("label"))
+
+    def _render_prompts(self, checkpoint: Checkpoint, wording: Wording) -> None:
+        raw = self.settings.task.raw_prompts
+        self.chat = Chat(checkpoint.tokenizer, self.settings.model.chat_template_kwargs, wording, raw=raw)
+        if self.chat.raw and not raw:
+            self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")
+        self.material.render(self.chat, self.warnings.append)
+        if checkpoint.max_positions and self.material.max_length > checkpoint.max_positions:
             raise ConfigError(
-                f"The longest prompt and its response come to {self.max_length} tokens, and the model has "
-                f"{checkpoint.max_positions} positions. Lower rollout.max_response_tokens or eval.max_response_tokens."
+                f"A prompt and its response may come to {self.material.max_length} tokens, and the model has "
+                f"{checkpoint.max_positions} positions. Lower rollout.max_response_tokens, eval.max_response_tokens "
+                "or rollout.max_prompt_tokens."
             )
 
     def show(self, terminal: Terminal) -> None:
@@ -135,10 +138,8 @@ class Plan:
         yield "model", f"{settings.model.path}{size}, {self.placement.precision}{template}"
         yield "cluster", self.placement.description
         yield "memory", self.memory
-        for split in self.splits.sources:
-            found = self.prompts.get(split) or self.tasks.get(split)
-            yield split, self.splits.describe(split) + (f", {len(found):,} prompts" if found else "")
-        yield "rewards", ", ".join(f"{reward} x {self.scorer.weights[reward.name]}" for reward in self.scorer.rewards)
+        yield from self.material.rows()
+        yield "rewards", ", ".join(f"{reward.component} x {reward.weight}" for reward in self.scorer.rewards)
         if not trainer.steps:
             return
         yield "shapers", ", ".join(map(str, algorithm.shapers))

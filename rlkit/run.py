@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,28 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from rlkit.algorithm.updates import UpdatePlanner
-from rlkit.core.errors import RunError
+from rlkit.cluster.placement import find_device
+from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Cluster, Sampling
 from rlkit.core.settings import Settings
+from rlkit.core.trace import NamedModel
 from rlkit.core.validation import validate
 from rlkit.loop import Loop
 from rlkit.model.checkpoint import Checkpoint
+from rlkit.model.classifier import Classifier
 from rlkit.model.spec import PolicySpec
 from rlkit.plan import Plan
 from rlkit.records.folder import RunFolder, check_unused
 from rlkit.records.recorder import Recorder
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal, quiet_libraries
-from rlkit.rollout.guard import IdleGuard
+from rlkit.rollout.guard import Halt, IdleGuard
 from rlkit.rollout.order import DataOrder
 from rlkit.rollout.stream import GroupStream
-from rlkit.tasks.chat import Chat
+from rlkit.tasks.chat import Chat, Prompt
 from rlkit.tasks.episodes import Player
 from rlkit.tasks.evaluation import Evaluator
+from rlkit.tasks.rewards.running import RewardError
 
 
 def run(config: dict[str, Any], output_dir: Path) -> Result:
@@ -39,7 +44,7 @@ def run(config: dict[str, Any], output_dir: Path) -> Result:
         check_unused(output_dir)
     with terminal.live():
         terminal.working_on("checking")
-        plan = Plan.make(settings)
+        plan = Plan.make(settings, terminal)
         plan.show(terminal)
         if settings.dry_run:
             terminal.say("Dry run: no weights were loaded.")
@@ -52,21 +57,26 @@ async def _execute(plan: Plan, config_yaml: str, output_dir: Path, terminal: Ter
     checkpoint = plan.checkpoint
     assert checkpoint
     terminal.working_on("fetching the weights")
-    checkpoint.fetch_weights()
+    for each in (checkpoint, *plan.named.values()):
+        each.fetch_weights()
     terminal.working_on("loading the model")
+    models = {name: _classifier(plan, name) for name in plan.named}
     _seed_globals(plan.settings.seed)
     async with _cluster(plan, policy_spec(plan, checkpoint), terminal) as cluster:
         with closing(RunFolder(output_dir, config_yaml, plan.settings.log.tokens)) as folder:
             recorder = Recorder(folder, terminal, plan.limits)
-            halt = await _assemble(plan, checkpoint, cluster, recorder).run()
+            try:
+                halt = await _assemble(plan, cluster, models, recorder).run()
+            except (RewardError, ConfigError) as error:  # these leave the weights sound, so they are saved
+                halt = Halt(error)
             if recorder.steps_done:
                 terminal.working_on("saving the model")
                 await folder.export(cluster.export, checkpoint.tokenizer)
     recorder.summary()
     if halt and not halt.solved:
-        raise RunError(halt.reason)
+        raise halt.error
     if halt:
-        terminal.say(halt.reason)
+        terminal.say(str(halt.error))
     return recorder.result
 
 
@@ -76,7 +86,7 @@ def policy_spec(plan: Plan, checkpoint: Checkpoint) -> PolicySpec:
         folder=checkpoint.folder,
         precision=plan.placement.precision,
         stop_ids=checkpoint.stop_ids,
-        max_length=plan.max_length,
+        max_length=plan.material.max_length,
         temperature=rollout.temperature,
         max_sequences=rollout.max_sequences,
         micro_batch_tokens=trainer.micro_batch_tokens,
@@ -111,15 +121,22 @@ async def _cluster(plan: Plan, spec: PolicySpec, terminal: Terminal) -> AsyncIte
             yield cluster
 
 
-def _assemble(plan: Plan, checkpoint: Checkpoint, cluster: Cluster, recorder: Recorder) -> Loop:
+def _classifier(plan: Plan, name: str) -> NamedModel:
+    chat = Chat(plan.named[name].tokenizer, {})
+    device = find_device(plan.settings.models[name].device, f"models.{name}.device")
+    return Classifier(plan.named[name], device, lambda messages: chat.encode(messages, reply_follows=False)[1])
+
+
+def _assemble(plan: Plan, cluster: Cluster, models: dict[str, NamedModel], recorder: Recorder) -> Loop:
     settings, algorithm, seed = plan.settings, plan.algorithm, plan.settings.seed
     rollout, trainer = settings.rollout, settings.trainer
-    chat = Chat(checkpoint.tokenizer, settings.model.chat_template_kwargs)
     sampling = Sampling(rollout.max_response_tokens, rollout.temperature, rollout.top_p)
-    player = Player(cluster, chat, plan.scorer, sampling, rollout.group_size)
+    player = Player(cluster, plan.chat, plan.scorer, sampling, rollout.group_size, models)
     eval_sampling = Sampling(settings.eval_response_tokens, settings.eval.temperature, settings.eval.top_p)
-    examinee = Player(cluster, chat, plan.scorer, eval_sampling, settings.eval.samples)
-    order = DataOrder(plan.prompts.get("train", []), seed)
+    examinee = replace(player, sampling=eval_sampling, group_size=settings.eval.samples)
+    train, held_out = plan.material.of("train"), plan.material.evaluation_sets()
+    weights = [source.settings.weight for source in train if source.settings.weight]
+    order: DataOrder[Prompt] = DataOrder(list(train.values()), seed, weights)
     reuse_sampler_logprobs = cluster.exact_sampler and rollout.top_p == 1
     return Loop(
         cluster=cluster,
@@ -127,7 +144,7 @@ def _assemble(plan: Plan, checkpoint: Checkpoint, cluster: Cluster, recorder: Re
         algorithm=algorithm,
         planner=UpdatePlanner(trainer, algorithm.aggregator, algorithm.kl_coef, cluster, seed, reuse_sampler_logprobs),
         guard=IdleGuard(trainer.max_idle_steps),
-        evaluator=Evaluator(examinee, plan.prompts["eval"], seed) if "eval" in plan.prompts else None,
+        evaluator=Evaluator(examinee, held_out, seed) if held_out else None,
         recorder=recorder,
         limits=plan.limits,
         eval_every=trainer.eval_every,

@@ -1,6 +1,7 @@
 # @package _global_
-# Your own files: task=custom task.train=questions.jsonl [task.eval=held_out.jsonl]
+# Your own files: task=custom task.train=FILE [task.eval=FILE]
 task:
+  instruction: auto
   rewards: math
 rollout:
   max_prompt_tokens: 1024

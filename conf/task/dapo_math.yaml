@@ -3,7 +3,8 @@
 task:
   train: BytedTsinghua-SIA/DAPO-Math-17k
   eval: BytedTsinghua-SIA/AIME-2024
-  answer_key: reward_model.ground_truth
+  deduplicate: true           # these files hold each of their prompts many times
+  instruction: auto
   rewards: math
 rollout:
   max_prompt_tokens: 2048
@@ -12,6 +13,6 @@ trainer:
   steps: 500
   eval_every: 20
 eval:
-  samples: 1                  # the file holds each of its 30 problems 32 times, so this is avg@32
+  samples: 32
   temperature: 1.0
   top_p: 0.7

@@ -54,7 +54,7 @@ def place(cluster: ClusterSettings, dtype: Literal["auto"] | Precision) -> Place
             f"Ray on this machine's CPU: {cluster.learners} DeepSpeed ranks at ZeRO-{cluster.zero_stage}, 1 vLLM engine"
         )
         return Placement("ray", "cpu", precision, cluster.learners, cluster.zero_stage, layout)
-    device = _device(cluster.device)
+    device = find_device(cluster.device, "cluster.device")
     description = f"embedded on {device}"
     if cluster.backend == "auto":
         description += " (auto: " + (
@@ -80,7 +80,7 @@ def _check_ray(cluster: ClusterSettings) -> None:
         )
 
 
-def _device(name: str) -> str:
+def find_device(name: str, key: str) -> str:
     import torch
 
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -89,7 +89,7 @@ def _device(name: str) -> str:
     count = 0 if accelerator is None else torch.accelerator.device_count()
     known = ["cpu"] + ([accelerator.type, *(f"{accelerator.type}:{i}" for i in range(count))] if accelerator else [])
     if name not in known:
-        raise ConfigError(f"cluster.device: PyTorch sees no '{name}' here. Choose from: auto, {', '.join(known)}.")
+        raise ConfigError(f"{key}: PyTorch sees no '{name}' here. Choose from: auto, {', '.join(known)}.")
     return name
 
 

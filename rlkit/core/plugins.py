@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 
 from rlkit.core.errors import ConfigError
 
@@ -16,28 +17,32 @@ from rlkit.core.errors import ConfigError
 def load_plugins(plugins: list[str]) -> None:
     """Import the installed packages' plugins, then these modules and `.py` files. Each is imported once."""
     for entry_point in entry_points(group="rlkit.plugins"):
-        with _blaming(entry_point.value):
+        with _blaming("plugins", entry_point.value):
             entry_point.load()
     for plugin in plugins:
-        with _blaming(plugin):
-            if plugin.endswith(".py"):
-                _import_file(Path(plugin).expanduser().resolve())
-            else:
-                # `python -m rlkit` searches the working directory, so the console script does too.
-                if str(Path.cwd()) not in sys.path:
-                    sys.path.append(str(Path.cwd()))
-                importlib.import_module(plugin)
+        import_plugin(plugin, "plugins")
 
 
-def _import_file(path: Path) -> None:
+def import_plugin(plugin: str, key: str) -> ModuleType:
+    """A module or a `.py` file, which the config names at `key`."""
+    with _blaming(key, plugin):
+        if plugin.endswith(".py"):
+            return _import_file(Path(plugin).expanduser().resolve(), key)
+        # `python -m rlkit` searches the working directory, so the console script does too.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        return importlib.import_module(plugin)
+
+
+def _import_file(path: Path, key: str) -> ModuleType:
     if not path.is_file():
-        raise ConfigError(f"plugins: there is no file {path}.")
-    if any(vars(module).get("__file__") == str(path) for module in [sys.modules.get(path.stem)] if module):
-        return
+        raise ConfigError(f"{key}: there is no file {path}.")
+    if (imported := sys.modules.get(path.stem)) and vars(imported).get("__file__") == str(path):
+        return imported
     # A name made from the path is the same on every worker, and cannot shadow a real module such as `math`.
     name = f"rlkit_plugin_{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name in sys.modules:
-        return
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     if str(path.parent) not in sys.path:
@@ -48,10 +53,11 @@ def _import_file(path: Path) -> None:
     except BaseException:
         del sys.modules[name]
         raise
+    return module
 
 
 @contextmanager
-def _blaming(plugin: str) -> Iterator[None]:
+def _blaming(key: str, plugin: str) -> Iterator[None]:
     try:
         yield
     except ConfigError:
@@ -59,4 +65,4 @@ def _blaming(plugin: str) -> Iterator[None]:
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-        raise ConfigError(f"plugins: importing {plugin} failed with {type(error).__name__}: {error}{place}") from error
+        raise ConfigError(f"{key}: importing {plugin} failed with {type(error).__name__}: {error}{place}") from error

@@ -11,6 +11,7 @@ from pydantic import Field, create_model
 
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError, suggest
+from rlkit.core.trace import Task, Trace
 from rlkit.core.validation import Strict, validate
 
 T = TypeVar("T", bound=Callable[..., Any])
@@ -26,7 +27,7 @@ class Component:
     kind: str
     name: str
     parameters: dict[str, Any]
-    traits: dict[str, str]
+    traits: dict[str, Any]
     target: Callable[..., Any]  # a function, or an instance of a class
     arity: int  # how many positional arguments it declares
 
@@ -49,7 +50,7 @@ class _Entry:
     source: Callable[..., Any]
     parameters: type[Strict]
     check: Check | None
-    traits: dict[str, str]
+    traits: dict[str, Any]
 
 
 class Registry:
@@ -65,7 +66,7 @@ class Registry:
     def __call__(self, name: str, *, check: Check | None = None) -> Callable[[T], T]:
         return self._decorator(name, check, {})
 
-    def _decorator(self, name: str, check: Check | None, traits: dict[str, str]) -> Callable[[T], T]:
+    def _decorator(self, name: str, check: Check | None, traits: dict[str, Any]) -> Callable[[T], T]:
         if not isinstance(name, str):
             raise ConfigError(f'@rlkit.{self.kind} needs a name, as in @rlkit.{self.kind}("mine").')
 
@@ -118,6 +119,31 @@ class AdvantageRegistry(Registry):
         return self._decorator(name, check, {"scope": scope, "loss": loss})
 
 
+class RewardRegistry(Registry):
+    """Every keyword is optional.
+
+    `gold` says why a task's answer cannot be judged, as the data loads; False means that the reward needs no answer.
+    `instruction` is what a prompt must ask for, for the reward to find the answer.
+    `answer` extracts the answer that a trace votes for in majority@k.
+    `by_group` rewards take a group and return a list.
+    `model` is the parameter that names one of the config's `models`.
+    """
+
+    def __call__(
+        self,
+        name: str,
+        *,
+        check: Check | None = None,
+        gold: Callable[[Task], str | None] | Literal[False] | None = None,
+        instruction: Callable[[Task], str] | None = None,
+        answer: Callable[[Trace], str | None] | None = None,
+        by_group: bool = False,
+        model: str | None = None,
+    ) -> Callable[[T], T]:
+        traits = {"gold": gold, "instruction": instruction, "answer": answer, "by_group": by_group, "model": model}
+        return self._decorator(name, check, traits)
+
+
 def _origin(source: Callable[..., Any]) -> str:
     return f"{source.__module__}.{source.__qualname__}"
 
@@ -152,7 +178,7 @@ def _parameter_model(source: Any) -> type[Strict]:
     return create_model(source.__name__, __base__=Strict, **fields)
 
 
-reward = Registry("reward")
+reward = RewardRegistry("reward")
 shaper = Registry("shaper")
 filter = Registry("filter")
 advantage = AdvantageRegistry("advantage")

@@ -1,11 +1,11 @@
 """The types of the config's keys and the rules between them. Defaults and meanings are in `conf/config.yaml`."""
 
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rlkit.core import slots
-from rlkit.core.errors import suggest
 from rlkit.core.schedule import Schedule
 from rlkit.core.validation import Strict
 
@@ -49,24 +49,59 @@ class ModelSettings(Strict):
     lora: LoraSettings
 
 
+class NamedModelSettings(Strict):
+    path: Annotated[str, Field(min_length=1)]
+    device: str = "cpu"
+
+
+class SourceSettings(Strict):
+    path: Annotated[str, Field(min_length=1)]
+    weight: Annotated[float, Field(gt=0)] | None = None
+    split: str | None = None
+    subset: str | None = None
+    prompt_key: str | None = None
+    answer_key: str | None = None
+
+
+def _named_sources(given: Any) -> dict[str, Any]:
+    """A source, a list of them or a mapping from name to source, as that mapping. A source is a path or has one."""
+    if isinstance(given, dict) and "path" not in given:
+        return {str(name): s if isinstance(s, dict) else {"path": s} for name, s in given.items() if s is not None}
+    listed = [] if given is None else given if isinstance(given, list) else [given]
+    sources = [source if isinstance(source, dict) else {"path": source} for source in listed]
+    stems = [PurePath(str(source.get("path"))).name.partition(".")[0].strip("*") or "data" for source in sources]
+    names = [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
+    return dict(zip(names, sources, strict=True))
+
+
+Sources = Annotated[dict[str, SourceSettings], BeforeValidator(_named_sources)]
+
+
 class TaskSettings(Strict):
-    train: str | None
-    eval: str | None
+    train: Sources
+    eval: Sources
     generator: Slot
     prompt_key: str | None
     answer_key: str | None
+    deduplicate: bool
+    overlong_prompts: Literal["skip", "refuse"]
+    unreadable_answers: Literal["skip", "refuse"]
+    system_prompt: str | None
+    prompt_template: str | None
+    instruction: str | None
+    raw_prompts: bool
     rewards: Slot
     correct: str | None
+    on_reward_error: Literal["stop", "count"]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.rewards:
             raise ValueError("task.rewards is empty; name at least one, as in task.rewards=math")
-        if self.correct is not None and self.correct not in self.rewards:
-            raise ValueError(
-                f"task.correct names '{self.correct}', which is not in task.rewards. "
-                + suggest(self.correct, self.rewards)
-            )
+        if len({source.weight is None for source in self.train.values()}) > 1:
+            raise ValueError("give every source of task.train a weight, or none")
+        if any(source.weight is not None for source in self.eval.values()):
+            raise ValueError("the sets of task.eval take no weight; each is evaluated whole")
         return self
 
 
@@ -149,8 +184,8 @@ class Settings(Strict):
     dry_run: bool
     output_dir: str | None
     plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
-    actor: Annotated[str, _only("policy", "named models")]
-    models: Annotated[dict[str, Any], _only({}, "named models")]
+    actor: Annotated[str, _only("policy", "other actor than the policy")]
+    models: dict[str, NamedModelSettings]
     model: ModelSettings
     task: TaskSettings
     algorithm: AlgorithmSettings
@@ -172,8 +207,8 @@ class Settings(Strict):
                 f"trainer.minibatches is {self.trainer.minibatches}, but a step has only {traces} traces "
                 "(trainer.prompts_per_step x rollout.group_size). Lower the first or raise one of the others."
             )
-        if self.trainer.steps and self.task.train is None:
+        if self.trainer.steps and not self.task.train:
             raise ValueError("task.train has no value. Give the training data, as in task.train=questions.jsonl.")
-        if not self.trainer.steps and self.task.eval is None:
+        if not self.trainer.steps and not self.task.eval:
             raise ValueError("trainer.steps=0 only evaluates, but task.eval has no value. Set one of the two.")
         return self

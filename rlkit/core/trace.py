@@ -1,8 +1,10 @@
 """The data model: a task, the episode played on it, and the credit that the episode earns."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,6 +22,16 @@ class Task:
     messages: list[Message]
     answer: str
     info: dict[str, Any] = field(default_factory=dict)
+    options: tuple[str, ...] = ()  # of a multiple choice, in which case `answer` is one of them
+    row: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # every column, as it was read
+    place: str = field(default="", compare=False, repr=False)  # its file and line
+
+
+class NamedModel(Protocol):
+    """One of the config's `models`."""
+
+    def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
+        """The logit of the label for each conversation."""
 
 
 class Role(IntEnum):
@@ -58,14 +70,15 @@ class Trace:
     branches: list[Branch]
     stop: Stop
     actor: str = "policy"
+    models: Mapping[str, NamedModel] = field(default_factory=dict, repr=False)
     scores: dict[str, float | None] = field(default_factory=dict)  # raw, by reward name
     correctness: float | None = None  # the raw score of the reward that `task.correct` names
-    reward: float = float("nan")  # weighted and shaped; a number wherever `scored` holds
+    reward: float = math.nan  # weighted and shaped; a number wherever `scored` holds
 
     @property
     def scored(self) -> bool:
-        """Whether any reward applied. Shapers, filters and estimators only see traces for which one did."""
-        return any(score is not None for score in self.scores.values())
+        """Whether a reward applied and none failed. Shapers, filters and estimators see only such traces."""
+        return not math.isnan(self.reward)
 
     @property
     def length(self) -> int:
@@ -74,6 +87,16 @@ class Trace:
 
 
 Group = list[Trace]
+
+
+@dataclass(frozen=True)
+class Exam:
+    """One evaluation set, played."""
+
+    name: str
+    groups: list[Group]
+    votes: dict[Trace, str | None]  # each trace's final answer
+    logged: dict[str, float]  # through the context
 
 
 @dataclass(frozen=True, eq=False)

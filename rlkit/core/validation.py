@@ -1,6 +1,6 @@
 """Pydantic validation, with errors in the words of the config."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -56,6 +56,8 @@ def _explain(model: type[BaseModel], problem: ErrorDetails, where: str) -> str:
 
 
 def _keys(model: Any, path: list[int | str]) -> list[str]:
+    if get_origin(model) is dict and path:
+        return _keys(get_args(model)[1], path[1:])
     if not (isinstance(model, type) and issubclass(model, BaseModel)):
         return []
     fields = {field.alias or name: field.annotation for name, field in model.model_fields.items()}

@@ -7,9 +7,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from rlkit.core import slots
 from rlkit.core.errors import ConfigError
 from rlkit.core.schedule import KINDS
+from rlkit.core.settings import SourceSettings
 
 SLOTS = slots.SINGLE + slots.MULTIPLE
-_FREE_FORM = ("model.chat_template_kwargs",)  # mappings whose keys rlkit does not know
+_SOURCES = ("train", "eval")  # in `task`; they are replaced whole, like a schedule
+_FREE_FORM = ("model.chat_template_kwargs", "models", "task.train", "task.eval")  # rlkit does not know their keys
 
 
 def merge_file(config: DictConfig, layer: DictConfig) -> None:
@@ -29,6 +31,8 @@ def merge_file(config: DictConfig, layer: DictConfig) -> None:
             for entry in list(inherited):
                 if not isinstance(given, dict) or not given or (key in slots.SINGLE and entry not in given):
                     del inherited[entry]
+    if isinstance(values.get("task"), dict) and "task" in config:
+        config.task.update(dict.fromkeys(values["task"].keys() & _SOURCES))
     _clear_schedules(config, values)
     config.merge_with(values)
 
@@ -47,6 +51,13 @@ def assign(config: DictConfig, key: str, value: Any) -> None:
     parent, _, last = key.rpartition(".")
     if last in KINDS and isinstance(value, list):
         key, value = parent, {last: value}
+    for source in (f"task.{name}" for name in _SOURCES if key.startswith(f"task.{name}.")):
+        if (
+            isinstance(path := OmegaConf.select(config, source), str)
+            and last in SourceSettings.model_fields
+            and parent == source
+        ):
+            assign(config, source, {"path": path})  # so that task.train.split=test keeps the path
     with open_dict(config):
         OmegaConf.update(config, key, _normal(key, value) if key in SLOTS else value, merge=False, force_add=True)
 

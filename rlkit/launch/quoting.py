@@ -6,12 +6,18 @@ from hydra.errors import HydraException
 
 from rlkit.core.errors import ConfigError
 
+# Their values are prose, in which a comma starts no sweep and braces make no mapping.
+_TEXT = ("task.system_prompt", "task.prompt_template", "task.instruction", "task.rewards.regex.pattern")
+_LITERAL_DOLLAR = "\\${"
+
 
 def quoted(override: str, *, sweeping: bool) -> str:
     """The override as it is if Hydra reads it, and otherwise with its text in quotes: `output_dir=résultats (2)`."""
+    key, equals, value = override.partition("=")
+    if key.lstrip("+") in _TEXT and not sweeping and value != "null" and not (value[:1] in "'\"" and _parses(override)):
+        return f"{key}={_quoted(value.replace('${', _LITERAL_DOLLAR))}"
     if _parses(override):
         return override
-    key, equals, value = override.partition("=")
     if not equals or not _parses(f"{key}=x"):
         raise ConfigError(f"Cannot read '{override}'. An override is written key=value, as in trainer.steps=10.")
     if value.startswith("[") and value.endswith("]"):

@@ -14,6 +14,7 @@ _WEIGHTS = ["model*.safetensors"]
 
 @dataclass(frozen=True)
 class Checkpoint:
+    key: str  # its place in the config
     name: str
     folder: Path
     config: Any  # of the language model
@@ -23,26 +24,28 @@ class Checkpoint:
     online: bool  # its weights may still have to be fetched
 
     @classmethod
-    def open(cls, name: str) -> "Checkpoint":
+    def open(cls, name: str, key: str = "model.path", *, classifier: bool = False) -> "Checkpoint":
         """Read the config and tokenizer of a folder or a hub model, fetching only those."""
-        folder, online = _locate(name)
+        folder, online = _locate(name, key)
         import torch
         import transformers
 
+        loader = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+        kind = "sequence classifier" if classifier else "causal language model"
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             with torch.device("meta"):
-                parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+                parameters = loader.from_config(config).num_parameters()
         except (OSError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
-            raise ConfigError(
-                f"model.path: {name} is not a causal language model that transformers can open: {cause}"
-            ) from None
+            raise ConfigError(f"{key}: {name} is not a {kind} that transformers can open: {cause}") from None
         if not tokenizer.encode("a", add_special_tokens=False):
-            raise ConfigError(f"model.path: {name} has no tokenizer files. Save the tokenizer into the same folder.")
+            raise ConfigError(f"{key}: {name} has no tokenizer files. Save the tokenizer into the same folder.")
+        if classifier and not any("SequenceClassification" in saved for saved in config.architectures or ()):
+            raise ConfigError(f"{key}: {name} was saved as {config.architectures}, which is not a {kind}.")
         text = config.get_text_config()
-        return cls(name, folder, text, tokenizer, parameters, _stop_ids(folder, text, tokenizer), online)
+        return cls(key, name, folder, text, tokenizer, parameters, _stop_ids(folder, text, tokenizer), online)
 
     @property
     def max_positions(self) -> int | None:
@@ -51,40 +54,40 @@ class Checkpoint:
     def fetch_weights(self) -> None:
         """Bring the weights into `folder`, if they are not there."""
         if self.online:
-            _download(self.name, _WEIGHTS, revision=self.folder.name)
+            _download(self.name, self.key, _WEIGHTS, revision=self.folder.name)
         index = self.folder / "model.safetensors.index.json"
         files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
         if missing := sorted(file for file in files if not (self.folder / file).exists()):
             raise ConfigError(
-                f"model.path: {self.folder} lacks {missing[0]}. The weights must be in safetensors files."
+                f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be in safetensors files."
             )
 
 
-def _locate(name: str) -> tuple[Path, bool]:
+def _locate(name: str, key: str) -> tuple[Path, bool]:
     if (folder := Path(name).expanduser()).is_dir():
         if not (folder / "config.json").is_file():
             hint = f" Did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
-            raise ConfigError(f"model.path: the folder {folder} has no config.json, so it is not a model.{hint}")
+            raise ConfigError(f"{key}: the folder {folder} has no config.json, so it is not a model.{hint}")
         return folder.resolve(), False
     if not is_hub_name(name):
-        raise ConfigError(f"model.path: there is no folder {folder}. Give a model's folder, or its name on the hub.")
+        raise ConfigError(f"{key}: there is no folder {folder}. Give a model's folder, or its name on the hub.")
     if (problem := hub_problem(name, "config.json", "model")) is None:
-        return _download(name, _DESCRIPTION), True
+        return _download(name, key, _DESCRIPTION), True
 
     from huggingface_hub import try_to_load_from_cache
 
     if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
         return Path(cached).parent, False
-    raise Unavailable(f"model.path: cannot fetch {name}: {problem}. Point model.path at a folder that holds the model.")
+    raise Unavailable(f"{key}: cannot fetch {name}: {problem}. Point it at a folder that holds the model.")
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(name: str, key: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's errors, its HTTP client's and the disk's share no base class
-        raise Unavailable(f"model.path: downloading {name} failed with {type(error).__name__}: {error}") from error
+        raise Unavailable(f"{key}: downloading {name} failed with {type(error).__name__}: {error}") from error
 
 
 def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:

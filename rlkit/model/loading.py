@@ -23,18 +23,24 @@ TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding gives about
 
 def load_policy(spec: PolicySpec, device: torch.device) -> tuple[Policy, str | None]:
     """The policy with fp32 weights, and a note if it cannot use packed trees."""
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            spec.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"model.path: the weights in {spec.folder} cannot be read: {error}") from None
-    if missing := sorted(report["missing_keys"]):
-        raise ConfigError(f"model.path: {spec.folder} has no weights for {len(missing)} tensors, such as {missing[0]}.")
+    model = load_weights(AutoModelForCausalLM, spec.folder, torch.float32, "model.path")
     layout, reason = _choose_layout(model.to(device).eval(), spec.max_length)
     use_fast_linears(model)
     note = None if reason is None else f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}."
     return Policy(model, layout, spec.temperature, DTYPES[spec.precision]), note
+
+
+def load_weights(kind: Any, folder: Path, dtype: Any, key: str) -> Any:
+    """transformers would fill a missing tensor with random numbers. Here that is an error."""
+    try:
+        model, report = kind.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"{key}: the weights in {folder} cannot be read: {error}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(f"{key}: {folder} has no weights for {len(missing)} tensors, such as {missing[0]}.")
+    return model
 
 
 def frozen_copy(policy: Policy) -> Policy:

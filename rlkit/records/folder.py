@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.core.errors import ConfigError
-from rlkit.core.trace import Credit, Group, Trace
+from rlkit.core.trace import Credit, Exam, Group, Trace
 from rlkit.records.metrics import Metrics
 
 FORMAT = 1
@@ -46,11 +46,22 @@ class RunFolder:
             self.tensorboard.add_scalar(name, value, step)
         self.tensorboard.flush()
 
-    def write_traces(self, kind: str, step: int, groups: list[Group], credits: dict[Trace, list[Credit]]) -> None:
-        """One line for each trace, under `kind`; those with credit are the ones in the step's batch."""
+    def write_rollouts(self, step: int, groups: list[Group], credits: dict[Trace, list[Credit]]) -> None:
+        """One line for each trace. Those with credit are the ones in the step's batch."""
         rows = (self._row(number, trace, credits.get(trace)) for number, group in enumerate(groups) for trace in group)
-        _write_lines(self.path / kind / f"step_{step:06d}.jsonl", rows)
-        self.tensorboard.add_text(f"samples/{kind}", _as_markdown(groups[0][0]), step)
+        _write_lines(self.path / "rollouts" / f"step_{step:06d}.jsonl", rows)
+        self.tensorboard.add_text("samples/rollouts", _as_markdown(groups[0][0]), step)
+
+    def write_exams(self, step: int, exams: list[Exam]) -> None:
+        groups = [(exam, group) for exam in exams for group in exam.groups]
+        rows = (
+            {"set": exam.name, **self._row(number, trace, None), "extracted": exam.votes[trace]}
+            for number, (exam, group) in enumerate(groups)
+            for trace in group
+        )
+        _write_lines(self.path / "eval" / f"step_{step:06d}.jsonl", rows)
+        for exam in exams:
+            self.tensorboard.add_text(f"samples/eval/{exam.name}", _as_markdown(exam.groups[0][0]), step)
 
     async def export(self, write_model: Callable[[Path], Awaitable[None]], tokenizer: Any) -> None:
         """`model/` appears only once it is whole."""

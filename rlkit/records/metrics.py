@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.core.protocols import Outcome, Totals
-from rlkit.core.trace import Credit, Group, Trace, accuracy
+from rlkit.core.trace import Credit, Exam, Group, Trace, accuracy
+from rlkit.records.accuracy import accuracy_metrics
 
 Metrics = dict[str, float]
 
@@ -46,9 +47,22 @@ def step_metrics(report: StepReport) -> Metrics:
     )
 
 
-def evaluation_metrics(groups: list[Group]) -> Metrics:
-    metrics = _trace_metrics([trace for group in groups for trace in group]) | {"prompts": len(groups)}
-    return _measured({f"eval/{name}": value for name, value in metrics.items()})
+def evaluation_metrics(exams: list[Exam]) -> Metrics:
+    """Over all sets together, by set if there are several, and by the data's `data_source` column."""
+    groups = [group for exam in exams for group in exam.groups]
+    votes = {trace: vote for exam in exams for trace, vote in exam.votes.items()}
+    by_source: dict[str, list[Group]] = {}
+    for group in groups:
+        info = group[0].task.info
+        if source := info.get("data_source") or info.get("datasource"):
+            by_source.setdefault(f"eval/source/{source}", []).append(group)
+    prefixes = {exam.name: f"eval/{exam.name}" if len(exams) > 1 else "eval" for exam in exams}
+    parts = {"eval": groups} | {prefixes[exam.name]: exam.groups for exam in exams} | by_source
+    metrics = {f"{prefixes[exam.name]}/{name}": value for exam in exams for name, value in exam.logged.items()}
+    for prefix, part in parts.items():
+        found = _trace_metrics([trace for group in part for trace in group]) | accuracy_metrics(part, votes)
+        metrics |= {f"{prefix}/{name}": value for name, value in found.items()}
+    return _measured(metrics)
 
 
 def _trace_metrics(traces: list[Trace]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import time
 from datetime import timedelta
 
 from rlkit.core.context import Limits
-from rlkit.core.trace import Group, Trace
+from rlkit.core.trace import Exam, Trace
 from rlkit.records.folder import RunFolder
 from rlkit.records.metrics import Metrics, StepReport, evaluation_metrics, step_metrics
 from rlkit.records.result import Result
@@ -23,7 +23,7 @@ class Recorder:
 
     def step(self, step: int, report: StepReport) -> None:
         self._line |= (metrics := step_metrics(report))
-        self.folder.write_traces("rollouts", step, report.sampled, report.credits)
+        self.folder.write_rollouts(step, report.sampled, report.credits)
         self.terminal.step(step, self.limits.steps, metrics)
         if len(report.kept) < self.limits.prompts_per_step:
             causes = ", ".join(f"{cause}: {count}" for cause, count in report.dropped.items())
@@ -36,16 +36,13 @@ class Recorder:
         if metrics["updates_skipped"]:
             self.terminal.warn(f"{metrics['updates_skipped']} updates had a non-finite gradient and changed no weight.")
 
-    def evaluation(self, step: int, groups: list[Group]) -> None:
-        self._line |= (metrics := evaluation_metrics(groups))
-        self.folder.write_traces("eval", step, groups, {})
-        self._evaluations = [*self._evaluations[:1], (metrics, groups[0][0])]
-        cut = metrics["eval/response/truncated_fraction"]
-        self.terminal.say(
-            f"eval at step {step}: accuracy {_accuracy(metrics)} on {len(groups)} prompts, "
-            f"{cut:.0%} cut off at the length limit",
-            "bold",
-        )
+    def evaluation(self, step: int, exams: list[Exam]) -> None:
+        self._line |= (metrics := evaluation_metrics(exams))
+        self.folder.write_exams(step, exams)
+        self._evaluations = [*self._evaluations[:1], (metrics, exams[0].groups[0][0])]
+        for exam in exams:
+            name, own = (f" on {exam.name}", evaluation_metrics([exam])) if len(exams) > 1 else ("", metrics)
+            self.terminal.say(f"eval at step {step}{name}: {_figures(own, len(exam.groups[0]))}", "bold")
 
     def end_step(self, step: int) -> None:
         """Write the step's one line of metrics, its evaluation included."""
@@ -75,6 +72,16 @@ class Recorder:
             f"\n{self.steps_done} steps in {timedelta(seconds=round(time.monotonic() - self._began))}", "bold"
         )
         self.terminal.table(rows)
+
+
+def _figures(metrics: Metrics, samples: int) -> str:
+    figures = [f"accuracy {_accuracy(metrics)}"]
+    if "eval/accuracy" in metrics:
+        low, high = metrics["eval/accuracy_low"], metrics["eval/accuracy_high"]
+        figures[0] += f" (95% interval {low:.1%} to {high:.1%}) on {metrics['eval/prompts']} prompts"
+    sampled = [f"pass@{samples}", f"majority@{samples}"]
+    figures += [f"{name} {metrics[f'eval/{name}']:.1%}" for name in sampled if f"eval/{name}" in metrics]
+    return ", ".join([*figures, f"{metrics['eval/response/truncated_fraction']:.0%} cut off at the length limit"])
 
 
 def _accuracy(metrics: Metrics) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rlkit.core.errors import RunError
 from rlkit.core.protocols import Update
 from rlkit.core.trace import accuracy
 from rlkit.rollout.stream import Rollout
@@ -11,8 +12,10 @@ from rlkit.rollout.stream import Rollout
 
 @dataclass(frozen=True)
 class Halt:
-    reason: str
-    solved: bool
+    """Why a run ended before its last step."""
+
+    error: RunError
+    solved: bool = False  # then it is a success, and the error only a message
 
 
 class IdleGuard:
@@ -34,7 +37,7 @@ class IdleGuard:
             return None
         causes = ", ".join(f"{cause}: {count}" for cause, count in self._causes.items())
         reason = f"Nothing to train on for {self.limit} steps in a row (groups lost to {causes}). {self._diagnosis()}"
-        return Halt(reason, solved=set(self._accuracies) == {1})
+        return Halt(RunError(reason), solved=set(self._accuracies) == {1})
 
     def _diagnosis(self) -> str:
         if set(self._accuracies) == {1}:

@@ -1,29 +1,48 @@
 """The order in which training meets its data."""
 
-from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from rlkit.core.context import Stream, generator
+from rlkit.core.errors import ConfigError
 
-T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+MAX_SKIPS = 10_000  # in a row
 
 
-class DataOrder(Generic[T]):
-    """An endless run of epochs, each shuffled anew. The seed and `position` are all of its state."""
+class Items(Protocol[T_co]):
+    def __len__(self) -> int: ...
 
-    def __init__(self, items: Sequence[T], seed: int) -> None:
-        self.items, self.seed = items, seed
-        self.position = 0
-        self._epoch, self._order = -1, np.arange(0)
+    def __getitem__(self, index: int, /) -> T_co | None:
+        """None for one that is to be skipped."""
 
-    def take(self, count: int) -> list[T]:
-        taken = []
-        for position in range(self.position, self.position + count):
-            epoch, offset = divmod(position, len(self.items))
-            if epoch != self._epoch:
-                self._epoch, self._order = epoch, generator(self.seed, Stream.DATA, epoch).permutation(len(self.items))
-            taken.append(self.items[self._order[offset]])
-        self.position += count
-        return taken
+
+class DataOrder(Generic[T_co]):
+    """Each source is an endless run of epochs, shuffled anew. The seed and `positions` are all of the state.
+
+    Sources take turns in proportion to their weights, or to their sizes if they have none.
+    """
+
+    def __init__(self, sources: list[Items[T_co]], seed: int, weights: list[float] | None = None) -> None:
+        self.sources, self.seed = sources, seed
+        self.weights = np.array(weights or [len(source) for source in sources], dtype=np.float64)
+        self.positions = np.zeros(len(sources), dtype=np.int64)
+        self.skipped = 0
+        self._orders = [(-1, np.arange(0))] * len(sources)
+
+    def take(self, count: int) -> list[T_co]:
+        return [self._next(int(np.argmin((self.positions + 0.5) / self.weights))) for _ in range(count)]
+
+    def _next(self, source: int) -> T_co:
+        items = self.sources[source]
+        for _ in range(MAX_SKIPS):
+            epoch, offset = divmod(int(self.positions[source]), len(items))
+            if epoch != self._orders[source][0]:
+                rng = generator(self.seed, Stream.DATA, epoch * len(self.sources) + source)
+                self._orders[source] = epoch, rng.permutation(len(items))
+            self.positions[source] += 1
+            if (item := items[int(self._orders[source][1][offset])]) is not None:
+                return item
+            self.skipped += 1
+        raise ConfigError(f"task.train: {MAX_SKIPS:,} prompts in a row were overlong. Raise rollout.max_prompt_tokens.")

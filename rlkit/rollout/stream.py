@@ -13,7 +13,7 @@ from rlkit.core.trace import Group
 from rlkit.rollout.order import DataOrder
 
 P = TypeVar("P")
-UNSCORED = "no reward applied"
+UNSCORED = "having no score"
 
 
 @dataclass
@@ -36,7 +36,7 @@ class GroupStream(Generic[P]):
         """Sample until the batch is full or the refills are spent, whichever comes first. A refill is not a step."""
         wanted = context.limits.prompts_per_step
         rng = generator(self.seed, Stream.ROLLOUT, context.step)
-        rollout = Rollout()
+        rollout, skipped = Rollout(), self.order.skipped
         while True:
             for group in await self.play(self.order.take(_launch_size(rollout, wanted)), rng, context):
                 rollout.sampled.append(group)
@@ -46,6 +46,7 @@ class GroupStream(Generic[P]):
                 elif len(rollout.kept) < wanted:
                     rollout.kept.append(scored)
             if len(rollout.kept) == wanted or rollout.refills == self.max_refills:
+                context.log("rollout/overlong_prompts", self.order.skipped - skipped)
                 return rollout
             rollout.refills += 1
 

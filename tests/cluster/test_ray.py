@@ -37,6 +37,18 @@ def test_there_is_no_dashboard_and_the_daemons_have_no_reason_to_ask_cloud_metad
     assert ray.get(two_ranks.learners[0].__ray_call__.remote(lambda _: Path.home())) == Path.home()
 
 
+def test_the_maths_verifier_works_inside_an_actor(two_ranks):
+    import ray
+
+    def verdicts(_):
+        return [rlkit.verify_math(r"\boxed{\frac{8}{2}}", gold) for gold in "45"]
+
+    assert (
+        ray.get([actor.__ray_call__.remote(verdicts) for actor in (two_ranks.learners[0], two_ranks.engine)])
+        == [[True, False]] * 2
+    )
+
+
 def test_asking_for_too_much_fails_at_once_with_both_numbers(job, private_ray, llama):
     from rlkit.cluster.ray_cluster import RayCluster
 

@@ -5,7 +5,7 @@ import pytest
 
 import rlkit
 from rlkit.launch.loader import CONF
-from rlkit.tasks.scoring import Scorer
+from rlkit.tasks.rewards.scoring import Scorer
 from tests.support import build
 
 GROUPS = {group.name: sorted(file.stem for file in group.iterdir()) for group in CONF.iterdir() if group.is_dir()}
@@ -23,6 +23,11 @@ PUBLIC_KEYS = """
 """
 
 
+def train_path(settings):
+    (source,) = settings.task.train.values()
+    return source.path
+
+
 def algorithm(*overrides):
     return build.settings(*overrides).algorithm
 
@@ -31,7 +36,7 @@ def algorithm(*overrides):
 def test_every_shipped_file_builds_and_takes_every_public_key(choice):
     settings = build.settings(choice, "task.train=x")
     build.algorithm(choice, "task.train=x")
-    Scorer.build(settings.task, build.LIMITS)
+    Scorer.build(settings.task, build.LIMITS, print)
     overridden = build.settings(choice, *PUBLIC_KEYS.split())
     assert (overridden.trainer.lr, overridden.trainer.minibatches, overridden.model.path) == (1e-5, 3, "x")
 
@@ -48,12 +53,12 @@ def test_dapo_is_grpo_with_four_changes():
 def test_a_model_brings_its_task_and_batch_and_the_command_line_wins():
     settings = build.settings("algorithm=dapo", "model=qwen3_4b")
     rollout, trainer = settings.rollout, settings.trainer
-    assert "DAPO-Math" in settings.task.train
+    assert "DAPO-Math" in train_path(settings)
     assert (settings.model.dtype, settings.model.chat_template_kwargs) == ("bf16", {"enable_thinking": False})
     assert (rollout.max_prompt_tokens, rollout.max_response_tokens, rollout.group_size) == (2048, 8192, 16)
     assert (trainer.prompts_per_step, trainer.minibatches, trainer.lr) == (128, 4, 1e-6)
     for arguments in itertools.permutations(["model=qwen3_4b", "task=arithmetic"]):
-        assert build.settings(*arguments).task.train == "generated"
+        assert train_path(build.settings(*arguments)) == "generated"
 
 
 @pytest.mark.parametrize(
@@ -129,11 +134,12 @@ trainer: {lr: 3e-5}
 def test_a_users_experiment_file(files, how):
     found = files(
         whole=f"defaults: [config, override model: qwen3_4b, override task: arithmetic, _self_]{BODY}",
-        experiment__part=f"# @package _global_\ndefaults: [override /model: qwen3_4b, override /task: arithmetic]{BODY}",
+        experiment__part="# @package _global_\n"
+        f"defaults: [override /model: qwen3_4b, override /task: arithmetic]{BODY}",
     )
     settings = build.settings(*found, how, "seed=4")
     assert (settings.seed, settings.trainer.lr, settings.model.path) == (4, 3e-5, "Qwen/Qwen3-4B")
-    assert (settings.task.train, list(settings.task.rewards)) == ("generated", ["math", "last_number"])
+    assert (train_path(settings), list(settings.task.rewards)) == ("generated", ["math", "last_number"])
     assert (settings.algorithm.loss, settings.algorithm.filters) == ({"other": {"x": 1}}, {})
     assert list(settings.algorithm.shapers) == ["soft_overlong", "extra"]
 
@@ -141,7 +147,7 @@ def test_a_users_experiment_file(files, how):
 @pytest.mark.parametrize("path", ["my runs/é (2)/a.jsonl", "it's/数据.jsonl", "a=b/c.jsonl", "data (1)", "2024"])
 def test_paths_need_no_quoting(path):
     settings = build.settings(f"task.train={path}", f"plugins=[{path}.py,other]")
-    assert (settings.task.train, settings.plugins) == (path, [f"{path}.py", "other"])
+    assert (train_path(settings), settings.plugins) == (path, [f"{path}.py", "other"])
 
 
 @pytest.mark.parametrize(

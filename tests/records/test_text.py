@@ -18,7 +18,7 @@ def test_on_the_terminal(capsys):
 
 def test_in_the_rollout_log_and_tensorboard(tmp_path):
     folder = RunFolder(tmp_path, "", with_tokens=False)
-    folder.write_traces("rollouts", 1, [[build.trace(text=HOSTILE)]], {})
+    folder.write_rollouts(1, [[build.trace(text=HOSTILE)]], {})
     folder.close()
     assert [row["response"] for row in runs.rollouts(tmp_path, 1)] == [HOSTILE]
     (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("samples/rollouts/text_summary")

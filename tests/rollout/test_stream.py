@@ -18,7 +18,7 @@ def collect(verdicts, max_refills=3, scores=(0.0, 1.0)):
     async def judge(group, context):
         return None if next(remaining) == "y" else "picky"
 
-    return build.wait(GroupStream(DataOrder(range(100), 0), play, judge, max_refills, 0).collect(CONTEXT)), rounds
+    return build.wait(GroupStream(DataOrder([range(100)], 0), play, judge, max_refills, 0).collect(CONTEXT)), rounds
 
 
 def test_a_full_batch_needs_no_refill():
@@ -39,12 +39,12 @@ def test_refills_are_bounded_and_what_was_kept_is_returned():
 def test_a_trace_that_no_reward_scored_is_left_out_of_its_group():
     rollout, _ = collect("yyyy", scores=(1.0, None, 0.0))
     assert [[trace.reward for trace in group] for group in rollout.kept] == [[1.0, 0.0]] * 4
-    assert collect("", max_refills=0, scores=(None, None))[0].dropped == {"no reward applied": 4}
+    assert collect("", max_refills=0, scores=(None, None))[0].dropped == {"having no score": 4}
 
 
 def test_each_epoch_holds_every_item_once_in_an_order_of_its_own():
-    order = DataOrder(range(10), seed=0)
+    order = DataOrder([range(10)], seed=0)
     taken = order.take(7) + order.take(13)
     assert sorted(taken[:10]) == sorted(taken[10:]) == list(range(10))
     assert taken[:10] != taken[10:]
-    assert DataOrder(range(10), seed=0).take(20) == taken != DataOrder(range(10), seed=1).take(20)
+    assert DataOrder([range(10)], seed=0).take(20) == taken != DataOrder([range(10)], seed=1).take(20)

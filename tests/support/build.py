@@ -34,7 +34,8 @@ def trace(reward=0.0, prompt=(5, 6), response=(7, 8), logprobs=None, correct=Non
     branch = rlkit.Branch.reply(prompt, response, np.zeros(len(response)) if logprobs is None else logprobs)
     task = rlkit.Task([{"role": "user", "content": "question"}], answer)
     score = reward if correct is None else correct
-    return rlkit.Trace(task, "", [], text, [branch], "done", scores={"s": score}, correctness=score, reward=reward)
+    total = float("nan") if reward is None else reward
+    return rlkit.Trace(task, "", [], text, [branch], "done", scores={"s": score}, correctness=score, reward=total)
 
 
 def request(prompt, seeds):

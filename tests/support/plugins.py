@@ -1,5 +1,6 @@
 """Components that the tests load as a user's plugin file."""
 
+import random
 import zlib
 
 import rlkit
@@ -30,3 +31,18 @@ def even_rows_vary(trace):
 def scaled_ppo(tokens: rlkit.LossInputs, clip: rlkit.ClipRange, *, scale: float = 1.0):
     r, a = tokens.ratio, tokens.advantages
     return -scale * (r * a).minimum(r.clamp(1 - clip.low, 1 + clip.high) * a)
+
+
+@rlkit.reward("fails_at")
+def fails_at(trace, context, *, step: int):
+    return checksum(trace) / (context.step != step)
+
+
+@rlkit.reward("sometimes")
+def sometimes(trace):
+    return None if trace.length % 2 else checksum(trace)
+
+
+@rlkit.reward("dice")
+def dice(trace, context):
+    return random.random() + context.rng.random()

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from rlkit.tasks.arithmetic import arithmetic
-from rlkit.tasks.rewards import last_number
+from rlkit.tasks.rewards.builtin import last_number
 from tests.support import build
 
 

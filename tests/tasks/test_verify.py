@@ -1,16 +1,182 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rlkit import verify_math
+from rlkit.tasks.rewards.extraction import final_answer
+from rlkit.tasks.rewards.math_pool import MathPool, shared_pool
+from rlkit.tasks.rewards.verify import is_readable
+from tests.support import runs
+
+SEEDED = settings(derandomize=True, database=None, max_examples=300, deadline=None)
+ENDLESS = r"9^{9^{9^{9}}} + 1"
 
 
 @pytest.mark.parametrize(
-    ("response", "gold", "right"),
+    "response",
     [
-        (r"so \boxed{\frac{1}{2}}", "0.5", True),
-        ("Answer: 12", "12", True),
-        (r"\boxed{3} or rather \boxed{4}", "3", False),
-        ("I cannot solve part 4", "4", False),
+        r"so \boxed{1234}.",
+        r"$\boxed{1{,}234}$",
+        r"\boxed{\text{1,234}}",
+        r"\boxed{1234 \text{ dollars}}",
+        r"\boxed{\frac{2468}{2}}",
+        r"\boxed{x = 1234}",
+        r"\fbox{\$1,234.00}",
+        "#### 1,234",
+        "work\nA: 1234",
+        "Answer: 1234.",
+        "**Answer:** 1234",
+        "**Final answer**: **$1,234**",
+        "### Answer:\n\n$$\n1234\n$$",
+        "answer: `1234`\n\nI hope that helps with part 2!",
+        "Answer: She has 1234 apples in all.",
+        "Answer: 1000 + 234 = 1234",
+        r"Answer: $\boxed{1234}$",
+        "<answer> 1234 </answer>",
+        r"<answer>\boxed{1234}</answer>",
+        r"<think>\boxed{5}</think>Answer: 1234",
+        r"it may be \boxed{5}</think> \boxed{1234}",
+        r"First I got \boxed{5}, but in fact it is \boxed{1234}",
+        "Answer: 5\nAnswer: 1234",
+        "\\boxed{1234}\n#### Checking step 2\nIt holds.",
+        r"\boxed{1234}, or \boxed{1234}",
     ],
 )
-def test_only_the_final_marked_answer_counts(response, gold, right):
-    assert verify_math(response, gold) is right
+def test_a_final_answer_is_found_however_it_is_dressed(response):
+    assert verify_math(response, "1234")
+    assert not verify_math(response, "5") and not verify_math(response, "234")
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "I cannot solve part 4",
+        r"<think>perhaps \boxed{4}",
+        r"\boxed{4} or rather \boxed{5",
+        r"<think>\boxed{4}</think> I give up.",
+        "4",
+        "",
+        r"\boxed{}",
+        "<answer>4",
+        "Answer:",
+        "Answer: I cannot solve part 4",
+        "Answer: 3 or 4",
+        "Answer: 4 or 5",
+        "Answer: 4 or five",
+        "Answer: 4 (or maybe 5)",
+        "Answer: 3, 4",
+        "Answer: 1 3",
+        "Answer: 4 and 5",
+        "Answer: not 4",
+        "Answer: at least 4",
+        "Answer: 4 million",
+        "Answer: -4",
+        "Answer: 4x",
+        "Answer: 4!",
+        r"Answer: 3 or \boxed{4}",
+        r"\boxed{3} or \boxed{4}",
+        r"$\boxed{3}$, $\boxed{4}$",
+        r"\boxed{4} or maybe 5",
+        r"\boxed{4 \text{ or } 5}",
+        r"\boxed{\pm 4}",
+        r"\boxed{4}, no: \boxed{5}",
+        "PLAN A: 4",
+    ],
+)
+def test_tricks_and_hedges_are_wrong(response):
+    assert not verify_math(response, "4")
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "right"),
+    [
+        (r"\frac{1}{2}", "0.5", True),
+        ("0.5", "1/2", True),
+        ("25", "025", True),
+        ("72", "$72$", True),
+        ("72", "48 + 24\n#### 72", True),
+        (r"\sqrt{8}", r"2\sqrt{2}", True),
+        ("(x+1)^2", "x^2+2x+1", True),
+        (r"2} and \boxed{1", "1, 2", True),
+        ("(2, 1)", "(1, 2)", False),
+        ("0.33", r"\frac{1}{3}", False),
+        ("100000000000000000001", "100000000000000000000", False),
+        ("4", "", False),
+        ("4", r"\frac{", False),
+    ],
+)
+def test_equality_is_mathematical(answer, gold, right):
+    assert verify_math(rf"\boxed{{{answer}}}", gold) is right
+
+
+prose = st.text(st.sampled_from("abc xyz,.\n0123456789$*"), max_size=60)
+forms = st.sampled_from([r"\boxed{%s}", "#### %s", "Answer: %s", "**Answer:** %s", "A: %s", "<answer>%s</answer>"])
+
+
+@SEEDED
+@given(prose, forms, forms, st.integers(-(10**9), 10**9), st.integers(1, 1000), st.booleans())
+def test_only_the_last_answer_outside_thinking_counts(noise, first, second, value, offset, commas):
+    final, decoy = second % (f"{value:,}" if commas else value), first % (value + offset)
+    for response in (f"{decoy}\nWait. {noise}\nSo then\n{final}", f"<think>{decoy}{noise}</think>\n{final}"):
+        assert verify_math(response, str(value)) and not verify_math(response, str(value + offset))
+    assert not verify_math(f"{noise}<think>\n{final}", str(value))
+    assert not verify_math(f"{noise} {value}", str(value))
+
+
+@SEEDED
+@given(
+    st.lists(
+        st.sampled_from(
+            [*"{}\\$* \n4,", r"\boxed", "####", "Answer:", "A:", "or", "<answer>", "</answer>", "<think>", "</think>"]
+        )
+    )
+)
+def test_the_extractor_takes_any_text_and_invents_nothing(pieces):
+    found = final_answer("".join(pieces))
+    assert found is None or (found and set(found) <= set("".join(pieces) + ", "))
+
+
+def test_plain_numbers_need_no_worker(monkeypatch):
+    monkeypatch.setattr(shared_pool(), "ask", None)
+    assert verify_math("Answer: $1,000.0", "1000") and not verify_math(r"\boxed{7}", "8")
+
+
+def test_it_works_from_any_thread():
+    with ThreadPoolExecutor(6) as threads:
+        results = threads.map(lambda n: verify_math(rf"\boxed{{\frac{{{2 * n}}}{{2}}}}", str(n + n % 2)), range(12))
+    assert list(results) == [True, False] * 6
+
+
+def test_more_endless_jobs_than_workers_all_time_out_and_the_next_answer_is_right():
+    before, pool = set(psutil.Process().children()), MathPool(2)
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(lambda _: pool.ask("4", ENDLESS, 0.5), range(3))) == [None] * 3
+    assert pool.ask("4", "2 + 2", 30) is True
+    pool.close()
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_worker_that_died_while_idle_is_replaced():
+    assert verify_math(r"\boxed{2 + 2}", "4")
+    for child in psutil.Process().children():
+        if child.status() != psutil.STATUS_ZOMBIE and "math_worker.py" in child.cmdline()[-1]:
+            child.kill()
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    assert verify_math(r"\boxed{2 + 2}", "4")
+
+
+def test_all_of_gsm8ks_labels_are_reproduced(public_data):
+    rows = runs.lines(public_data / "gsm8k/example_model_solutions.jsonl")
+    cases = [(each, row["ground_truth"]) for row in rows for each in row.values() if isinstance(each, dict)]
+    assert len(cases) == 5276
+    assert [each for each, gold in cases if verify_math(each["solution"], gold) != each["is_correct"]] == []
+
+
+def test_every_gold_of_math_500_is_readable_and_equals_its_own_box(public_data):
+    golds = [row["answer"] for row in runs.lines(public_data / "math500/test.jsonl")]
+    assert len(golds) == 500
+    assert [gold for gold in golds if not (verify_math(rf"So $\boxed{{{gold}}}$.", gold) and is_readable(gold))] == []

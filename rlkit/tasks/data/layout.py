@@ -1,0 +1,177 @@
+"""From a row to a task: which columns hold the prompt and the answer, and what may be in them."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from rlkit.core.errors import suggest
+from rlkit.core.trace import Message, Task
+from rlkit.tasks.data.csv_rows import embedded_list
+from rlkit.tasks.data.rows import Row, canonical
+from rlkit.tasks.rewards.extraction import gold_answer
+
+PROMPTS = ("prompt", "question", "problem", "input", "context_messages", "messages", "query", "instruction")
+# A name in an earlier rank wins: beside `answer`, `solution` is the working, as in MATH.
+ANSWERS = (
+    ("reward_model.ground_truth",),
+    ("answer", "ground_truth", "label", "target", "gold", "final_answer", "expected_answer", "answerkey"),
+    ("solution",),
+)
+OPTIONS = ("options", "choices")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_ABSENT = object()
+
+
+class RowError(Exception):
+    """What is wrong with a row. The loader adds where it is."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The user's choice of columns; None detects one."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    needs_answer: bool = True
+
+    def roles_in(self, columns: list[str]) -> int:
+        prompts = [canonical(self.prompt)] if self.prompt else PROMPTS
+        answers = [canonical(self.answer)] if self.answer else [name for rank in ANSWERS for name in rank]
+        return any(name in columns for name in prompts) + any(name in columns for name in answers)
+
+
+@dataclass(frozen=True)
+class Layout:
+    prompt: str
+    answer: str | None
+
+    @classmethod
+    def detect(cls, row: Row, keys: Keys) -> "Layout":
+        """From a file's first row. Every other row is then held to it."""
+        prompts = [name for name in PROMPTS if _find(row, name) is not _ABSENT and name != keys.answer]
+        if chats := [name for name in prompts if isinstance(_find(row, name), list)]:
+            prompts = chats  # beside a list of messages, a text column is what it was made from
+        prompt = _choose(row, "prompt", keys.prompt, prompts)
+        ranks = ([name for name in rank if _find(row, name) is not _ABSENT and name != prompt] for rank in ANSWERS)
+        answers = next(filter(None, ranks), [])
+        if not (keys.needs_answer or keys.answer) and len(answers) != 1:
+            return cls(prompt, None)
+        return cls(prompt, _choose(row, "answer", keys.answer, answers))
+
+    def parts(self, row: Row) -> tuple[list[Message], str, tuple[str, ...]]:
+        """The messages, the answer and the options."""
+        messages = _read(row, self.prompt, _messages)
+        answer = "" if self.answer is None else _read(row, self.answer, _answer)
+        column = next((key for key in row if _is_options(key) and row[key] not in (None, "", [])), None)
+        return messages, answer, _read(row, column, _options) if column else ()
+
+    def task(self, row: Row, place: str) -> Task:
+        messages, answer, options = self.parts(row)
+        used = {canonical(self.prompt), canonical(self.answer or "")}
+        info = {key: value for key, value in row.items() if canonical(key) not in used}
+        return Task(messages, answer, info, options, row=row, place=place)
+
+
+def _is_options(key: str) -> bool:
+    return key.strip().lower() in OPTIONS
+
+
+def _choose(row: Row, role: str, given: str | None, candidates: list[str]) -> str:
+    if given is not None and _find(row, given) is _ABSENT:
+        raise RowError(f"there is no column '{given}', which task.{role}_key names. {suggest(given, _names(row))}")
+    if given is None and not candidates:
+        raise RowError(f"none of the columns ({', '.join(_names(row))}) is known as the {role}. Set task.{role}_key.")
+    if given is None and len(candidates) > 1:
+        both = " or ".join(f"'{name}'" for name in candidates)
+        raise RowError(f"the {role} could be in {both}. Choose with task.{role}_key.")
+    return given or candidates[0]
+
+
+def _names(row: Row) -> list[str]:
+    nested = [f"{key}.{inner}" for key, value in row.items() if isinstance(value, dict) for inner in value]
+    return [*row, *nested][:30]
+
+
+def _find(row: Any, name: str) -> Any:
+    if not isinstance(row, dict):
+        return _ABSENT
+    if name in row:
+        return row[name]
+    head, dot, rest = name.partition(".")
+    if dot and head in row:
+        return _find(row[head], rest)
+    by_name = {canonical(key): value for key, value in row.items()}
+    if canonical(name) in by_name or not dot:
+        return by_name.get(canonical(name), _ABSENT)
+    return _find(by_name.get(canonical(head)), rest)
+
+
+def _read(row: Row, column: str, convert: Callable[[Any], Any]) -> Any:
+    value = _find(row, column)
+    if value is _ABSENT:
+        raise RowError(f"there is no column '{column}', which the first row has.")
+    try:
+        if value is None or value == [] or (isinstance(value, str) and (not value or value.isspace())):
+            raise RowError("is empty.")
+        return convert(value)
+    except RowError as error:
+        raise RowError(f"'{column}' {error}") from None
+
+
+def _messages(value: Any) -> list[Message]:
+    if isinstance(value, str):
+        listed = embedded_list(value) if value.startswith("[{") else value
+        if not (isinstance(listed, list) and isinstance(listed[0], dict) and "role" in listed[0]):
+            return [{"role": "user", "content": value}]
+        value = listed
+    if not isinstance(value, list):
+        raise RowError(f"must be text or a list of messages, not {value!r:.60}.")
+    messages = [_message(message) for message in value]
+    if messages[-1]["role"] == "assistant":
+        raise RowError("ends with an assistant's message, which would show the model the answer. Remove that turn.")
+    if not messages[-1]["content"].strip():
+        raise RowError("ends with an empty message.")
+    return messages
+
+
+def _message(message: Any) -> Message:
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise RowError(f"must hold messages whose role is one of {', '.join(ROLES)}, not {message!r:.60}.")
+    content = message.get("content")
+    if isinstance(content, list):  # some templates render a list of parts as an empty message
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise RowError("has a message part that is not text, and this version reads text only.")
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise RowError(f"has a message without text content: {message!r:.60}.")
+    # Parquet gives each message every key that any has, as null.
+    extras = {key: value for key, value in message.items() if value is not None} if len(message) > 2 else {}
+    return {**extras, "role": message["role"], "content": content}
+
+
+def _answer(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return gold_answer(value) if isinstance(value, str) else _as_text(value)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        raise RowError(f"holds {value}.")
+    if isinstance(value, float):  # 72.0 is how pandas saves 72, and 1e-07 would read as maths in e
+        return format(Decimal(repr(value)).normalize(), "f")
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict | bool) else str(value)
+
+
+def _options(value: Any) -> tuple[str, ...]:
+    value = embedded_list(value.strip()) if isinstance(value, str) else value
+    if isinstance(value, dict):  # ARC's {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
+        value = value["text"] if "text" in value else [item for _, item in sorted(value.items()) if item is not None]
+    if not isinstance(value, list) or not 2 <= len(value) <= 26:
+        raise RowError(f'must be a list of 2 to 26 options, such as ["red", "blue"], not {value!r:.60}.')
+    return tuple(map(_as_text, value))

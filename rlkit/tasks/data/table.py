@@ -1,0 +1,182 @@
+"""Tasks in compressed blocks that spill to disk, so that a large file costs a few bytes of memory for each row."""
+
+import bisect
+import copy
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from string import ascii_uppercase
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.trace import Message, Task
+from rlkit.tasks.data.layout import Keys, Layout, RowError
+from rlkit.tasks.data.rows import MAX_ROW_CHARACTERS, Row, Rows, too_large
+
+BLOCK_ROWS = 256
+IN_MEMORY_BYTES = 64 << 20
+
+# The ways in which an answer may point at an option, the first that fits a whole file being the one meant.
+READINGS: dict[str, Callable[[tuple[str, ...]], Sequence[str]]] = {
+    "text": lambda options: options,
+    "letter": lambda options: list(ascii_uppercase[: len(options)]),
+    "index from 0": lambda options: [str(index) for index in range(len(options))],
+    "index from 1": lambda options: [str(index + 1) for index in range(len(options))],
+}
+
+
+@dataclass
+class _Origin:
+    """A file, with what holds for all of its rows."""
+
+    name: str
+    unit: str
+    layout: Layout
+    readings: list[str] = field(default_factory=lambda: list(READINGS))
+    has_options: bool = False
+
+    def narrow(self, answer: str, options: tuple[str, ...]) -> None:
+        self.has_options = True
+        fitting = [reading for reading in self.readings if answer in READINGS[reading](options)]
+        if not fitting:
+            raise RowError(f"the answer {answer!r:.60} is none of the options by {' or by '.join(self.readings)}.")
+        self.readings = fitting
+
+    def task(self, number: int, row: Row) -> Task:
+        task = self.layout.task(row, f"{self.name}, {self.unit} {number}")
+        if not (task.options and task.answer):
+            return task
+        return replace(task, answer=task.options[READINGS[self.readings[0]](task.options).index(task.answer)])
+
+
+class TaskTable(Sequence[Task]):
+    """Each row is checked as it is added, and becomes a `Task` when it is read."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []  # whatever was passed over or guessed
+        self._store = _Store()
+        self._blocks: list[tuple[_Origin | None, int, int, int]] = []  # origin, offset, stored size, full size
+        self._starts = [0]
+        self._facts = array("q")  # three for each row: the digests of its prompt and its answer, and its bytes
+        self._chosen: NDArray[np.intp] | None = None
+        self._cached: tuple[int, list[Any]] = (-1, [])
+
+    @classmethod
+    def of(cls, tasks: Sequence[Task], name: str) -> "TaskTable":
+        table = cls()
+        for start in range(0, len(tasks), BLOCK_ROWS):
+            block = list(enumerate(tasks[start : start + BLOCK_ROWS], start + 1))
+            table._write(None, [replace(task, place=task.place or f"{name}, task {n}") for n, task in block])
+            for _, task in block:
+                table._describe(task.messages, task.answer, task.options)
+        return table
+
+    def add(self, rows: Rows, keys: Keys) -> None:
+        origin, block = None, []
+        for number, row in rows.numbered:
+            try:
+                origin = origin or _Origin(rows.name, rows.unit, Layout.detect(row, keys))
+                messages, answer, options = origin.layout.parts(row)
+                if options and answer:
+                    origin.narrow(answer, options)
+                size = self._describe(messages, answer, options)
+            except RowError as error:
+                raise ConfigError(f"{rows.name}, {rows.unit} {number}: {error}") from None
+            if size + len(answer) > MAX_ROW_CHARACTERS:
+                raise too_large(f"{rows.name}, {rows.unit} {number}")
+            block.append((number, row))
+            if len(block) == BLOCK_ROWS:
+                self._write(origin, block)
+                block = []
+        if block:
+            self._write(origin, block)
+        if origin and origin.has_options and origin.readings[0] != "text":
+            self.notes.append(f"{rows.name}: each answer was read as its option's {origin.readings[0]}.")
+
+    @property
+    def prompt_digests(self) -> NDArray[np.int64]:
+        """Equal for equal prompts, within this process."""
+        return self._fact(0)
+
+    @property
+    def answer_digests(self) -> NDArray[np.int64]:
+        return self._fact(1)
+
+    @property
+    def prompt_bytes(self) -> NDArray[np.int64]:
+        return self._fact(2)
+
+    def select(self, indices: Any) -> "TaskTable":
+        """A view of these rows."""
+        view = copy.copy(self)
+        view._chosen = (np.arange(len(self)) if self._chosen is None else self._chosen)[indices]
+        return view
+
+    def __len__(self) -> int:
+        return self._starts[-1] if self._chosen is None else len(self._chosen)
+
+    def __iter__(self) -> Iterator[Task]:
+        return (self[index] for index in range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(self) == len(other) and all(map(Task.__eq__, self, other))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} tasks>"
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> "TaskTable": ...
+    def __getitem__(self, index: int | slice) -> "Task | TaskTable":
+        if isinstance(index, slice):
+            return self.select(index)
+        row = range(len(self))[index] if self._chosen is None else int(self._chosen[index])
+        block = bisect.bisect_right(self._starts, row) - 1
+        origin, *extent = self._blocks[block]
+        if self._cached[0] != block:
+            self._cached = block, self._store.read(*extent)
+        item = self._cached[1][row - self._starts[block]]
+        return origin.task(*item) if origin else item
+
+    def _fact(self, column: int) -> NDArray[np.int64]:
+        values = np.array(self._facts[column::3], dtype=np.int64)
+        return values if self._chosen is None else values[self._chosen]
+
+    def _describe(self, messages: list[Message], answer: str, options: tuple[str, ...]) -> int:
+        text = "\n".join([*(f"{message['role']}\n{message['content']}" for message in messages), *options])
+        try:
+            size = len(text) if text.isascii() else len(text.encode())
+        except UnicodeEncodeError:
+            raise RowError("the prompt holds half of a surrogate pair, which is not text.") from None
+        self._facts.extend((hash(text), hash((answer, bool(options))), size))
+        return len(text)
+
+    def _write(self, origin: _Origin | None, block: list[Any]) -> None:
+        self._blocks.append((origin, *self._store.write(block)))
+        self._starts.append(self._starts[-1] + len(block))
+
+
+class _Store:
+    """Its file is nameless and this process's alone, so nobody else can choose what is unpickled from it."""
+
+    def __init__(self) -> None:
+        import pyarrow
+
+        self.codec = pyarrow.Codec("lz4")
+        self.file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def write(self, block: list[Any]) -> tuple[int, int, int]:
+        data, offset = pickle.dumps(block, pickle.HIGHEST_PROTOCOL), self.file.seek(0, 2)
+        return offset, self.file.write(self.codec.compress(data, asbytes=True)), len(data)
+
+    def read(self, offset: int, stored: int, size: int) -> list[Any]:
+        self.file.seek(offset)
+        return pickle.loads(self.codec.decompress(self.file.read(stored), size, asbytes=True))

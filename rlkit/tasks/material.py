@@ -1,0 +1,72 @@
+"""A run's data, loaded, checked and described."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlkit.core.settings import Settings
+from rlkit.tasks.chat import Chat, Prompt
+from rlkit.tasks.data.table import TaskTable
+from rlkit.tasks.prompts import Prompts
+from rlkit.tasks.splits import Source, Split, Splits, overlap
+
+Warn = Callable[[str], None]
+
+
+@dataclass
+class Material:
+    settings: Settings
+    splits: Splits
+    tables: dict[Source, TaskTable] = field(default_factory=dict)
+    prompts: dict[Source, Prompts] = field(default_factory=dict)
+    samples: dict[Source, list[Prompt]] = field(default_factory=dict)
+
+    def load(self, source: Source, warn: Warn) -> None:
+        """Training's sources come first, so that those of evaluation can be held against them."""
+        table, most = self.splits.load(source, warn), self.settings.eval.max_prompts
+        train = [own for other, own in self.tables.items() if other.split == "train"]
+        if source.split == "eval" and train and (shared := overlap(train, table)):
+            warn(f"{source.key}: {shared:,} of {len(table):,} prompts overlap with the training data.")
+        if source.split == "eval" and most is not None and len(table) > most:
+            # The same ones under every seed, and from all over a file that may be sorted.
+            table = table.select(np.sort(np.random.default_rng(0).permutation(len(table))[:most]))
+        self.tables[source] = table
+
+    def render(self, chat: Chat, warn: Warn) -> None:
+        limit, refuse = self.settings.rollout.max_prompt_tokens, self.settings.task.overlong_prompts == "refuse"
+        for source, table in self.tables.items():
+            self.prompts[source] = Prompts(source.key, table, chat, limit, refuse)
+            self.samples[source] = self.prompts[source].measure(warn, whole=source.split == "eval")
+
+    def of(self, split: Split) -> dict[Source, Prompts]:
+        return {source: prompts for source, prompts in self.prompts.items() if source.split == split}
+
+    def evaluation_sets(self) -> dict[str, list[Prompt]]:
+        return {s.name: [p for i in range(len(own)) if (p := own[i])] for s, own in self.of("eval").items()}
+
+    @property
+    def max_length(self) -> int:
+        """Of any prompt with its response."""
+        room = {"train": self.settings.rollout.max_response_tokens, "eval": self.settings.eval_response_tokens}
+        return max((prompts.longest + room[source.split] for source, prompts in self.prompts.items()), default=0)
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        """For the plan."""
+        for source in self.splits.sources:
+            facts = [self.splits.describe(source)]
+            if found := self.prompts.get(source) or self.tables.get(source):
+                facts.append(f"{len(found):,} prompts")
+            if source.settings.weight is not None:
+                facts.append(f"weight {source.settings.weight:g}")
+            if sample := self.samples.get(source):
+                p50, p90, p99 = np.percentile([len(prompt.tokens) for prompt in sample], [50, 90, 99])
+                facts.append(f"tokens p50 {p50:.0f} p90 {p90:.0f} p99 {p99:.0f}")
+            yield source.split, ", ".join(facts)
+        prompts = [prompt for sample in self.samples.values() for prompt in sample]
+        for added in dict.fromkeys(prompt.instruction for prompt in prompts if prompt.instruction):
+            share = sum(prompt.instruction == added for prompt in prompts) / len(prompts)
+            yield "instruction", f"added to {share:.0%} of prompts (task.instruction): {added}"
+        if prompts and self.settings.dry_run:
+            yield "prompt", prompts[0].text[:2000].rstrip("\n")
+            yield "answer", prompts[0].task.answer[:200]

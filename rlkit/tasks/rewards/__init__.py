@@ -1,0 +1,3 @@
+"""Rewards, and the scoring of traces with them."""
+
+from rlkit.tasks.rewards import builtin  # noqa: F401  (importing registers them)

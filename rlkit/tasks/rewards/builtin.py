@@ -1,0 +1,113 @@
+"""The built-in rewards."""
+
+import re
+from typing import Annotated
+
+from pydantic import Field
+
+from rlkit.core import registry
+from rlkit.core.context import Context
+from rlkit.core.trace import Group, Task, Trace
+from rlkit.tasks.rewards.choices import chosen
+from rlkit.tasks.rewards.extraction import final_answer, outside_thinking, undressed
+from rlkit.tasks.rewards.verify import NUMBER, TIME_LIMIT, compare, is_readable, plain_number
+
+
+def said(trace: Trace) -> str:
+    """The response, with the `<think>` put back if the chat template opened it."""
+    return "<think>" * trace.prompt.rstrip().endswith("<think>") + trace.response
+
+
+def ask_for_a_marker(task: Task) -> str:
+    if task.options:
+        return 'End your reply with "Answer: " and the letter of the right option.'
+    return 'End your reply with "Answer: " and the final answer.'
+
+
+def marked_answer(trace: Trace) -> str | None:
+    """In a form that is equal for equal answers, as far as that is cheap to tell."""
+    if trace.task.options:
+        return chosen(said(trace), trace.task.options)
+    given = final_answer(said(trace))
+    number = plain_number(given or "")
+    return given and "".join(given.split()) if number is None else str(number.normalize())
+
+
+def _maths_problem(task: Task) -> str | None:
+    return None if task.options or is_readable(task.answer) else "cannot be read as maths"
+
+
+def _number_problem(task: Task) -> str | None:
+    return "is not a plain number" if plain_number(undressed(task.answer)) is None else None
+
+
+def _last_number(trace: Trace) -> str | None:
+    found = NUMBER.findall(outside_thinking(said(trace)))
+    return found[-1] if found else None
+
+
+def _whole_answer(trace: Trace) -> str:
+    return undressed(final_answer(said(trace)) or outside_thinking(said(trace)))
+
+
+@registry.reward("math", gold=_maths_problem, instruction=ask_for_a_marker, answer=marked_answer)
+def math(trace: Trace, context: Context, *, seconds: Annotated[float, Field(gt=0)] = TIME_LIMIT) -> float | None:
+    """1 if the final answer equals the gold mathematically. A task with options is scored as `choice` scores it."""
+    if trace.task.options:
+        return choice(trace)
+    equal = compare(final_answer(said(trace)), trace.task.answer, seconds)
+    context.log("verifier/timeout_fraction", equal is None)
+    return float(bool(equal))
+
+
+@registry.reward("last_number", gold=_number_problem, answer=_last_number)
+def last_number(trace: Trace) -> float | None:
+    """1 if the last number in the response is the gold."""
+    if (gold := plain_number(undressed(trace.task.answer))) is None:
+        return None
+    return float(plain_number(_last_number(trace) or "") == gold)
+
+
+@registry.reward("exact", answer=_whole_answer)
+def exact(trace: Trace, *, ignore_case: bool = False) -> float:
+    """1 if the final answer, or the whole response if it marks none, is the gold as text."""
+    given, gold = (" ".join(text.split()) for text in (_whole_answer(trace), undressed(trace.task.answer)))
+    return float(bool(gold) and (given.casefold() == gold.casefold() if ignore_case else given == gold))
+
+
+@registry.reward(
+    "choice",
+    gold=lambda task: None if task.options else "has no `options` or `choices` column to go with it",
+    instruction=ask_for_a_marker,
+    answer=marked_answer,
+)
+def choice(trace: Trace) -> float | None:
+    """1 if the response picks the right option, by its letter or its text."""
+    return float(chosen(said(trace), trace.task.options) == trace.task.answer) if trace.task.options else None
+
+
+@registry.reward("regex", gold=False)
+def regex(trace: Trace, *, pattern: re.Pattern[str]) -> float:
+    """1 if the pattern is found outside any thinking block. If it has a group, its last capture must be the gold."""
+    found = list(pattern.finditer(outside_thinking(said(trace))))
+    return float(bool(found) and (not pattern.groups or (found[-1][1] or "").strip() == trace.task.answer))
+
+
+@registry.reward("format", gold=False, instruction=ask_for_a_marker)
+def format(trace: Trace, *, think: bool = False) -> float:
+    """1 if the response marks a final answer, and with `think` if it first has exactly one thinking block."""
+    text = said(trace)
+    thought = text.lstrip().startswith("<think>") and text.count("<think>") == text.count("</think>") == 1
+    return float(final_answer(text) is not None and (thought or not think))
+
+
+@registry.reward("length", gold=False)
+def length(trace: Trace, context: Context, *, target: Annotated[int, Field(ge=0)] = 0) -> float:
+    """-|L - target| / rollout.max_response_tokens, for L sampled tokens."""
+    return -abs(trace.length - target) / context.limits.max_response_tokens
+
+
+@registry.reward("reward_model", gold=False, by_group=True, model="model")
+def reward_model(group: Group, *, model: str = "reward", label: str | int | None = None) -> list[float]:
+    """The logit that the sequence classifier `models.MODEL` gives the conversation, for `label` if it has several."""
+    return group[0].models[model].classify([trace.messages for trace in group], label)

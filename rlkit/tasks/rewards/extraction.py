@@ -1,0 +1,112 @@
+"""Finding the final answer in a response. Every pattern here runs in time linear in the text."""
+
+import re
+from dataclasses import dataclass
+
+MAX_ANSWER_CHARACTERS = 1000
+
+_MARKER = re.compile(
+    r"(?P<box>\\(?:boxed|fbox)\b)|(?P<tag><answer>)|(?P<hashes>(?<!#)####(?!#))"
+    r"|(?<![a-z])answer[*_`]{0,3} ?[:\uff1a]|(?<![^\n])[ *_`]{0,4}(?-i:A)[*_`]{0,3}:",
+    re.IGNORECASE,
+)
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_WRAPPERS = (("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ('"', '"'))
+_DRESSING = r"(?:[\s$*_`()]|\\[()\[\]]|\\q?quad|\\text\{|\}){0,20}"
+_DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively)\b"
+_FILLER = r"(?:,|;|/|and\b|it\b|is\b|could\b|might\b|be\b|else\b|[a-z] ?=)"
+_JOINS = re.compile(rf"{_DRESSING}(?:(?:{_DOUBT}|{_FILLER}){_DRESSING}){{0,5}}", re.IGNORECASE)
+_OR_NUMBER = re.compile(
+    rf"{_DRESSING},?{_DRESSING}{_DOUBT}(?:{_DRESSING}(?:{_DOUBT}|{_FILLER})){{0,4}}{_DRESSING}(-?\d[\d./]*)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class _Found:
+    start: int
+    end: int
+    text: str | None  # None if it was left unfinished
+    enclosed: bool = False
+
+
+def outside_thinking(response: str) -> str:
+    """What follows the last thinking block. One that is never closed runs to the end."""
+    return response.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def final_answer(response: str) -> str | None:
+    """The last box, `####`, `Answer:`, `A:` or `<answer>` outside any thinking block, or None.
+
+    Answers that stand side by side come back as one list, so that a hedge equals no single gold.
+    """
+    before, opened, _ = response.rpartition("</think>")[2].partition("<think>")
+    text = "" if opened else before  # a model that went back to thinking has not given its final answer
+    markers = list(_MARKER.finditer(text))[-32:]
+    found = [each for marker in markers if (each := _read(text, marker))]
+    if not found or not found[-1].text:
+        return None
+    answers, last = [found[-1].text], found[-1]
+    if last.enclosed and (other := _OR_NUMBER.match(text, last.end)):
+        answers.append(other[1].rstrip("."))
+    for earlier in reversed(found[:-1]):
+        between = text[earlier.end : last.start]
+        if earlier.end > last.start:  # the last one lies inside it, as a box does in "Answer: 3 or \boxed{4}"
+            answers += re.findall(r"(-?\d[\d./]*)[\s$]{1,4}or\b", text[earlier.start : last.start])
+            break
+        on_its_own_line = "\n" in between and not re.search(_DOUBT, between, re.IGNORECASE)
+        if not earlier.text or on_its_own_line or len(between) > 60 or not _JOINS.fullmatch(between):
+            break
+        answers.insert(0, earlier.text)
+        last = earlier
+    return ", ".join(dict.fromkeys(answers))
+
+
+def gold_answer(text: str) -> str:
+    """A gold as typed, or the final answer if it is a worked solution, as GSM8K's and MATH's are."""
+    worked = "####" in text or "\\boxed" in text or "\\fbox" in text or "\nA:" in text
+    return (worked and final_answer(text)) or text.strip()
+
+
+def undressed(answer: str) -> str:
+    """Without the Markdown, maths delimiters and full stop around it."""
+    for _ in range(4):
+        answer = answer.strip().strip("*_`").strip().removesuffix(".")
+        for opening, closing in _WRAPPERS:
+            inner = answer[len(opening) : -len(closing)]
+            if inner and answer == opening + inner + closing and opening not in inner.replace("\\$", ""):
+                answer = inner
+    return answer.strip()
+
+
+def _read(text: str, marker: re.Match[str]) -> _Found | None:
+    """What a marker marks, or None if it turns out not to be one."""
+    start, rest = marker.start(), text[marker.end() : marker.end() + MAX_ANSWER_CHARACTERS]
+    if marker["box"]:
+        length, inner = _boxed(rest)
+        return _Found(start, marker.end() + length, inner and undressed(inner), enclosed=True)
+    if marker["tag"]:
+        inner, closed, _ = rest.partition("</answer>")
+        return _Found(start, marker.end() + len(inner + closed), undressed(inner) if closed else None, enclosed=True)
+    end = marker.end()
+    for line in rest.split("\n"):  # the answer may be below its marker
+        end += len(line)
+        if line.strip(" \t\r*_`$\\[]"):
+            is_heading = marker["hashes"] and re.search(r"[A-Za-z]{3}", line) and text[end : end + 100].strip()
+            is_cut = len(rest) == MAX_ANSWER_CHARACTERS and end == marker.end() + len(rest)
+            return None if is_heading else _Found(start, end, None if is_cut else undressed(line))
+        end += 1
+    return _Found(start, end, None)
+
+
+def _boxed(rest: str) -> tuple[int, str | None]:
+    """The length and content of a box's argument."""
+    if bare := re.match(r" +([^\s${]+)", rest):  # \boxed 7
+        return bare.end(), bare[1]
+    if rest.lstrip().startswith("{"):
+        depth = 0
+        for brace in _BRACE.finditer(rest):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                return brace.end(), rest[rest.index("{") + 1 : brace.start()]
+    return len(rest), None

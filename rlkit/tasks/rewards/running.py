@@ -1,0 +1,97 @@
+"""One reward over many traces: its threads, its errors, and the check on what it returns."""
+
+import asyncio
+import inspect
+import math
+import numbers
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rlkit.core.context import Context
+from rlkit.core.errors import RunError
+from rlkit.core.registry import Component
+from rlkit.core.schedule import Schedule
+from rlkit.core.trace import Group, Trace
+
+DEFAULT_THREADS = 16
+SLOW_SECONDS = 0.05
+
+
+class RewardError(RunError):
+    """A reward raised an exception, or returned something that is no score."""
+
+
+Score = float | None | RewardError
+
+
+@dataclass(frozen=True)
+class Reward:
+    component: Component
+    weight: Schedule
+    threads: int  # for a plain function; 0 runs it on the loop's own thread
+
+    @property
+    def name(self) -> str:
+        return self.component.name
+
+    async def scores(self, groups: list[Group], context: Context) -> dict[Trace, Score]:
+        """Quick calls are made one after another, so that a run repeats exactly. After a slow one, they overlap."""
+        by_group = self.component.traits.get("by_group")
+        units = groups if by_group else [[trace] for group in groups for trace in group]
+        pool = ThreadPoolExecutor(self.threads, f"reward-{self.name}") if self.threads and not self._is_async else None
+        calls, slow = [], self._is_async
+        try:
+            for unit, rng in zip(units, context.rng.spawn(len(units)), strict=True):
+                calls.append(asyncio.ensure_future(self._call(unit, replace(context, rng=rng), pool)))
+                slow = slow or bool((await asyncio.wait(calls[-1:], timeout=SLOW_SECONDS))[1])
+            results = await asyncio.gather(*calls)
+        finally:
+            if pool:
+                pool.shutdown(wait=False, cancel_futures=True)
+        return {
+            trace: score
+            for unit, own in zip(units, results, strict=True)
+            for trace, score in zip(unit, own, strict=True)
+        }
+
+    @property
+    def _is_async(self) -> bool:
+        target = self.component.target
+        return inspect.iscoroutinefunction(target if inspect.isroutine(target) else type(target).__call__)
+
+    async def _call(self, unit: Group, context: Context, pool: ThreadPoolExecutor | None) -> list[Score]:
+        by_group = self.component.traits.get("by_group")
+        arguments = (unit if by_group else unit[0]), context
+        try:
+            if pool:
+                result = await asyncio.get_running_loop().run_in_executor(pool, self.component, *arguments)
+            else:
+                result = self.component(*arguments)
+            result = await result if inspect.isawaitable(result) else result
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            hint = f" Run it on the main thread with task.rewards.{self.name}.threads=0." * ("thread" in str(error))
+            cause = f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno}).{hint}"
+            return [self._failure(unit[0], cause)] * len(unit)
+        result = result.tolist() if hasattr(result, "tolist") else result  # a NumPy or PyTorch value
+        if not by_group:
+            return [self._checked(result, unit[0])]
+        if not isinstance(result, list | tuple) or len(result) != len(unit):
+            return [self._failure(unit[0], f"must return {len(unit)} scores, but returned {result!r:.100}.")] * len(
+                unit
+            )
+        return [self._checked(score, trace) for score, trace in zip(result, unit, strict=True)]
+
+    def _checked(self, score: Any, trace: Trace) -> Score:
+        if score is None:
+            return None
+        if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
+            return self._failure(trace, f"must return a finite number or None, but returned {score!r:.100}.")
+        return float(score)
+
+    def _failure(self, trace: Trace, cause: str) -> RewardError:
+        return RewardError(f"On {trace.task.place or 'a task'}, the reward '{self.name}' {cause}")

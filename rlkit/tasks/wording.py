@@ -1,0 +1,42 @@
+"""What is put around a task's own text: a template, its options, an instruction and a system prompt."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.trace import Task
+from rlkit.tasks.rewards.choices import listing
+
+_ASKS_FOR_A_FORMAT = re.compile(r"\\boxed|####|<answer>|(?<![a-z])answer:|(?<![^\n])(?-i:A):", re.IGNORECASE)
+_FIELD = re.compile(r"\{(\w+)\}")
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Wording:
+    system_prompt: str | None = None
+    template: str | None = None
+    instruction: str | None = None  # text, or AUTO for the one that the rewards need
+    needed_instruction: Callable[[Task], str | None] = lambda task: None
+
+    def __post_init__(self) -> None:
+        if self.template is not None and "{prompt}" not in self.template:
+            raise ConfigError("task.prompt_template must contain {prompt}, which stands for the question.")
+
+    def apply(self, task: Task) -> tuple[Task, str | None]:
+        """The task as the model is given it, and the instruction that was added, if any."""
+        *earlier, last = task.messages
+        if self.system_prompt and not any(message["role"] == "system" for message in earlier):
+            earlier = [{"role": "system", "content": self.system_prompt}, *earlier]
+        question = f"{last['content']}\n\n{listing(task.options)}" if task.options else last["content"]
+        added = self.instruction
+        if added == AUTO:
+            texts = [*(message["content"] for message in earlier), question, self.template or ""]
+            added = None if any(map(_ASKS_FOR_A_FORMAT.search, texts)) else self.needed_instruction(task)
+        question = f"{question}\n\n{added}" if added else question
+        if self.template:
+            # One pass, so that braces in the question are not read again; other braces, as in \boxed{}, stay.
+            fields = {**task.info, "prompt": question}
+            question = _FIELD.sub(lambda field: str(fields.get(field[1], field[0])), self.template)
+        return replace(task, messages=[*earlier, {**last, "content": question}]), added

@@ -1,0 +1,40 @@
+"""The examples of these pages run as written, on a tiny model.
+
+A block below a file name and a colon is that file, and any other `sh` or `python` block is run.
+"""
+
+import re
+import shlex
+
+import pytest
+
+from rlkit.launch.entry import launch
+from tests.support import runs
+
+BLOCK = re.compile(r"^(?:`(?P<file>[\w./]+)`:\n\n)?```(?P<language>\w+)\n(?P<text>.*?)^```", re.DOTALL | re.MULTILINE)
+SMALL = ["trainer.steps=1", "rollout.max_response_tokens=4", "rollout.max_refills=0", "cluster.device=cpu"]
+
+
+@pytest.mark.parametrize("page", ["data.md", "rewards.md", "configuration.md", "plugins.md"])
+def test_the_examples_run(page, llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = 0
+    for block in BLOCK.finditer((runs.ROOT / "docs" / page).read_text()):
+        if block["file"]:
+            (tmp_path / block["file"]).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / block["file"]).write_text(block["text"])
+        elif block["language"] == "python":
+            exec(block["text"], {"__name__": "example"})
+        elif block["language"] == "sh":
+            for command in block["text"].replace("\\\n", " ").splitlines():
+                python, _, module, *arguments = shlex.split(command, comments=True)
+                assert (python, module) == ("python", "rlkit")
+                commands += 1
+                defaults = [
+                    f"model.path={llama}",
+                    f"output_dir={tmp_path / str(commands)}",
+                    *SMALL,
+                    "eval.max_prompts=2",
+                ]
+                assert launch([*defaults, *arguments]) == 0, command
+    assert commands
