@@ -79,8 +79,8 @@ class UpdatePlanner:
 
     async def _weighed(self, traces: list[list[Sample]], context: Context) -> list[Sample]:
         """Give each token its weight in this update. The RL and cross-entropy terms are normalised apart."""
-        rl = await self._weights([sum(np.count_nonzero(s.rl_weights) for s in own) for own in traces], context)
-        ce = await self._weights([sum(np.count_nonzero(s.ce_weights) for s in own) for own in traces], context)
+        rl = await self._weights([sum(int(np.count_nonzero(s.rl_weights)) for s in own) for own in traces], context)
+        ce = await self._weights([sum(int(np.count_nonzero(s.ce_weights)) for s in own) for own in traces], context)
         return [
             replace(sample, rl_weights=sample.rl_weights * float(rl[i]), ce_weights=sample.ce_weights * float(ce[i]))
             for i, own in enumerate(traces)
