@@ -47,7 +47,7 @@ class RayCluster:
             try:
                 await cluster.join(plugins)
                 await asyncio.gather(
-                    cluster.load(spec, zero_stage), _results([engine.load.remote(spec, usable_cores())])
+                    cluster.load(spec, zero_stage), _results([engine.load.remote(spec.for_sampler(), usable_cores())])
                 )
                 yield cluster
             finally:

@@ -10,14 +10,14 @@ import numpy as np
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Completion, Request, Sampling
-from rlkit.model.spec import PolicySpec
+from rlkit.model.spec import SamplerSpec
 
 BLOCK_TOKENS = 32
 MAX_CACHE_BYTES = 2 << 30  # unless one sequence needs more
 
 
 class VllmActor:
-    async def load(self, spec: PolicySpec, threads: int) -> None:
+    async def load(self, spec: SamplerSpec, threads: int) -> None:
         os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_ENABLE_V1_MULTIPROCESSING="0")
         os.environ.update(OMP_NUM_THREADS=str(threads))
         from vllm import AsyncEngineArgs
@@ -96,7 +96,7 @@ class VllmActor:
         return Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), tokens[-1] in self.stop_ids)
 
 
-def _cache_bytes(spec: PolicySpec) -> int:
+def _cache_bytes(spec: SamplerSpec) -> int:
     from transformers import AutoConfig
 
     config: Any = AutoConfig.from_pretrained(spec.folder).get_text_config()

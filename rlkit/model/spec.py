@@ -10,15 +10,23 @@ Precision = Literal["fp32", "bf16"]
 
 
 @dataclass(frozen=True)
-class PolicySpec:
+class SamplerSpec:
     folder: Path
     precision: Precision  # of the arithmetic; the master weights are fp32 either way
     stop_ids: frozenset[int]
     max_length: int  # of a prompt and its response together
-    temperature: float
     max_sequences: int
+
+
+@dataclass(frozen=True)
+class PolicySpec(SamplerSpec):
+    temperature: float
     micro_batch_tokens: int
     objective: Objective
     weight_decay: float
     max_grad_norm: float  # 0 clips nothing
     with_reference: bool
+
+    def for_sampler(self) -> SamplerSpec:
+        """Without the objective, whose loss may come from a plugin that an engine has not imported."""
+        return SamplerSpec(self.folder, self.precision, self.stop_ids, self.max_length, self.max_sequences)

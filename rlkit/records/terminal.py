@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -25,7 +26,10 @@ _COLUMNS = (
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style=style)
+    """Control characters, and those that the terminal's encoding lacks, are shown as escapes."""
+    encoding = sys.stdout.encoding or "utf-8"
+    visible = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return Text(visible.encode(encoding, "backslashreplace").decode(encoding), style=style)
 
 
 def print_error(error: Exception) -> None:

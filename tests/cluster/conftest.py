@@ -39,7 +39,7 @@ def one_rank(private_ray, qwen, tmp_path_factory):
     learner, engine = (ray.remote(num_cpus=0)(actor).remote() for actor in (LearnerActor, VllmActor))
     cluster, loading = (
         RayCluster([learner], engine, tmp_path_factory.mktemp("scratch")),
-        engine.load.remote(build.spec(qwen), 1),
+        engine.load.remote(build.spec(qwen).for_sampler(), 1),
     )
     build.wait(cluster.join([]))
     ray.get(loading)

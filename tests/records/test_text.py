@@ -1,5 +1,7 @@
 """A model's or a user's text stays text."""
 
+import io
+
 import markdown
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -14,6 +16,12 @@ def test_on_the_terminal(capsys):
     Terminal().table([("after", HOSTILE)])
     shown = capsys.readouterr().out
     assert r"[bold]a[/nope] :smile: \x1b]0;title\x07\x9b2J\r```" in shown
+
+
+def test_on_a_terminal_that_has_only_ascii(monkeypatch):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    Terminal().say("café")
+    assert stdout.buffer.getvalue() == b"caf\\xe9\n"
 
 
 def test_in_the_rollout_log_and_tensorboard(tmp_path):
