@@ -63,7 +63,7 @@ class Loop:
             rollout.sampled, rollout.kept, rollout.dropped, rollout.refills, credits, outcomes, seconds, context.metrics
         )
         self.recorder.step(context.step, report)
-        return self.guard.observe(rollout, updates)
+        return self.guard.observe(rollout, updates, outcomes)
 
     @contextmanager
     def _phase(self, name: str, seconds: dict[str, float]) -> Iterator[None]:

@@ -10,6 +10,7 @@ from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
 from rlkit.core.plugins import load_plugins
+from rlkit.core.registry import BY_SLOT
 from rlkit.core.settings import Settings
 from rlkit.model.checkpoint import Checkpoint
 from rlkit.model.classifier import label_index
@@ -42,6 +43,9 @@ class Plan:
     def make(cls, settings: Settings, terminal: Terminal) -> "Plan":
         """Check the config, the data and the model, the quickest checks first."""
         load_plugins(settings.plugins)
+        for key, names in settings.removed.items():
+            for name in names:
+                BY_SLOT[key].require(name, key)
         rollout, trainer = settings.rollout, settings.trainer
         limits = Limits(
             trainer.steps,
@@ -61,6 +65,8 @@ class Plan:
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
                 plan.checkpoint = Checkpoint.open(settings.model.path)
                 plan._check_memory(plan.checkpoint)
+                if missing := plan.checkpoint.missing_weights():
+                    plan.warnings.append(missing)
             for source in material.splits.sources:
                 with plan._unless_unavailable("the data's rows"):
                     material.load(source, plan.warnings.append)
@@ -168,8 +174,12 @@ class Plan:
 def _cautions(settings: Settings) -> list[str]:
     """Settings that are allowed, but may not do what was meant."""
     trainer, cautions = settings.trainer, []
+    if settings.task.eval and settings.eval.samples > 1 and settings.eval.temperature == 0:
+        cautions.append(
+            "With eval.temperature=0 all of eval.samples are the same, so pass@k and majority@k say nothing."
+        )
     if not trainer.steps:
-        return []
+        return cautions
     if trainer.minibatches * trainer.epochs == 1:
         cautions.append(
             "With one update for each rollout the ratio is always 1, so the clip range cannot bind. "

@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.cluster.placement import find_device
-from rlkit.core.errors import ConfigError
+from rlkit.core.errors import ComponentError, ConfigError
 from rlkit.core.protocols import Cluster, Sampling
 from rlkit.core.settings import Settings
 from rlkit.core.trace import NamedModel
@@ -35,7 +35,6 @@ from rlkit.rollout.stream import GroupStream
 from rlkit.tasks.chat import Chat, Prompt
 from rlkit.tasks.episodes import Player
 from rlkit.tasks.evaluation import Evaluator
-from rlkit.tasks.rewards.running import RewardError
 
 
 def run(config: dict[str, Any], output_dir: Path) -> Result:
@@ -67,7 +66,7 @@ async def _execute(plan: Plan, config_yaml: str, output_dir: Path, terminal: Ter
             recorder = Recorder(folder, terminal, plan.limits)
             try:
                 halt = await _assemble(plan, cluster, models, recorder).run()
-            except (RewardError, ConfigError) as error:  # these leave the weights sound, so they are saved
+            except (ComponentError, ConfigError) as error:  # these leave the weights sound, so they are saved
                 halt = Halt(error)
             if recorder.steps_done:
                 terminal.working_on("saving the model")

@@ -32,6 +32,21 @@ def test_a_checkpoint_with_missing_tensors_is_not_trained_from_random_ones(job, 
         rlkit.train([*job, f"model.path={weightless}"])
 
 
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("generation_config.json", lambda text: text[:10]),
+        ("tokenizer.json", lambda text: "{}"),
+        ("config.json", lambda text: text.replace('"vocab_size": 12', '"vocab_size": 16')),
+    ],
+)
+def test_a_damaged_model_folder_is_named(job, toy, tmp_path, file, damage):
+    folder = shutil.copytree(toy, tmp_path / "damaged")
+    (folder / file).write_text(damage((folder / file).read_text()))
+    with pytest.raises(rlkit.ConfigError, match=r"model.path: .*damaged"):
+        rlkit.train([*job, f"model.path={folder}"])
+
+
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(job, weightless, capsys):
     transformers.LlamaConfig(hidden_size=65536, intermediate_size=262144, num_hidden_layers=32).save_pretrained(
         weightless

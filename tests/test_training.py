@@ -90,6 +90,19 @@ def test_a_reward_that_is_always_0_ends_the_run_with_the_reason_and_its_work_sav
     assert (tmp_path / "run/model/model.safetensors").exists()
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm.shapers=breaks", r"The shaper 'breaks' raised KeyError: 2 \(.*plugins.py, line"),
+        ("algorithm.loss=not_a_number", "The last 4 updates had gradients that were not finite"),
+    ],
+)
+def test_a_broken_component_ends_the_run_with_the_reason_and_its_work_saved(job, tmp_path, override, message):
+    with pytest.raises(rlkit.RunError, match=message):
+        rlkit.train([*job, override, "trainer.steps=100"])
+    assert tiny.load(tmp_path / "run/model").lm_head.weight.isfinite().all()
+
+
 def test_a_solved_task_ends_the_run_as_a_success(job, capsys):
     overrides = ["task.rewards={constant:{value:1}}", "trainer.steps=1000", "trainer.max_idle_steps=2"]
     assert [line["updates"] for line in rlkit.train([*job, *overrides]).metrics] == [0, 0]

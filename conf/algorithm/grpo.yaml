@@ -4,6 +4,9 @@ algorithm:
   advantage: grpo
   loss: ppo
   aggregator: sequence_mean
+  shapers: []
+  filters: []
+  weighters: []
   clip_low: 0.2
   clip_high: 0.2
   kl:

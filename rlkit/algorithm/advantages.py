@@ -11,7 +11,7 @@ from rlkit.core.trace import Group, is_flat
 
 
 def _needs_a_group(limits: Limits, **_: object) -> None:
-    if limits.group_size < 2:
+    if limits.steps and limits.group_size < 2:
         raise ValueError("compares the samples of one prompt, so rollout.group_size must be 2 or more.")
 
 

@@ -6,7 +6,7 @@ from rlkit.core.trace import Group, is_flat
 
 
 def _needs_a_group(limits: Limits) -> None:
-    if limits.group_size < 2:
+    if limits.steps and limits.group_size < 2:
         raise ValueError("would drop every group of one. Raise rollout.group_size, or set algorithm.filters=[].")
 
 

@@ -5,6 +5,10 @@ from enum import IntEnum
 
 import numpy as np
 
+from rlkit.core.errors import ConfigError
+
+_TAKEN = ("step", "accuracy", "entropy", "grad_norm", "updates", "reward/mean", "loss/total")
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -47,6 +51,8 @@ class Context:
 
     def log(self, name: str, value: float) -> None:
         """Add a metric to this step. Several values under one name are averaged."""
+        if name in _TAKEN:
+            raise ConfigError(f"A component logged '{name}', which is one of rlkit's own metrics. Use another name.")
         self._logged.setdefault(name, []).append(float(value))
 
     @property

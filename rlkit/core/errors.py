@@ -1,6 +1,7 @@
 """Failures that the user can act on. The command line prints them without a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -14,6 +15,15 @@ class ConfigError(RunError):
     """A mistake in config or data. The message names the key, or the file and row, and the remedy."""
 
     exit_status = 2
+
+
+class ComponentError(RunError):
+    """A component raised an exception, or a reward returned something that is no score."""
+
+
+def describe(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

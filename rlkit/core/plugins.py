@@ -12,10 +12,20 @@ from pathlib import Path
 from types import ModuleType
 
 from rlkit.core.errors import ConfigError
+from rlkit.core.registry import BY_SLOT
+
+_FILE_PREFIX = "_rlkit_file_"
 
 
 def load_plugins(plugins: list[str]) -> None:
-    """Import the installed packages' plugins, then these modules and `.py` files. Each is imported once."""
+    """Import the installed packages' plugins, then these modules and `.py` files.
+
+    A file is run anew for each job, so that an edit takes effect and no job inherits another's state or names.
+    """
+    for name in [name for name in sys.modules if name.startswith(_FILE_PREFIX)]:
+        del sys.modules[name]
+        for registry in BY_SLOT.values():
+            registry.forget(name)
     for entry_point in entry_points(group="rlkit.plugins"):
         with _blaming("plugins", entry_point.value):
             entry_point.load()
@@ -40,19 +50,15 @@ def _import_file(path: Path, key: str) -> ModuleType:
     if (imported := sys.modules.get(path.stem)) and vars(imported).get("__file__") == str(path):
         return imported
     # A name made from the path is the same on every worker, and cannot shadow a real module such as `math`.
-    name = f"rlkit_plugin_{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    name = f"{_FILE_PREFIX}{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    assert spec
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import the files beside it
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))  # cached bytecode can be stale
     return module
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, get_args
 from pydantic import Field, create_model
 
 from rlkit.core.context import Limits
-from rlkit.core.errors import ConfigError, suggest
+from rlkit.core.errors import ComponentError, ConfigError, RunError, describe, suggest
 from rlkit.core.trace import Task, Trace
 from rlkit.core.validation import Strict, validate
 
@@ -36,9 +36,14 @@ class Component:
         return self.target(*arguments[: self.arity], **(self.parameters if inspect.isroutine(self.target) else {}))
 
     async def run(self, *arguments: Any) -> Any:
-        """The same, for a component that may be `async`."""
-        result = self(*arguments)
-        return await result if inspect.isawaitable(result) else result
+        """The same, for a component that may be `async`, with an exception turned into a message."""
+        try:
+            result = self(*arguments)
+            return await result if inspect.isawaitable(result) else result
+        except RunError:
+            raise
+        except Exception as error:
+            raise ComponentError(f"The {self.kind} '{self.name}' {describe(error)}") from error
 
     def __str__(self) -> str:
         shown = ", ".join(f"{key}={value}" for key, value in self.parameters.items() if value is not None)
@@ -86,12 +91,18 @@ class Registry:
         """The components that a slot names; `key` is the slot's place in the config."""
         return [self._bind(name, given, key, limits) for name, given in slot.items()]
 
-    def _bind(self, name: str, given: Any, key: str, limits: Limits) -> Component:
+    def require(self, name: str, key: str) -> None:
         if name not in self.entries:
             raise ConfigError(
                 f"{key}: unknown {self.kind} '{name}'. {suggest(name, self.entries)} "
                 "One of your own is loaded with plugins=[FILE.py]."
             )
+
+    def forget(self, module: str) -> None:
+        self.entries = {name: entry for name, entry in self.entries.items() if entry.source.__module__ != module}
+
+    def _bind(self, name: str, given: Any, key: str, limits: Limits) -> Component:
+        self.require(name, key)
         entry = self.entries[name]
         checked = validate(entry.parameters, given, f"{key}.{name}")
         parameters = {str(field.alias): getattr(checked, slot) for slot, field in entry.parameters.model_fields.items()}
@@ -102,6 +113,9 @@ class Registry:
         except ValueError as error:
             raise ConfigError(f"{key}.{name}: {error}") from error
         positional = [p for p in inspect.signature(target).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        # A parameter that lacks its `*` would be handed the context.
+        if stray := [p for i, p in enumerate(positional) if i > 1 or (i == 1 and p.default not in (p.empty, None))]:
+            raise ConfigError(f"{key}.{name}: '{stray[0].name}' must be keyword-only to be config. Put `*,` before it.")
         return Component(self.kind, name, parameters, entry.traits, target, len(positional))
 
 
@@ -141,7 +155,7 @@ class RewardRegistry(Registry):
         model: str | None = None,
     ) -> Callable[[T], T]:
         traits = {"gold": gold, "instruction": instruction, "answer": answer, "by_group": by_group, "model": model}
-        return self._decorator(name, check, traits)
+        return self._decorator(name, check, traits | {"needs_answer": gold is not False})
 
 
 def _origin(source: Callable[..., Any]) -> str:
@@ -186,3 +200,14 @@ weighter = Registry("weighter")
 aggregator = Registry("aggregator")
 loss = Registry("loss")
 generator = Registry("generator")
+
+BY_SLOT: dict[str, Registry] = {
+    "task.generator": generator,
+    "task.rewards": reward,
+    "algorithm.shapers": shaper,
+    "algorithm.filters": filter,
+    "algorithm.advantage": advantage,
+    "algorithm.weighters": weighter,
+    "algorithm.aggregator": aggregator,
+    "algorithm.loss": loss,
+}

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from rlkit.core import slots
 from rlkit.core.schedule import Schedule
@@ -180,7 +180,7 @@ class LogSettings(Strict):
 
 
 class Settings(Strict):
-    seed: Count
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
     dry_run: bool
     output_dir: str | None
     plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
@@ -194,6 +194,20 @@ class Settings(Strict):
     eval: EvalSettings
     cluster: ClusterSettings
     log: LogSettings
+    _removed: dict[str, list[str]] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_removals(cls, config: Any, handler: Any) -> Self:
+        settings = handler(config)
+        given = {key: config[key.split(".")[0]][key.split(".")[1]] for key in slots.SINGLE + slots.MULTIPLE}
+        settings._removed = {key: slots.removed(slot) for key, slot in given.items()}
+        return settings
+
+    @property
+    def removed(self) -> dict[str, list[str]]:
+        """By slot, the names that `false` took out. A misspelt one would otherwise remove nothing, in silence."""
+        return self._removed
 
     @property
     def eval_response_tokens(self) -> int:

@@ -26,3 +26,7 @@ def as_mapping(slot: Any) -> dict[str, Any]:
 def entries(slot: Any) -> dict[str, Any]:
     """The slot's entries, in order, less those that `false` removes."""
     return {name: entry for name, entry in as_mapping(slot).items() if entry is not False}
+
+
+def removed(slot: Any) -> list[str]:
+    return [name for name, entry in as_mapping(slot).items() if entry is False]

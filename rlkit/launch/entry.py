@@ -1,6 +1,7 @@
 """From command-line arguments to one job or a sweep."""
 
 import argparse
+import errno
 import gc
 import shlex
 import traceback
@@ -22,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rlkit.core.errors import ConfigError, RunError
 from rlkit.launch.loader import CONF, MISTAKE, Loader
 from rlkit.launch.quoting import quoted
+from rlkit.records.folder import check_unused
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal, print_error
 from rlkit.run import run
@@ -45,6 +47,7 @@ def launch(arguments: Sequence[str]) -> int:
         elif args.shell_completion:
             hydra.shell_completion(name, args.overrides)
         elif args.multirun or hydra.get_mode(name, args.overrides) is RunMode.MULTIRUN:
+            check_unused(Path(hydra.compose_config(name, args.overrides, RunMode.MULTIRUN).hydra.sweep.dir), sweep=True)
             sweep = _Sweep()
             hydra.multirun(name, sweep.job, [*_QUIET, *args.overrides, "hydra.mode=MULTIRUN"], False)
             return sweep.finish()
@@ -99,9 +102,11 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def _run_one(hydra: Hydra, name: str, overrides: list[str]) -> Result:
+    existed = Path(hydra.compose_config(name, overrides, RunMode.RUN).hydra.run.dir).exists()
+
     def job(config: DictConfig) -> Result | RunError:
         try:
-            return _job(config)
+            return _job(config, keep_folder=existed)
         except RunError as error:  # raised through Hydra, it would get a line of Hydra's above it
             return error
 
@@ -111,13 +116,14 @@ def _run_one(hydra: Hydra, name: str, overrides: list[str]) -> Result:
     return outcome
 
 
-def _job(config: DictConfig) -> Result:
+def _job(config: DictConfig, *, keep_folder: bool = False) -> Result:
     folder = Path(HydraConfig.get().runtime.output_dir)
     try:
         return run(_resolved(config), folder)
     finally:
-        with suppress(OSError):  # Hydra made it, and it is only removed if the job wrote nothing
-            folder.rmdir()
+        if not keep_folder:
+            with suppress(OSError):  # Hydra made it, and it is only removed if the job wrote nothing
+                folder.rmdir()
 
 
 @contextmanager
@@ -126,7 +132,9 @@ def _folder_errors() -> Iterator[None]:
         yield
     except HydraException as error:
         raise ConfigError(str(error)) from None
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTDIR, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG):
+            raise
         raise ConfigError(
             f"Cannot use {error.filename}: {error.strerror}. Check output_dir and the other paths."
         ) from None

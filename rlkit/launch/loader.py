@@ -85,14 +85,15 @@ class Loader(ConfigLoaderImpl):
     def _apply(self, override: Override, config: DictConfig) -> None:
         key, value = override.key_or_group, override.value()
         adds_entries = override.is_add() and key in merging.SLOTS and isinstance(value, dict)
-        if override.is_delete() and merging.is_open(key) and key not in merging.SLOTS:
-            self._apply_overrides_to_config([override], config)
-        elif override.is_delete() and key in merging.SLOTS:
+        if override.is_delete() and key in merging.SLOTS:
             merging.assign(config, key, {})
-        elif not adds_entries and (merging.is_open(key) or merging.is_schedule(key, value)):
+        elif "." not in key and isinstance(value, dict) and key in ("algorithm", "task"):
+            with open_dict(config):
+                merging.merge_file(config, OmegaConf.create({key: value}))
+        elif not (adds_entries or override.is_delete()) and (merging.is_open(key) or merging.is_schedule(key, value)):
             merging.assign(config, key, value)
         else:
-            if not (override.is_add() or override.is_force_add()):
+            if not (override.is_add() or override.is_force_add() or merging.is_open(key)):
                 _check_known(key, config)
             self._apply_overrides_to_config([override], config)
 
@@ -131,12 +132,16 @@ def _point_hydra_at_output_dir(config: DictConfig) -> None:
 def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
+        if group.startswith("model/"):
+            return f"model: that is not one of the group's files. Use model.path={group.removeprefix('model/')}/{name}."
         if not group:
             return f"There is no config file {name.removesuffix('.yaml')}.yaml. Name its folder with --config-dir."
         return (
             f"{group}: there is no '{name}'. {suggest(name, error.options or [])} Your own is found with --config-dir."
         )
     text = str(error).strip() or str(error.__cause__)
+    if "No match in the defaults list" in text:
+        return f"{text.splitlines()[0]} The groups of a saved config are already composed: change its keys instead."
     if isinstance(error, HydraException) and isinstance(error.__cause__, OmegaConfBaseException):
         text += f": {error.__cause__}"
     return re.sub(r"\n\s+(object_type|reference_type)=.*", "", text)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
 from rlkit.core import slots
 from rlkit.core.errors import ConfigError
@@ -18,7 +18,7 @@ def merge_file(config: DictConfig, layer: DictConfig) -> None:
     """Merge one file over the config so far.
 
     A name, a list or `{}` replaces a slot. A mapping changes or adds entries, except that in a slot for one entry
-    it also takes the place of any other. A schedule replaces a schedule.
+    it also takes the place of any other. An empty entry has its defaults. A schedule replaces a schedule.
     """
     values: Any = OmegaConf.to_container(layer)
     for key in SLOTS:
@@ -29,7 +29,8 @@ def merge_file(config: DictConfig, layer: DictConfig) -> None:
         values[section][name] = _normal(key, given)
         if isinstance(inherited := OmegaConf.select(config, key, throw_on_resolution_failure=False), DictConfig):
             for entry in list(inherited):
-                if not isinstance(given, dict) or not given or (key in slots.SINGLE and entry not in given):
+                merges = isinstance(given, dict) and bool(given) and (entry in given or key in slots.MULTIPLE)
+                if not merges or given.get(entry, True) in ({}, None):
                     del inherited[entry]
     if isinstance(values.get("task"), dict) and "task" in config:
         config.task.update(dict.fromkeys(values["task"].keys() & _SOURCES))
@@ -58,6 +59,8 @@ def assign(config: DictConfig, key: str, value: Any) -> None:
             and parent == source
         ):
             assign(config, source, {"path": path})  # so that task.train.split=test keeps the path
+        if isinstance(path, ListConfig) and not key.removeprefix(f"{source}.").partition(".")[0].isdigit():
+            raise ConfigError(f"{key}: {source} is a list. Give the source's place in it, as in {source}.0.{last}.")
     with open_dict(config):
         OmegaConf.update(config, key, _normal(key, value) if key in SLOTS else value, merge=False, force_add=True)
 

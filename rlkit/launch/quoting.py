@@ -1,5 +1,7 @@
 """Values that the shell has already unquoted, made fit for Hydra's override grammar."""
 
+import re
+
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -8,6 +10,7 @@ from rlkit.core.errors import ConfigError
 
 # Their values are prose, in which a comma starts no sweep and braces make no mapping.
 _TEXT = ("task.system_prompt", "task.prompt_template", "task.instruction", "task.rewards.regex.pattern")
+_PATHS = ("output_dir", "model.path", "task.train", "task.eval")
 _LITERAL_DOLLAR = "\\${"
 
 
@@ -16,6 +19,10 @@ def quoted(override: str, *, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
     if key.lstrip("+") in _TEXT and not sweeping and value != "null" and not (value[:1] in "'\"" and _parses(override)):
         return f"{key}={_quoted(value.replace('${', _LITERAL_DOLLAR))}"
+    if key.lstrip("+") in _PATHS and equals and not value:
+        raise ConfigError(f"{key} was given no value. Is a shell variable unset?")
+    if key.lstrip("+") in _PATHS and re.fullmatch(r"[-+\d._,e]+", value):  # `0.20` is a name, and not 0.2
+        return f"{key}={','.join(map(_quoted, value.split(',') if sweeping else [value]))}"
     if _parses(override):
         return override
     if not equals or not _parses(f"{key}=x"):

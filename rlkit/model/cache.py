@@ -8,18 +8,20 @@ from rlkit.model.attention import Attend
 from rlkit.model.draws import Rows
 from rlkit.model.packing import PrefixTree
 
+GROWTH_TOKENS = 256
+
 
 class GroupCache:
     """Row i continues prompt `owners[i]`. All rows advance together, and the live ones fill the first places."""
 
     def __init__(self, prompt_lengths: Rows, group_sizes: list[int], max_tokens: int, device: torch.device) -> None:
-        self.device, self.capacity, self.group_size = device, max_tokens - 1, max(group_sizes)
+        self.device, self.max_length, self.group_size = device, max_tokens - 1, max(group_sizes)
         self.owners = torch.as_tensor(np.repeat(np.arange(len(group_sizes)), group_sizes), device=device)
         self.seats = torch.as_tensor(np.concatenate([np.arange(size) for size in group_sizes]), device=device)
         self.padding = torch.as_tensor(np.arange(prompt_lengths.max()) >= prompt_lengths[:, None], device=device)
         self.length = 0  # of what the rows have added
         self.shared: dict[int, list[Tensor]] = {}  # by layer: keys and values, [prompts, heads, prompt tokens, size]
-        self.own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [rows, heads, capacity, size]
+        self.own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [rows, heads, room, size]
 
     def prefilling(self, prompts: list[int], tree: PrefixTree, attend: Attend) -> Attend:
         """Wrap the attention over a tree of these prompts, so that it leaves their keys and values here."""
@@ -31,7 +33,7 @@ class GroupCache:
         def keeping(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             if layer not in self.shared:
                 self.shared[layer] = [_room(x, *self.padding.shape) for x in (key, value)]
-                self.own[layer] = [_room(x, len(self.owners), self.capacity) for x in (key, value)]
+                self.own[layer] = [_room(x, len(self.owners), 0) for x in (key, value)]
             for store, x in zip(self.shared[layer], (key, value), strict=True):
                 store[prompts] = x[0][:, index].transpose(0, 1)
             return attend(layer, query, key, value, scale)
@@ -41,6 +43,8 @@ class GroupCache:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """One new token for each live row. Queries that share a key head are stacked: [rows, heads, stack, size]."""
         rows, heads = key.shape[:2]
+        if self.length == self.own[layer][0].shape[2]:
+            self.own[layer] = [self._grown(store[:rows]) for store in self.own[layer]]
         own_keys, own_values = (store[:rows, :, : self.length + 1] for store in self.own[layer])
         own_keys[:, :, -1:], own_values[:, :, -1:] = key, value
         shared_keys, shared_values = self.shared[layer]
@@ -64,6 +68,12 @@ class GroupCache:
                 store[hole, :, : self.length] = store[mover, :, : self.length]
         self.owners, self.seats = self.owners[places], self.seats[places]
         return places
+
+    def _grown(self, store: Tensor) -> Tensor:
+        """Room for the live rows only, and as they come to need it: most end long before the limit."""
+        grown = _room(store, len(store), min(self.max_length, self.length + GROWTH_TOKENS))
+        grown[:, :, : self.length] = store
+        return grown
 
     def _by_group(self, x: Tensor, shared: Tensor) -> Tensor:
         """Each row's [heads, stack, n] times its prompt's [heads, n, m], reading each prompt's matrix once."""

@@ -37,30 +37,36 @@ class Checkpoint:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             with torch.device("meta"):
                 parameters = loader.from_config(config).num_parameters()
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
+            stop_ids = _stop_ids(folder, config.get_text_config(), tokenizer)
+        except Exception as error:  # a damaged file fails in whatever way its parser does
+            cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
             raise ConfigError(f"{key}: {name} is not a {kind} that transformers can open: {cause}") from None
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ConfigError(f"{key}: {name} has no tokenizer files. Save the tokenizer into the same folder.")
         if classifier and not any("SequenceClassification" in saved for saved in config.architectures or ()):
             raise ConfigError(f"{key}: {name} was saved as {config.architectures}, which is not a {kind}.")
-        text = config.get_text_config()
-        return cls(key, name, folder, text, tokenizer, parameters, _stop_ids(folder, text, tokenizer), online)
+        return cls(key, name, folder, config.get_text_config(), tokenizer, parameters, stop_ids, online)
 
     @property
     def max_positions(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
 
+    def missing_weights(self) -> str | None:
+        """What is wrong, if the weights are neither here nor to be fetched."""
+        return None if self.online else self._missing_file()
+
     def fetch_weights(self) -> None:
         """Bring the weights into `folder`, if they are not there."""
         if self.online:
             _download(self.name, self.key, _WEIGHTS, revision=self.folder.name)
+        if problem := self._missing_file():
+            raise ConfigError(problem)
+
+    def _missing_file(self) -> str | None:
         index = self.folder / "model.safetensors.index.json"
         files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-        if missing := sorted(file for file in files if not (self.folder / file).exists()):
-            raise ConfigError(
-                f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be in safetensors files."
-            )
+        missing = sorted(file for file in files if not (self.folder / file).exists())
+        return f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be safetensors." if missing else None
 
 
 def _locate(name: str, key: str) -> tuple[Path, bool]:

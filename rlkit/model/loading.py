@@ -31,13 +31,20 @@ def load_policy(spec: PolicySpec, device: torch.device) -> tuple[Policy, str | N
 
 
 def load_weights(kind: Any, folder: Path, dtype: Any, key: str) -> Any:
-    """transformers would fill a missing tensor with random numbers. Here that is an error."""
+    """transformers would fill a missing or misshapen tensor with random numbers. Here that is an error."""
     try:
         model, report = kind.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"{key}: the weights in {folder} cannot be read: {error}") from None
+    if misshapen := sorted(entry[0] for entry in report["mismatched_keys"]):
+        raise ConfigError(f"{key}: in {folder}, {misshapen[0]} does not have the shape that config.json gives it.")
     if missing := sorted(report["missing_keys"]):
         raise ConfigError(f"{key}: {folder} has no weights for {len(missing)} tensors, such as {missing[0]}.")
     return model

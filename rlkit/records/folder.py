@@ -18,9 +18,11 @@ _PACKAGES = ("rlkit", "torch", "transformers", "tokenizers", "hydra-core", "math
 _HEADER = "# To run this again: python -m rlkit --config-dir THIS_FOLDER [output_dir=NEW_FOLDER]\n"
 
 
-def check_unused(path: Path) -> None:
-    """Refuse a folder in which a run would overwrite anything."""
-    if taken := [name for name in (*_OUTPUTS, "config.yaml") if (path / name).exists()]:
+def check_unused(path: Path, *, sweep: bool = False) -> None:
+    """Refuse a folder in which a run, or a sweep, would overwrite anything."""
+    jobs = ["*/metrics.jsonl"] if (path / "multirun.yaml").exists() else []
+    patterns = ["metrics.jsonl", *jobs] if sweep else [*_OUTPUTS, "config.yaml"]
+    if taken := [found.relative_to(path) for pattern in patterns for found in path.glob(pattern)]:
         raise ConfigError(
             f"output_dir: {path} already holds {taken[0]}, and this version cannot resume a run. "
             "Nothing was changed; name another folder."

@@ -61,6 +61,7 @@ def evaluation_metrics(exams: list[Exam]) -> Metrics:
     metrics = {f"{prefixes[exam.name]}/{name}": value for exam in exams for name, value in exam.logged.items()}
     for prefix, part in parts.items():
         found = _trace_metrics([trace for group in part for trace in group]) | accuracy_metrics(part, votes)
+        found["unscored_traces"] = sum(trace.correctness is None for group in part for trace in group)
         metrics |= {f"{prefix}/{name}": value for name, value in found.items()}
     return _measured(metrics)
 

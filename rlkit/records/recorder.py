@@ -85,7 +85,10 @@ def _figures(metrics: Metrics, samples: int) -> str:
 
 
 def _accuracy(metrics: Metrics) -> str:
-    return f"{metrics['eval/accuracy']:.1%}" if "eval/accuracy" in metrics else "unknown (no answer was scored)"
+    if "eval/accuracy" not in metrics:
+        return "unknown (no answer was scored)"
+    left_out = metrics["eval/unscored_traces"]
+    return f"{metrics['eval/accuracy']:.1%}" + (f" ({left_out} unscored answers left out)" if left_out else "")
 
 
 def _excerpt(text: str) -> str:

@@ -1,13 +1,16 @@
-"""The guard against a run that has nothing to train on."""
+"""The guard against a run that has nothing to train on, or whose updates are all skipped."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rlkit.core.errors import RunError
-from rlkit.core.protocols import Update
+from rlkit.core.protocols import Outcome, Update
 from rlkit.core.trace import accuracy
 from rlkit.rollout.stream import Rollout
+
+MAX_SKIPPED_UPDATES = 4  # in a row
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,16 @@ class IdleGuard:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self._skipped = 0
         self._accuracies: list[float | None] = []
         self._causes: Counter[str] = Counter()
 
-    def observe(self, rollout: Rollout, updates: list[Update]) -> Halt | None:
+    def observe(self, rollout: Rollout, updates: list[Update], outcomes: list[Outcome]) -> Halt | None:
+        for outcome in outcomes:
+            self._skipped = 0 if math.isfinite(outcome.grad_norm) else self._skipped + 1
+        if self._skipped >= MAX_SKIPPED_UPDATES:
+            advice = "Check the loss, the size of the rewards, and trainer.lr."
+            return Halt(RunError(f"The last {self._skipped} updates had gradients that were not finite. {advice}"))
         if has_credit(updates):
             self._accuracies.clear()
             self._causes.clear()

@@ -6,9 +6,14 @@ from dataclasses import dataclass, replace
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Task
+from rlkit.tasks.data.rows import canonical
 from rlkit.tasks.rewards.choices import listing
 
-_ASKS_FOR_A_FORMAT = re.compile(r"\\boxed|####|<answer>|(?<![a-z])answer:|(?<![^\n])(?-i:A):", re.IGNORECASE)
+# "Answer:" counts where it is quoted, has a placeholder or opens a line, and "A:" where the reply follows it.
+_ASKS_FOR_A_FORMAT = re.compile(
+    r"""\\boxed|####|<answer>|["'`*](?:final )?answer:|answer: ?[$<\[{]|(?<![^\n])answer:|\b(?:answer|(?-i:A)):\s*\Z""",
+    re.IGNORECASE,
+)
 _FIELD = re.compile(r"\{(\w+)\}")
 AUTO = "auto"
 
@@ -37,6 +42,6 @@ class Wording:
         question = f"{question}\n\n{added}" if added else question
         if self.template:
             # One pass, so that braces in the question are not read again; other braces, as in \boxed{}, stay.
-            fields = {**task.info, "prompt": question}
-            question = _FIELD.sub(lambda field: str(fields.get(field[1], field[0])), self.template)
+            fields = {**{canonical(key): value for key, value in task.info.items()}, "prompt": question}
+            question = _FIELD.sub(lambda field: str(fields.get(canonical(field[1]), field[0])), self.template)
         return replace(task, messages=[*earlier, {**last, "content": question}]), added

@@ -74,13 +74,18 @@ def test_a_name_cannot_be_taken_from_another_definition():
         rlkit.advantage("grpo")(lambda group: None)
 
 
-def test_a_plugin_file_is_imported_once_and_shadows_no_module(tmp_path):
-    plugin = tmp_path / "json.py"
-    plugin.write_text("with open(__file__ + '.log', 'a') as log: log.write('x')")
-    load_plugins([str(plugin)])
-    load_plugins([str(plugin)])
-    assert (tmp_path / "json.py.log").read_text() == "x"
+def test_a_plugin_file_runs_anew_for_each_job_and_shadows_no_module(tmp_path):
+    for name, value in (("json.py", 1), ("json.py", 2), ("other.py", 3)):
+        (plugin := tmp_path / name).write_text(f"import rlkit\nrlkit.reward('edited')(lambda trace: {value})")
+        load_plugins([str(plugin), str(plugin)])
+        assert bind(registry.reward, "edited")(None) == value
     assert hasattr(sys.modules["json"], "loads")
+
+
+def test_a_parameter_that_lacks_its_star_is_not_handed_the_context(things):
+    things("starless")(lambda group, strict=False: strict)
+    with pytest.raises(rlkit.ConfigError, match="'strict' must be keyword-only"):
+        bind(things, "starless")
 
 
 def test_an_installed_package_registers_through_its_entry_point(tmp_path, monkeypatch):

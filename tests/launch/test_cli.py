@@ -7,6 +7,7 @@ import sys
 import pytest
 import yaml
 
+import rlkit
 from rlkit.launch.entry import launch
 from tests.support import runs
 
@@ -35,6 +36,19 @@ def test_a_sweep_gives_independent_runs_that_equal_those_made_alone(job, tmp_pat
     configs = [yaml.safe_load((folder / "config.yaml").read_text())["algorithm"] for folder in (first, second)]
     assert [(config["clip_high"], config["filters"]) for config in configs] == [(0.01, {}), (0.28, {})]
     assert without_timings(first) != without_timings(second) == without_timings(tmp_path / "alone")
+
+
+def test_a_sweep_leaves_an_earlier_sweeps_folder_as_it_is(job, tmp_path):
+    assert launch(["-m", *job, "seed=0"]) == 0
+    before = (tmp_path / "run/multirun.yaml").read_text()
+    with pytest.raises(rlkit.ConfigError, match="already holds"):
+        launch(["-m", *job, "seed=1,2"])
+    assert (tmp_path / "run/multirun.yaml").read_text() == before
+
+
+def test_an_empty_folder_that_the_user_made_is_kept(job, tmp_path):
+    (tmp_path / "run").mkdir()
+    assert launch([*job, "dry_run=true"]) == 0 and (tmp_path / "run").is_dir()
 
 
 def test_a_sweep_over_a_slot_replaces_it_in_each_job(job, tmp_path):
@@ -66,7 +80,9 @@ def test_piped_output_is_plain_lines_with_no_library_noise(job, digits, tmp_path
     done = runs.cli(*job, f"task.eval={digits}", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert "\x1b" not in done.stdout and "\r" not in done.stdout
-    ours = re.compile(r"Plan|  \w|eval at step \d|step \d/2  reward .* length .* tokens/s .* left|2 steps in|$")
+    ours = re.compile(
+        r"Plan|warning: task.eval|  \w|eval at step \d|step \d/2  reward .* length .* tokens/s .* left|2 steps in|$"
+    )
     assert [line for line in done.stdout.splitlines() if not ours.match(line)] == []
     assert re.search(r"accuracy +[\d.]+% before, [\d.]+% after", done.stdout)
 

@@ -116,6 +116,12 @@ def test_a_schedule_replaces_a_number_or_a_schedule(files):
     assert algorithm(*over, "algorithm=next").kl.coef.at(0.5) == 3
 
 
+def test_a_slot_follows_its_rules_through_its_parent_and_in_a_file(files):
+    assert algorithm("algorithm={filters:{}}").filters == {}
+    found = files(algorithm__mine="defaults: [dapo, _self_]\nloss: {ppo: {}}")
+    assert algorithm(*found, "algorithm=mine").loss == {"ppo": {}}
+
+
 def test_a_users_group_files_are_found(files):
     found = files(algorithm__mine="defaults: [dapo, _self_]\nclip_high: 0.4\nfilters: []", model__mine="path: here")
     settings = build.settings(*found, "algorithm=mine", "model=mine")
@@ -144,7 +150,9 @@ def test_a_users_experiment_file(files, how):
     assert list(settings.algorithm.shapers) == ["soft_overlong", "extra"]
 
 
-@pytest.mark.parametrize("path", ["my runs/é (2)/a.jsonl", "it's/数据.jsonl", "a=b/c.jsonl", "data (1)", "2024"])
+@pytest.mark.parametrize(
+    "path", ["my runs/é (2)/a.jsonl", "it's/数据.jsonl", "a=b/c.jsonl", "data (1)", "2025_01_02", "0.20"]
+)
 def test_paths_need_no_quoting(path):
     settings = build.settings(f"task.train={path}", f"plugins=[{path}.py,other]")
     assert (train_path(settings), settings.plugins) == (path, [f"{path}.py", "other"])
@@ -164,6 +172,10 @@ def test_paths_need_no_quoting(path):
         ("algorithm.shapers.soft_overlong=4", "algorithm.shapers.soft_overlong: must be a mapping"),
         ("algorithm.shapers.soft_overlong.cache=-1", "cache is -1, but must be from 0"),
         ("algorithm.shapers.soft_overlong.cache=21", "rollout.max_response_tokens (20)"),
+        ("algorithm.filters.dynamic_samplng=false", "Did you mean 'dynamic_sampling'?"),
+        ("model=Qwen/Qwen3-4B", "Use model.path=Qwen/Qwen3-4B"),
+        ("task.train=", "task.train was given no value"),
+        ("task.train=[a] task.train.split=x", "task.train is a list"),
         ("algorithm.filters=3", "algorithm.filters: must be a name"),
         ("algorithm.advantage=[]", "algorithm.advantage: takes one entry and has none"),
         ("algorithm.advantage.other.x=1", "takes one entry and has grpo, other"),

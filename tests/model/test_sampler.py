@@ -18,7 +18,8 @@ class TestEmbeddedSampler(SamplerContract):
         return llama if request.param == "tied" else qwen
 
     @pytest.fixture
-    def cluster(self, folder):
+    def cluster(self, folder, monkeypatch):
+        monkeypatch.setattr("rlkit.model.cache.GROWTH_TOKENS", 7)
         return EmbeddedCluster(build.spec(folder, max_sequences=16, micro_batch_tokens=64), "cpu")
 
 

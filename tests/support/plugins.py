@@ -46,3 +46,13 @@ def sometimes(trace):
 @rlkit.reward("dice")
 def dice(trace, context):
     return random.random() + context.rng.random()
+
+
+@rlkit.shaper("breaks")
+def breaks(group, context):
+    return {1: [trace.reward for trace in group]}[context.step]
+
+
+@rlkit.loss("not_a_number")
+def not_a_number(tokens):
+    return tokens.logprobs * float("nan")

@@ -143,6 +143,23 @@ def test_known_layouts_need_no_options(saved, row, answer, info):
         assert (task.messages, task.answer, task.info.keys()) == (USER, answer, info)
 
 
+def test_quotes_in_a_tsv_that_quotes_nothing_are_text(saved):
+    rows = [('"A rod is 5 long', "2"), ('"Hi" has how many letters?', "3"), ('A rod is 5"', "4")]
+    for own in (rows, rows[::2]):
+        assert pairs(saved("a.tsv", "question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in own))) == own
+
+
+def test_a_stray_quote_and_a_decimal_comma_are_noted(saved):
+    notes = rlkit.load_tasks(saved("a.csv", 'prompt;answer\n"a;1\nb;2\nc";3\nd;0,5\n')).notes
+    assert "line 2: a quoted cell runs to line 4" in notes[0] and "line 5: '0,5' stays as typed" in notes[1]
+
+
+def test_a_float32_answer_has_its_own_digits(saved):
+    assert pairs(saved("a.parquet", parquet([{"prompt": "q", "answer": pyarrow.scalar(0.1, "float32")}]))) == [
+        ("q", "0.1")
+    ]
+
+
 def test_messages_in_a_csv_cell(saved):
     assert rlkit.load_tasks(saved("a.csv", delimited([(json.dumps(USER), "1"), (repr(USER), "1")])))[1].messages == USER
 
@@ -226,7 +243,15 @@ def test_a_folder_a_glob_and_a_list(saved, tmp_path):
 def test_a_folder_of_splits_is_not_trained_on_whole(saved, tmp_path):
     saved("d/train-00000.parquet", parquet(ROWS[:1])), saved("d/test.jsonl", json_lines(ROWS[1:]))
     assert (pairs(tmp_path / "d"), pairs(tmp_path / "d", split="test")) == (PAIRS[:1], PAIRS[1:])
-    assert "not test.jsonl" in rlkit.load_tasks(tmp_path / "d").notes[0]
+    assert "test.jsonl was not read" in rlkit.load_tasks(tmp_path / "d").notes[0]
+
+
+def test_a_test_file_is_left_out_even_where_none_is_called_train(saved, tmp_path):
+    saved("d/questions.jsonl", json_lines(ROWS[:1])), saved("d/testing.jsonl", json_lines(ROWS[1:]))
+    assert pairs(tmp_path / "d") == PAIRS[:1]
+    (tmp_path / "d/questions.jsonl").rename(tmp_path / "d/train.jsonl")
+    with pytest.raises(rlkit.ConfigError, match="none of 'validation'"):
+        rlkit.load_tasks(tmp_path / "d", split="validation")
 
 
 def test_data_sets_are_read_through_datasets(saved, tmp_path, monkeypatch):

@@ -43,6 +43,11 @@ def first_prompt(plan):
         ("q", ["task.rewards=math"], '<s>u:q\n\nEnd your reply with "Answer: " and the final answer.</s>a:'),
         ("q", ["task.rewards=math", "task.instruction=null"], "<s>u:q</s>a:"),
         ("q", ["task.rewards=math", r"task.instruction=Use \boxed{}."], "<s>u:q\n\nUse \\boxed{}.</s>a:"),
+        (
+            "your answer: 2+2",
+            ["task.rewards=format"],
+            '<s>u:your answer: 2+2\n\nEnd your reply with "Answer: " and the final answer.</s>a:',
+        ),
         ('q, after "####"', ["task.rewards=math"], '<s>u:q, after "####"</s>a:'),
     ],
 )

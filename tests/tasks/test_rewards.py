@@ -81,6 +81,7 @@ def test_built_in_rewards(reward, text, answer, expected):
 @pytest.mark.parametrize("reward", ["choice", "math"])
 def test_a_choice_is_made_by_letter_or_by_text(reward):
     right = ["B", "(b)", "Answer: B.", "**B) blue**", r"\boxed{\text{B}}", "Blue.", "Answer: blue", "Option B"]
+    right += [r"\boxed{\textbf{(B)}\ blue}", "Answer: **B** (blue)", "Answer: B because it is", "A: red\nAnswer: B"]
     wrong = ["A", "C", "B) red", "Answer: A or B", "red or blue", "Because", ""]
     traces = score([fresh(text, "blue", options=("red", "blue")) for text in right + wrong], f"task.rewards={reward}")
     assert [trace.response for trace in traces if trace.reward] == right
@@ -134,7 +135,9 @@ def test_slow_and_async_rewards_run_concurrently():
 
 
 FOREIGN = """
-import signal
+import signal, threading
+
+MEETING = threading.Barrier(2)
 
 def trl_style(completions, level, solution, prompts, bonus=0, **kwargs):
     assert len(completions) == len(level) == len(prompts) == len(kwargs["completion_ids"])
@@ -146,8 +149,15 @@ async def narrow(completions):
     return [len(completion) for completion in completions]
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-    signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # as math-verify's time limit does, which a thread may not
+    try:
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # as math-verify's time limit does, which a thread may not
+    except Exception:
+        return 0.0
     return {"score": float([solution_str] == ground_truth) * extra_info["n"], "acc": data_source == "d", "pred": "x"}
+
+def waits(completions):
+    MEETING.wait(timeout=30)
+    return [1] * len(completions)
 
 def native(trace, *, scale: int = 1):
     return scale * len(trace.response)
@@ -178,6 +188,17 @@ def test_a_trl_function_works_unchanged(foreign, prompt):
 
 def test_a_trl_function_gets_only_what_it_declares(foreign):
     assert score([fresh("abc", row={"prompt": "q"})], f"task.rewards=[{foreign}:narrow]")[0].reward == 3
+
+
+def test_slow_trl_functions_run_concurrently(foreign):
+    both = [f"task.rewards.{name}.function={foreign}:waits" for name in "ab"]
+    assert score([fresh()], "task.rewards=[]", *both)[0].reward == 2
+
+
+def test_a_column_that_a_trl_function_needs_is_checked_with_the_data(foreign):
+    scorer = Scorer.build(build.settings(f"task.rewards={foreign}:trl_style").task, build.LIMITS, print)
+    assert "without the column 'solution'" in scorer.gold_problem(fresh(row={"prompt": "q", "level": 1}).task)
+    assert scorer.gold_problem(fresh(row={"prompt": "q", "Level": 1, "Solution": "4"}).task) is None
 
 
 def test_a_verl_function_works_unchanged(foreign):

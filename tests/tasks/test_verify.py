@@ -44,6 +44,19 @@ ENDLESS = r"9^{9^{9^{9}}} + 1"
         "Answer: 5\nAnswer: 1234",
         "\\boxed{1234}\n#### Checking step 2\nIt holds.",
         r"\boxed{1234}, or \boxed{1234}",
+        r"\boxed{\frac{2468}{2}} or 1234",
+        "<answer>Answer: 1234</answer>",
+        "#### 1234 dollars\n\nLet me know if you need more.",
+        "#### 5\n#### 1234 apples\nI hope this helps",
+        "\\boxed{1234}\n\nTo check the answer: 617*2 gives the same.",
+        "\\boxed{1234}\n#### Explanation",
+        "**Answer:**\n- 1234",
+        r"Since x = 5, \boxed{1234}",
+        r"\boxed{1234}, 5 more than before",
+        *(
+            f"Answer: 1234{unit}"
+            for unit in ("%", r"\%", " percent", " times", " km/h", "°", " cm^2", "m", " T-shirts")
+        ),
     ],
 )
 def test_a_final_answer_is_found_however_it_is_dressed(response):
@@ -85,6 +98,21 @@ def test_a_final_answer_is_found_however_it_is_dressed(response):
         r"\boxed{\pm 4}",
         r"\boxed{4}, no: \boxed{5}",
         "PLAN A: 4",
+        r"The answer is 3 or \boxed{4}",
+        r"Answer: 3, 5, \boxed{4}",
+        r"Answer: \boxed{4}, 5, 6",
+        r"Answer: \frac{1}{2} or \boxed{4}",
+        r"Answer: \boxed{4} or \frac{1}{2}",
+        r"\boxed{3} and also \boxed{4}",
+        "Answer: 3 Answer: 4",
+        "Answer: $3$ | $4$",
+        "Answer: I am unable to solve part 4",
+        "Answer: 4 is wrong",
+        "Answer: over 4",
+        "Answer: 4 fifths",
+        r"\boxed{4ab}",
+        r"\boxed{4t}",
+        r"\boxed{4 xy}",
     ],
 )
 def test_tricks_and_hedges_are_wrong(response):
@@ -106,11 +134,31 @@ def test_tricks_and_hedges_are_wrong(response):
         ("0.33", r"\frac{1}{3}", False),
         ("100000000000000000001", "100000000000000000000", False),
         ("4", "", False),
+        (r"\frac 1 2", "0.5", True),
+        (r"\log_2 16", "4", True),
+        ("1 1/2", "1.5", True),
+        (r"50\%", "0.5", True),
+        ("10^{-7}", "1e-7", True),
+        ("18", "18 dollars", True),
+        ("East", r"\text{east}", True),
+        (r"1 \text{ or } 2", "1, 2", True),
+        (r"The chance is $\frac{2}{4}$", r"\frac12", True),
+        ("3/4 of the pie", "0.75", True),
+        (r"\frac12\text{ or 7 or 9}", r"\frac12", False),
+        (r"\frac12\text{ million}", r"\frac12", False),
+        (r"6.6\times10^{-34}", r"1.6\times10^{-19}", False),
+        ("0.0", r"\frac{1}{10000000}", False),
+        ("52_6", "52_8", False),
+        ("silent", "listen", False),
         ("4", r"\frac{", False),
     ],
 )
 def test_equality_is_mathematical(answer, gold, right):
     assert verify_math(rf"\boxed{{{answer}}}", gold) is right
+
+
+def test_an_answer_cannot_close_the_box_that_is_put_around_it():
+    assert not verify_math(r"Answer: \frac12} \frac13", r"\frac12")
 
 
 prose = st.text(st.sampled_from("abc xyz,.\n0123456789$*"), max_size=60)

@@ -3,6 +3,7 @@
 import ast
 import csv
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from rlkit.tasks.data.rows import MAX_ROW_CHARACTERS, Note, Row, canonical, too_
 from rlkit.tasks.data.text import bounded_lines
 
 DELIMITERS = ",;\t|"
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 HEADER_WITHIN = 50  # lines
 
 
@@ -29,9 +31,11 @@ def csv_rows(file: IO[str], name: str, roles_in: Callable[[list[str]], int], not
         note(f"{name}: the header is on line {start + 1}. What is above it was passed over: {title[0].strip()[:60]!r}.")
     # "prompt, answer" has a space after each delimiter. Otherwise a leading space belongs to the cell.
     spaced = all(cell.startswith(" ") for cell in head[start].split(delimiter)[1:])
-    reader = csv.reader(chain(head[start:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(head[start:]) else csv.QUOTE_MINIMAL
+    rest = chain(head[start:], lines)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
     header: list[str] = []
-    number = start + 1
+    number, commas_are_decimal = start + 1, delimiter == ";"
     try:
         for cells in reader:
             place, line, number = f"{name}, line {number}", number, start + reader.line_num + 1
@@ -40,6 +44,11 @@ def csv_rows(file: IO[str], name: str, roles_in: Callable[[list[str]], int], not
             elif len(cells) == len(header) and len(cells[0]) < 100 and list(map(canonical, cells)) == header:
                 note(f"{place} repeats the header, and was passed over.")
             elif any(cell.strip() for cell in cells):
+                if number - line > 2 and any(_holds_rows(cell, delimiter, len(header)) for cell in cells):
+                    note(f"{place}: a quoted cell runs to line {number - 1} and seems to hold rows. Is a quote astray?")
+                if commas_are_decimal and (cell := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+                    note(f"{place}: '{cell}' stays as typed, so as an answer it is a list. A decimal needs a point.")
+                    commas_are_decimal = False  # once is enough
                 yield line, _row(header, cells, place)
     except csv.Error as error:
         if "field limit" in str(error):
@@ -64,8 +73,26 @@ def _find_header(head: list[str], roles_in: Callable[[list[str]], int]) -> tuple
     return best if best[1] in head[best[0]] else (best[0], "\x1f")
 
 
+def _quotes_are_text(lines: list[str]) -> bool:
+    """Many tab-separated files quote nothing: every line is a whole row, and some would not parse as quoted."""
+    filled = [line for line in lines if line.strip()]
+    if len({line.count("\t") for line in filled}) > 1:
+        return False
+    try:
+        return len(list(csv.reader(filled, delimiter="\t", strict=True))) < len(filled)
+    except csv.Error:
+        return True
+
+
+def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
+    whole_lines = cell.split("\n")[:-1]
+    return len(whole_lines) > 1 and all(line.count(delimiter) == width - 1 for line in whole_lines)
+
+
 def _header(cells: list[str], place: str) -> list[str]:
     header = [canonical(cell) for cell in cells]
+    if not any(header):
+        raise ConfigError(f"{place}: the header names no column.")
     if twice := [column for column, count in Counter(header).items() if column and count > 1]:
         raise ConfigError(f"{place}: the header has '{twice[0]}' twice. Rename one.")
     return header

@@ -2,10 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
+
+import numpy as np
 
 from rlkit.core.errors import suggest
 from rlkit.core.trace import Message, Task
@@ -23,6 +26,7 @@ ANSWERS = (
 OPTIONS = ("options", "choices")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _ABSENT = object()
+_LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class RowError(Exception):
@@ -65,7 +69,7 @@ class Layout:
         """The messages, the answer and the options."""
         messages = _read(row, self.prompt, _messages)
         answer = "" if self.answer is None else _read(row, self.answer, _answer)
-        column = next((key for key in row if _is_options(key) and row[key] not in (None, "", [])), None)
+        column = next((key for key in row if _is_options(key, row[key])), None)
         return messages, answer, _read(row, column, _options) if column else ()
 
     def task(self, row: Row, place: str) -> Task:
@@ -75,8 +79,10 @@ class Layout:
         return Task(messages, answer, info, options, row=row, place=place)
 
 
-def _is_options(key: str) -> bool:
-    return key.strip().lower() in OPTIONS
+def _is_options(key: str, value: Any) -> bool:
+    if key.strip().lower() not in OPTIONS or value in (None, "", []):
+        return False
+    return not isinstance(value, dict) or "text" in value or all(len(label) == 1 for label in value)
 
 
 def _choose(row: Row, role: str, given: str | None, candidates: list[str]) -> str:
@@ -123,10 +129,10 @@ def _read(row: Row, column: str, convert: Callable[[Any], Any]) -> Any:
 
 def _messages(value: Any) -> list[Message]:
     if isinstance(value, str):
-        listed = embedded_list(value) if value.startswith("[{") else value
-        if not (isinstance(listed, list) and isinstance(listed[0], dict) and "role" in listed[0]):
+        if not (value.startswith("[") and _LISTED_MESSAGES.match(value)):
             return [{"role": "user", "content": value}]
-        value = listed
+        if isinstance(value := embedded_list(value.strip()), str):
+            raise RowError("looks like a list of messages, but is not valid JSON. Save the data as JSONL or Parquet.")
     if not isinstance(value, list):
         raise RowError(f"must be text or a list of messages, not {value!r:.60}.")
     messages = [_message(message) for message in value]
@@ -164,7 +170,9 @@ def _as_text(value: Any) -> str:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         raise RowError(f"holds {value}.")
     if isinstance(value, float):  # 72.0 is how pandas saves 72, and 1e-07 would read as maths in e
-        return format(Decimal(repr(value)).normalize(), "f")
+        single = np.float32(value) if abs(value) < 1e38 else None  # a float32 column's 0.1 arrives as 0.10000000149
+        digits = str(single) if single is not None and float(single) == value and len(repr(value)) > 15 else repr(value)
+        return format(Decimal(digits).normalize(), "f")
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict | bool) else str(value)
 
 

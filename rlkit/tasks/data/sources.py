@@ -58,14 +58,20 @@ def _folder_files(folder: Path, wanted: list[str], note: Note) -> list[Path]:
     files = sorted(filter(is_data, folder.rglob("*")))
     if not files:
         raise ConfigError(f"the folder {folder} holds no {', '.join(SUFFIXES)} file.")
-    words = {file: re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()) for file in files}
-    # A folder of train.jsonl and test.jsonl must not be trained on whole.
-    for split in wanted:
-        if (chosen := [file for file in files if split in words[file]]) and len(chosen) < len(files):
-            others = [file.name for file in files if file not in chosen]
-            note(f"{folder}: read its '{split}' files and not {', '.join(others[:5])}. A glob reads them all.")
-            return chosen
-    return files
+    splits = {file: _splits_in(file.relative_to(folder)) for file in files}
+    # A folder of train.jsonl and test.jsonl must not be trained on whole, nor evaluated on its training file.
+    named = (own for split in wanted if (own := [file for file in files if split in splits[file]]))
+    unnamed = [file for file in files if not splits[file] & {"train", *EVAL_SPLITS}]
+    chosen = next(named, unnamed or (files if len(files) == 1 else []))
+    if not chosen:
+        raise ConfigError(f"the folder {folder} has files of other splits, and none of '{wanted[0]}'. Name the files.")
+    if others := [file.name for file in files if file not in chosen]:
+        note(f"{folder}: {', '.join(others[:5])} was not read as part of the split '{wanted[0]}'. A glob reads all.")
+    return chosen
+
+
+def _splits_in(file: Path) -> set[str]:
+    return {word.removesuffix("ing") for word in re.split(r"[^a-z]+", str(file).lower())}
 
 
 def _format(path: Path) -> str:

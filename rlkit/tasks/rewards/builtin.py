@@ -10,7 +10,8 @@ from rlkit.core.context import Context
 from rlkit.core.trace import Group, Task, Trace
 from rlkit.tasks.rewards.choices import chosen
 from rlkit.tasks.rewards.extraction import final_answer, outside_thinking, undressed
-from rlkit.tasks.rewards.verify import NUMBER, TIME_LIMIT, compare, is_readable, plain_number
+from rlkit.tasks.rewards.prose import NUMBER, plain_number
+from rlkit.tasks.rewards.verify import TIME_LIMIT, is_readable, judge
 
 
 def said(trace: Trace) -> str:
@@ -55,7 +56,7 @@ def math(trace: Trace, context: Context, *, seconds: Annotated[float, Field(gt=0
     """1 if the final answer equals the gold mathematically. A task with options is scored as `choice` scores it."""
     if trace.task.options:
         return choice(trace)
-    equal = compare(final_answer(said(trace)), trace.task.answer, seconds)
+    equal = judge(said(trace), trace.task.answer, seconds)
     context.log("verifier/timeout_fraction", equal is None)
     return float(bool(equal))
 

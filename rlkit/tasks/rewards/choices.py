@@ -3,9 +3,10 @@
 import re
 from string import ascii_uppercase
 
-from rlkit.tasks.rewards.extraction import final_answer, outside_thinking, undressed
+from rlkit.tasks.rewards.extraction import MAX_ANSWER_CHARACTERS, final_answers, outside_thinking, undressed
 
-_LETTERED = re.compile(r"(?:option )?\(?([a-z])(?:[).:]+\s*(.*)|\s+[-(]\s*(.*?)\)?)?", re.IGNORECASE | re.DOTALL)
+_LETTERED = re.compile(r"(?:[Oo]ption )?(?:\(?([A-Z])\b|\(?([a-z])(?=[).:]|$))[).:]*[\s(-]*(.*?)\)?", re.DOTALL)
+_STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
 
 
 def listing(options: tuple[str, ...]) -> str:
@@ -14,11 +15,16 @@ def listing(options: tuple[str, ...]) -> str:
 
 def chosen(response: str, options: tuple[str, ...]) -> str | None:
     """The option that the final answer, or else the whole response, names by its letter, its text or both."""
-    given = undressed(final_answer(response) or outside_thinking(response))
-    given = re.sub(r"^\\text(?:bf)?\{(.*)\}$", r"\1", given)
-    by_text = {undressed(option).casefold(): option for option in options}
-    if (lettered := _LETTERED.fullmatch(given)) and (index := ord(lettered[1].upper()) - ord("A")) < len(options):
-        text = undressed(lettered[2] or lettered[3] or "").casefold()
-        if not text or by_text.get(text) == options[index]:
+    given = ", ".join(final_answers(response, lettered=True)) or outside_thinking(response)[:MAX_ANSWER_CHARACTERS]
+    by_text = {_plain(option).casefold(): option for option in options}
+    given = _plain(given)
+    lettered = _LETTERED.fullmatch(given)
+    if lettered and (index := ord((lettered[1] or lettered[2]).upper()) - ord("A")) < len(options):
+        rest = _plain(lettered[3]).casefold()
+        if not rest or by_text.get(rest) == options[index] or rest.startswith(("because ", "since ")):
             return options[index]
     return by_text.get(given.casefold())
+
+
+def _plain(text: str) -> str:
+    return undressed(_STYLE.sub(r"\1", text).replace("**", "").replace("\\ ", " "))

@@ -1,7 +1,7 @@
 """Reward functions by path: those written for TRL or verl, unchanged, and rlkit's own kind."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +9,9 @@ from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.core.plugins import import_plugin
 from rlkit.core.registry import Component, RewardRegistry
-from rlkit.core.trace import Group, Trace
+from rlkit.core.trace import Group, Task, Trace
+from rlkit.tasks.data.rows import canonical
+from rlkit.tasks.rewards.running import DEFAULT_THREADS
 
 DEFAULT_FUNCTION = "compute_score"  # verl's
 
@@ -38,9 +40,14 @@ def by_path(name: str, path: str, parameters: dict[str, Any], limits: Limits) ->
     if unknown := parameters.keys() - _accepted(function, parameters).keys():
         raise ConfigError(f"task.rewards.{name}.{min(unknown)}: unknown key. {suggest(min(unknown), arguments)}")
     is_trl = "completions" in arguments
-    target = (_Trl if is_trl else _Verl)(name, function, parameters)
-    # Such functions often set a signal as a time limit, and take the error that a thread gets for a wrong answer.
-    traits = {"by_group": is_trl, "gold": None if "ground_truth" in arguments else False, "threads": 0}
+    target: _Trl | _Verl = (_Trl if is_trl else _Verl)(name, function, parameters)
+    traits = {
+        "by_group": is_trl,
+        "gold": target.missing_column if isinstance(target, _Trl) else None,
+        "needs_answer": not is_trl,
+        "threads": DEFAULT_THREADS,
+        "async": inspect.iscoroutinefunction(function),
+    }
     return Component("reward", name, parameters, traits, target, 2)
 
 
@@ -54,21 +61,33 @@ class _Adapter:
     def __init__(self, name: str, function: Callable[..., Any], parameters: dict[str, Any]) -> None:
         self.name, self.function, self.parameters = name, function, parameters
 
-    async def call(self, **arguments: Any) -> Any:
-        result = self.function(**_accepted(self.function, arguments | self.parameters))
-        return await result if inspect.isawaitable(result) else result
+    def call(self, **arguments: Any) -> Any:
+        return self.function(**_accepted(self.function, arguments | self.parameters))
 
 
 class _Trl(_Adapter):
     """`f(prompts, completions, completion_ids, trainer_state, **columns)`, with a list in each."""
 
-    async def __call__(self, group: Group, context: Context) -> Any:
+    GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+    def missing_column(self, task: Task) -> str | None:
+        given = {*self.GIVEN, *self.parameters, *self._columns(task)}
+        declared = inspect.signature(self.function).parameters.values()
+        needed = [p.name for p in declared if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        return next((f"comes without the column '{name}'" for name in needed if name not in given), None)
+
+    def _columns(self, task: Task) -> dict[str, Any]:
+        """Spelt as the function spells them, where only case or spacing differs."""
+        spelling = {canonical(name): name for name in inspect.signature(self.function).parameters}
+        row = task.row or {**task.info, "answer": task.answer}
+        return {spelling.get(canonical(key), key): value for key, value in row.items()}
+
+    def __call__(self, group: Group, context: Context) -> Any:
         task = group[0].task
-        columns = task.row or {**task.info, "answer": task.answer}
         # As in TRL, a data set of messages gets messages back, and one of text gets text.
         is_chat = not task.row or any(_is_chat(value) for value in task.row.values())
-        return await self.call(
-            **{key: [value] * len(group) for key, value in columns.items() if key != "prompt"}
+        return self.call(
+            **{key: [value] * len(group) for key, value in self._columns(task).items() if key != "prompt"}
             | {
                 "prompts": [task.messages if is_chat else task.messages[-1]["content"]] * len(group),
                 "completions": [trace.messages[-1:] if is_chat else trace.response for trace in group],
@@ -83,15 +102,21 @@ class _Trl(_Adapter):
 class _Verl(_Adapter):
     """`compute_score(data_source, solution_str, ground_truth, extra_info)`, giving a number or a dict with `score`."""
 
-    async def __call__(self, trace: Trace, context: Context) -> Any:
+    def __call__(self, trace: Trace, context: Context) -> Any:
         info = trace.task.info
         judging = info.get("reward_model")
-        result = await self.call(
+        result = self.call(
             data_source=info.get("data_source"),
             solution_str=trace.response,
             ground_truth=judging.get("ground_truth") if isinstance(judging, dict) else trace.task.answer,
             extra_info=info.get("extra_info") or {},
         )
+        return self._later(result, context) if inspect.isawaitable(result) else self._score(result, context)
+
+    async def _later(self, result: Awaitable[Any], context: Context) -> Any:
+        return self._score(await result, context)
+
+    def _score(self, result: Any, context: Context) -> Any:
         if not isinstance(result, dict) or "score" not in result:
             return result
         for key, value in result.items():

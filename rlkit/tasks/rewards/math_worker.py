@@ -14,6 +14,14 @@ from typing import Any
 MEMORY_BYTES = 4 << 30
 
 
+def _small_and_apart(a: Any, b: Any) -> bool:
+    """math-verify rounds to six decimals, which makes all small numbers equal."""
+    if not (getattr(a, "is_number", False) and getattr(b, "is_number", False) and a.is_finite and b.is_finite):
+        return False
+    size = max(abs(a.evalf()), abs(b.evalf()))
+    return bool(size < 0.01 and abs((a - b).evalf(chop=1e-300)) > 1e-4 * size)
+
+
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle; this one ends with its input
     replies, sys.stdout = sys.stdout, open(os.devnull, "w")  # noqa: PTH123, SIM115
@@ -36,7 +44,8 @@ def serve() -> None:
         if answer is None:
             result = any(not isinstance(reading, str) for reading in read(gold))
         else:
-            result = bool(verify(read(gold), read(answer), timeout_seconds=None))
+            golds, answers = read(gold), read(answer)
+            result = bool(verify(golds, answers, timeout_seconds=None)) and not _small_and_apart(golds[0], answers[0])
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(result), file=replies, flush=True)
 

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import numbers
-import traceback
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,23 +12,20 @@ from typing import Any
 import numpy as np
 
 from rlkit.core.context import Context
-from rlkit.core.errors import RunError
+from rlkit.core.errors import ComponentError, describe
 from rlkit.core.registry import Component
 from rlkit.core.schedule import Schedule
 from rlkit.core.trace import Group, Trace
+from rlkit.tasks.rewards.signals import NeedsMainThread, off_main_thread
 
 DEFAULT_THREADS = 16
 SLOW_SECONDS = 0.05
 
 
-class RewardError(RunError):
-    """A reward raised an exception, or returned something that is no score."""
+Score = float | None | ComponentError
 
 
-Score = float | None | RewardError
-
-
-@dataclass(frozen=True)
+@dataclass
 class Reward:
     component: Component
     weight: Schedule
@@ -61,22 +58,18 @@ class Reward:
     @property
     def _is_async(self) -> bool:
         target = self.component.target
-        return inspect.iscoroutinefunction(target if inspect.isroutine(target) else type(target).__call__)
+        return self.component.traits.get("async") or inspect.iscoroutinefunction(
+            target if inspect.isroutine(target) else type(target).__call__
+        )
 
     async def _call(self, unit: Group, context: Context, pool: ThreadPoolExecutor | None) -> list[Score]:
         by_group = self.component.traits.get("by_group")
         arguments = (unit if by_group else unit[0]), context
         try:
-            if pool:
-                result = await asyncio.get_running_loop().run_in_executor(pool, self.component, *arguments)
-            else:
-                result = self.component(*arguments)
+            result = await self._invoke(arguments, pool)
             result = await result if inspect.isawaitable(result) else result
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            hint = f" Run it on the main thread with task.rewards.{self.name}.threads=0." * ("thread" in str(error))
-            cause = f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno}).{hint}"
-            return [self._failure(unit[0], cause)] * len(unit)
+            return [self._failure(unit[0], describe(error))] * len(unit)
         result = result.tolist() if hasattr(result, "tolist") else result  # a NumPy or PyTorch value
         if not by_group:
             return [self._checked(result, unit[0])]
@@ -86,6 +79,19 @@ class Reward:
             )
         return [self._checked(score, trace) for score, trace in zip(result, unit, strict=True)]
 
+    async def _invoke(self, arguments: tuple[Any, Context], pool: ThreadPoolExecutor | None) -> Any:
+        if pool and self.threads:
+            try:
+                return await asyncio.wrap_future(pool.submit(off_main_thread, self.component, *arguments))
+            except NeedsMainThread:
+                self.threads = 0
+        if threading.current_thread() is threading.main_thread():
+            return self.component(*arguments)
+        try:  # the whole run is in a thread, as in a notebook
+            return off_main_thread(self.component, *arguments)
+        except NeedsMainThread:
+            raise RuntimeError("it sets a signal, which needs the main thread; run this from a script") from None
+
     def _checked(self, score: Any, trace: Trace) -> Score:
         if score is None:
             return None
@@ -93,5 +99,5 @@ class Reward:
             return self._failure(trace, f"must return a finite number or None, but returned {score!r:.100}.")
         return float(score)
 
-    def _failure(self, trace: Trace, cause: str) -> RewardError:
-        return RewardError(f"On {trace.task.place or 'a task'}, the reward '{self.name}' {cause}")
+    def _failure(self, trace: Trace, cause: str) -> ComponentError:
+        return ComponentError(f"On {trace.task.place or 'a task'}, the reward '{self.name}' {cause}")

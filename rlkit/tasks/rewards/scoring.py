@@ -8,14 +8,15 @@ from typing import Any
 
 from rlkit.core import registry
 from rlkit.core.context import Context, Limits
-from rlkit.core.errors import ConfigError, suggest
+from rlkit.core.errors import ComponentError, ConfigError, suggest
 from rlkit.core.schedule import Schedule
 from rlkit.core.settings import Count, TaskSettings
 from rlkit.core.trace import Group, Task, Trace
 from rlkit.core.validation import Strict, validate
 from rlkit.tasks.rewards import foreign
 from rlkit.tasks.rewards.builtin import marked_answer
-from rlkit.tasks.rewards.running import DEFAULT_THREADS, Reward, RewardError, Score
+from rlkit.tasks.rewards.running import DEFAULT_THREADS, Reward, Score
+from rlkit.tasks.rewards.signals import watching_signals
 
 
 class _Entry(Strict):
@@ -49,7 +50,7 @@ class Scorer:
 
     @property
     def needs_answers(self) -> bool:
-        return any(reward.component.traits.get("gold") is not False for reward in self.rewards)
+        return any(reward.component.traits["needs_answer"] for reward in self.rewards)
 
     @property
     def models(self) -> dict[str, Reward]:
@@ -77,16 +78,17 @@ class Scorer:
     async def score(self, groups: list[Group], context: Context) -> None:
         """Fill in each trace's scores and reward. The rewards run alongside each other."""
         apart = [replace(context, rng=rng) for rng in context.rng.spawn(len(self.rewards))]
-        columns = await asyncio.gather(*(r.scores(groups, own) for r, own in zip(self.rewards, apart, strict=True)))
+        with watching_signals():
+            columns = await asyncio.gather(*(r.scores(groups, own) for r, own in zip(self.rewards, apart, strict=True)))
         for trace in (trace for group in groups for trace in group):
             self._combine(
                 trace, {r.name: column[trace] for r, column in zip(self.rewards, columns, strict=True)}, context
             )
 
     def _combine(self, trace: Trace, scores: dict[str, Score], context: Context) -> None:
-        errors = {name: score for name, score in scores.items() if isinstance(score, RewardError)}
+        errors = {name: score for name, score in scores.items() if isinstance(score, ComponentError)}
         if errors and not self.count_errors:
-            raise RewardError(
+            raise ComponentError(
                 f"{next(iter(errors.values()))} To count errors and go on, set task.on_reward_error=count."
             )
         for name in scores if self.count_errors else ():
@@ -94,7 +96,7 @@ class Scorer:
         for name in errors.keys() - self._warned:
             self._warned.add(name)
             self.warn(f"{errors[name]} Such traces are left out, and counted in score/{name}/error_fraction.")
-        trace.scores = {name: None if isinstance(score, RewardError) else score for name, score in scores.items()}
+        trace.scores = {name: None if isinstance(score, ComponentError) else score for name, score in scores.items()}
         trace.correctness = trace.scores[self.correct.name]
         # None does not apply, and adds nothing. A failure leaves the sum unknown, so the trace stays out of training.
         applied = [(r.weight, score) for r in self.rewards if (score := trace.scores[r.name]) is not None]
