@@ -103,7 +103,8 @@ class Plan:
 
     def _open_named_models(self) -> None:
         defined, users = self.settings.models, self.scorer.models
-        for name in sorted(users.keys() - defined.keys()):
+        if undefined := users.keys() - defined.keys():
+            name = min(undefined)
             raise ConfigError(f"The reward '{users[name].name}' uses the model '{name}'. Add +models.{name}.path=PATH.")
         for name, model in defined.items():
             if name not in users:
@@ -120,7 +121,7 @@ class Plan:
         self.chat = Chat(checkpoint.tokenizer, self.settings.model.chat_template_kwargs, wording, raw=raw)
         if self.chat.raw and not raw:
             self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")
-        self.material.render(self.chat, self.warnings.append)
+        self.material.render(self.chat, checkpoint.max_positions, self.warnings.append)
         if checkpoint.max_positions and self.material.max_length > checkpoint.max_positions:
             raise ConfigError(
                 f"A prompt and its response may come to {self.material.max_length} tokens, and the model has "

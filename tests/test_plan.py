@@ -71,6 +71,12 @@ def test_overlong_prompts_are_counted_after_templating(job, tmp_path, capsys):
         rlkit.train([*job, f"task.train={data}", "rollout.max_prompt_tokens=9"])
 
 
+def test_many_short_prompts_fit_a_model_with_few_positions(job, tmp_path):
+    model = tiny.make_model(tmp_path / "m", max_position_embeddings=24)
+    data = runs.write_lines(tmp_path / "d.jsonl", [{"prompt": str(n), "answer": "1"} for n in range(2000)])
+    assert len(rlkit.train([*job, f"model.path={model}", f"task.train={data}"]).metrics) == 2
+
+
 def test_a_response_may_not_run_past_the_models_positions(job):
     with pytest.raises(rlkit.ConfigError, match="the model has 1024 positions"):
         rlkit.train([*job, "rollout.max_response_tokens=1020"])

@@ -5,7 +5,6 @@ It overrides private methods, which is why Hydra is held to 1.3.
 
 import difflib
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +70,7 @@ class Loader(ConfigLoaderImpl):
         config.merge_with(super()._compose_config_from_defaults_list([d for d in defaults if d not in ours], repo))
         merging.merge_file(config, base)
         for default in ours:
-            layer = super()._compose_config_from_defaults_list([replace(default)], repo)
+            layer = super()._compose_config_from_defaults_list([default], repo)
             try:
                 merging.merge_file(config, layer)
             except OmegaConfBaseException as error:
@@ -87,7 +86,7 @@ class Loader(ConfigLoaderImpl):
         adds_entries = override.is_add() and key in merging.SLOTS and isinstance(value, dict)
         if override.is_delete() and key in merging.SLOTS:
             merging.assign(config, key, {})
-        elif "." not in key and isinstance(value, dict) and key in ("algorithm", "task"):
+        elif isinstance(value, dict) and key in ("algorithm", "task"):
             with open_dict(config):
                 merging.merge_file(config, OmegaConf.create({key: value}))
         elif not (adds_entries or override.is_delete()) and (merging.is_open(key) or merging.is_schedule(key, value)):
@@ -103,9 +102,8 @@ def _check_known(key: str, config: DictConfig) -> None:
     if key not in known:
         last = key.rpartition(".")[2]
         elsewhere = [name for name in known if name.rpartition(".")[2] == last]
-        hint = suggest(key, known) if difflib.get_close_matches(key, known, cutoff=0.85) else ""
-        hint = hint or (f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(key, known))
-        raise ConfigError(f"{key}: unknown key. {hint}")
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.85) or elsewhere
+        raise ConfigError(f"{key}: unknown key. {suggest(nearest[0] if nearest else key, known)}")
 
 
 def _keys(values: Any, prefix: str = "") -> list[str]:

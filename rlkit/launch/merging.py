@@ -52,17 +52,20 @@ def assign(config: DictConfig, key: str, value: Any) -> None:
     parent, _, last = key.rpartition(".")
     if last in KINDS and isinstance(value, list):
         key, value = parent, {last: value}
-    for source in (f"task.{name}" for name in _SOURCES if key.startswith(f"task.{name}.")):
-        if (
-            isinstance(path := OmegaConf.select(config, source), str)
-            and last in SourceSettings.model_fields
-            and parent == source
-        ):
-            assign(config, source, {"path": path})  # so that task.train.split=test keeps the path
-        if isinstance(path, ListConfig) and not key.removeprefix(f"{source}.").partition(".")[0].isdigit():
-            raise ConfigError(f"{key}: {source} is a list. Give the source's place in it, as in {source}.0.{last}.")
+    section, name, below, *_ = [*key.split("."), "", ""]
+    if section == "task" and name in _SOURCES and below:
+        _open_source(config, f"task.{name}", below)
     with open_dict(config):
         OmegaConf.update(config, key, _normal(key, value) if key in SLOTS else value, merge=False, force_add=True)
+
+
+def _open_source(config: DictConfig, key: str, field: str) -> None:
+    """Make ready for an assignment below a source, so that `task.train.split=test` keeps the path."""
+    source = OmegaConf.select(config, key)
+    if isinstance(source, str) and field in SourceSettings.model_fields:
+        assign(config, key, {"path": source})
+    if isinstance(source, ListConfig) and not field.isdigit():
+        raise ConfigError(f"{key}.{field}: {key} is a list. Give the source's place in it, as in {key}.0.{field}.")
 
 
 def _normal(key: str, slot: Any) -> Any:

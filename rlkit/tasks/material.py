@@ -33,11 +33,12 @@ class Material:
             table = table.select(np.sort(np.random.default_rng(0).permutation(len(table))[:most]))
         self.tables[source] = table
 
-    def render(self, chat: Chat, warn: Warn) -> None:
+    def render(self, chat: Chat, positions: int | None, warn: Warn) -> None:
         limit, refuse = self.settings.rollout.max_prompt_tokens, self.settings.task.overlong_prompts == "refuse"
+        fitting = min(limit, positions - self.settings.rollout.max_response_tokens) if positions else limit
         for source, table in self.tables.items():
             self.prompts[source] = Prompts(source.key, table, chat, limit, refuse)
-            self.samples[source] = self.prompts[source].measure(warn, whole=source.split == "eval")
+            self.samples[source] = self.prompts[source].measure(warn, fitting, whole=source.split == "eval")
 
     def of(self, split: Split) -> dict[Source, Prompts]:
         return {source: prompts for source, prompts in self.prompts.items() if source.split == split}

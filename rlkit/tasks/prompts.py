@@ -35,17 +35,18 @@ class Prompts:
             raise self._refusal(f"{prompt.task.place} has {len(prompt.tokens)} tokens")
         return None
 
-    def measure(self, warn: Callable[[str], None], *, whole: bool) -> list[Prompt]:
+    def measure(self, warn: Callable[[str], None], fitting: int, *, whole: bool) -> list[Prompt]:
         """Leave out or refuse the overlong prompts, and return an even sample of all of them.
 
-        A token has at least one byte, so only prompts whose bytes exceed the limit need a tokenizer to tell.
+        A token has at least one byte, so only prompts whose bytes exceed `fitting` need a tokenizer to tell. That
+        is the limit, or less if the model has fewer positions.
         """
         sizes, digests = self.table.prompt_bytes, self.table.prompt_digests
         spread = np.linspace(0, len(self) - 1, min(len(self), SAMPLE)).astype(int).tolist()
         sample = {index: self.chat.prompt(self.table[index]) for index in spread}
         bounds = sizes + max(len(prompt.text.encode()) - sizes[index] for index, prompt in sample.items()) + SLACK
         small = whole or len(self) <= 4 * SAMPLE or self.chat.wording.template is not None
-        doubtful = np.arange(len(self)) if small else np.flatnonzero(bounds > self.limit)
+        doubtful = np.arange(len(self)) if small else np.flatnonzero(bounds > fitting)
         doubtful = doubtful[np.unique(digests[doubtful], return_index=True)[1]]
         chosen = np.sort(doubtful[np.argsort(-sizes[doubtful], kind="stable")][: None if whole else MAX_MEASURED])
         lengths = np.array(
