@@ -8,7 +8,7 @@ defaults:
 
 seed: 0
 dry_run: false                # check everything, show the plan, load no weights
-output_dir: null              # null is a dated folder; under -m it is the sweep's folder
+output_dir: null              # null is a dated folder, and an earlier run's resumes it; under -m it is the sweep's
 plugins: []                   # modules or .py files to import
 actor: policy                 # who samples; in this version only the policy can
 models: {}                    # by name, each with `path` and `device`; `reward_model` uses them
@@ -56,7 +56,7 @@ rollout:
   temperature: 1.0
   top_p: 1.0
   max_refills: 3              # further rounds of sampling in a step, in place of the groups that filters drop
-  max_sequences: 128          # generated at once; a group is never split
+  max_sequences: 128          # generated at once; it changes memory and speed, never the batch
   max_staleness: 0            # this version trains synchronously
 
 trainer:
@@ -72,8 +72,9 @@ trainer:
   micro_batch_tokens: 1024    # in one forward pass; it changes memory and speed, never the gradient
   max_idle_steps: 10          # stop after this many in a row with nothing to train on; 0 never stops
   eval_every: 0               # 0 evaluates only before and after training
-  save_every: 0               # this version has no checkpoints
-  keep_checkpoints: 2
+  save_every: 25              # 0 saves a checkpoint only when the run ends or is stopped
+  keep_checkpoints: 2         # the last ones; 0 keeps all
+  keep_best: null             # also keep the one with the highest of this metric, such as eval/accuracy
 
 eval:
   samples: 1                  # for each prompt
@@ -88,6 +89,11 @@ cluster:
   learners: 2                 # Ray: DeepSpeed ranks
   zero_stage: 2               # Ray: 0 to 3
   check_memory: true          # refuse a model whose weights and optimizer cannot fit
+  deadline: 7200              # Ray: seconds after which a worker that has not answered is taken for dead
+  max_restarts: 5             # Ray: of dead workers, in one launch
+
+resume:
+  allow_changes: false        # go on from a checkpoint although the model, algorithm or data have changed
 
 log:
   tokens: false               # also write token ids and advantages in the rollout log

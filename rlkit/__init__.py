@@ -44,7 +44,8 @@ __all__ = [
 def train(overrides: Sequence[str] = ()) -> Result:
     """Run one job, given what would follow `rlkit` on a command line: `train(["algorithm=grpo", "seed=1"])`.
 
-    Raises `ConfigError` for a mistake in config or data, and `RunError` where a run cannot go on.
+    Raises `ConfigError` for a mistake in config or data, and `RunError` where a run cannot go on. Ctrl-C and
+    SIGTERM save a checkpoint and raise `KeyboardInterrupt`.
     """
     from rlkit.launch.entry import launch_one
 

@@ -9,8 +9,11 @@ from rlkit.algorithm.pipeline import Algorithm
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.core.context import Context, Limits, Stream, generator
 from rlkit.core.protocols import Cluster
+from rlkit.core.settings import TrainerSettings
 from rlkit.records.metrics import StepReport
 from rlkit.records.recorder import Recorder
+from rlkit.recovery.keeper import Keeper
+from rlkit.recovery.stopping import Stop
 from rlkit.rollout.guard import Halt, IdleGuard
 from rlkit.rollout.stream import GroupStream
 from rlkit.tasks.chat import Prompt
@@ -26,44 +29,66 @@ class Loop:
     guard: IdleGuard
     evaluator: Evaluator | None
     recorder: Recorder
+    keeper: Keeper
+    stop: Stop
     limits: Limits
-    eval_every: int
+    trainer: TrainerSettings
     seed: int
 
     async def run(self) -> Halt | None:
-        """Train for all the steps, unless the guard halts the run. Step 0 is the evaluation before training."""
-        for step in range(self.limits.steps + 1):
+        """Go on to the last step, unless the guard halts the run.
+
+        The step that it starts from, 0 or a checkpoint's, has been trained, and may still want its evaluation.
+        """
+        for step in range(self.keeper.step, self.limits.steps + 1):
             context = Context(step, self.limits, generator(self.seed, Stream.COMPONENTS, step))
-            halt = await self.train(context) if step else None
-            due = step in (0, self.limits.steps) or (self.eval_every and step % self.eval_every == 0)
-            try:
-                if self.evaluator and (due or halt):
-                    self.recorder.terminal.working_on("evaluating")
-                    self.recorder.evaluation(step, await self.evaluator.play(context))
-            finally:  # the step is done, whatever becomes of its evaluation
-                self.recorder.end_step(step)
+            if step > self.keeper.step:
+                await self.train(context)
+            halt = self.guard.verdict()
+            await self.conclude(context, last=bool(halt) or step == self.limits.steps)
             if halt:
                 return halt
         return None
 
-    async def train(self, context: Context) -> Halt | None:
+    async def train(self, context: Context) -> None:
         seconds: dict[str, float] = {}
         with self._phase("rollout", seconds):  # sample, score, shape, filter, refill
             rollout = await self.groups.collect(context)
         with self._phase("credit", seconds):  # advantages, token weighters, aggregator
             credits = await self.algorithm.credit(rollout.kept, context)
             updates = await self.planner.plan(rollout.kept, credits, context)
-        with self._phase("update", seconds):
-            outcomes = [await self.cluster.update(update) for update in updates]
-        with self._phase("publish", seconds):
-            if updates:
-                await self.cluster.publish()
+        self.stop.check()
+        with self.stop.held_off():  # between two updates, the weights are those of no step
+            with self._phase("update", seconds):
+                outcomes = [await self.cluster.update(update) for update in updates]
+            with self._phase("publish", seconds):
+                if updates:
+                    await self.cluster.publish()
+            counts = rollout.sampled, rollout.kept, rollout.dropped, rollout.refills
+            self.recorder.step(context.step, StepReport(*counts, credits, outcomes, seconds, context.metrics))
+            self.guard.observe(rollout, updates, outcomes)
+            self.keeper.mark(context.step)
 
-        report = StepReport(
-            rollout.sampled, rollout.kept, rollout.dropped, rollout.refills, credits, outcomes, seconds, context.metrics
-        )
-        self.recorder.step(context.step, report)
-        return self.guard.observe(rollout, updates, outcomes)
+    async def conclude(self, context: Context, *, last: bool) -> None:
+        step, trainer = context.step, self.trainer
+        evaluator = self.evaluator if last or step == 0 or _due(step, trainer.eval_every) else None
+        try:
+            if last or _due(step, trainer.save_every):
+                await self.keeper.save()
+            self.stop.check()
+            if evaluator and not self.recorder.has_line(step):
+                self.recorder.terminal.working_on("evaluating")
+                with self.keeper.undisturbed():
+                    exams = await evaluator.play(context)
+                self.stop.check()  # Ctrl-C may have ended a reward's own processes
+                with self.stop.held_off():
+                    self.recorder.evaluation(step, exams)
+        finally:  # the step is done, whatever becomes of its evaluation
+            with self.stop.held_off():
+                self.recorder.end_step(step)
+        if evaluator:
+            await self.keeper.keep_if_best()
+        self.stop.check()
 
     @contextmanager
     def _phase(self, name: str, seconds: dict[str, float]) -> Iterator[None]:
@@ -71,3 +96,7 @@ class Loop:
         began = time.perf_counter()
         yield
         seconds[name] = time.perf_counter() - began
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -12,8 +12,8 @@ from rlkit.core.hub import Unavailable
 from rlkit.core.plugins import load_plugins
 from rlkit.core.registry import BY_SLOT
 from rlkit.core.settings import Settings
-from rlkit.model.checkpoint import Checkpoint
 from rlkit.model.classifier import label_index
+from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import Terminal, quiet_libraries
 from rlkit.tasks.chat import Chat
 from rlkit.tasks.material import Material
@@ -32,9 +32,9 @@ class Plan:
     scorer: Scorer
     material: Material
     placement: Placement = field(init=False)
-    checkpoint: Checkpoint | None = None  # None only in a dry run that could not fetch it
-    chat: Chat = field(init=False)  # set with the checkpoint
-    named: dict[str, Checkpoint] = field(default_factory=dict)
+    pretrained: Pretrained | None = None  # None only in a dry run that could not fetch it
+    chat: Chat = field(init=False)  # set with `pretrained`
+    named: dict[str, Pretrained] = field(default_factory=dict)
     memory: str = ""
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
@@ -63,16 +63,25 @@ class Plan:
         with quiet_libraries():
             plan._open_named_models()
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
-                plan.checkpoint = Checkpoint.open(settings.model.path)
-                plan._check_memory(plan.checkpoint)
-                if missing := plan.checkpoint.missing_weights():
+                plan.pretrained = Pretrained.open(settings.model.path)
+                plan._check_memory(plan.pretrained)
+                if missing := plan.pretrained.missing_weights():
                     plan.warnings.append(missing)
             for source in material.splits.sources:
                 with plan._unless_unavailable("the data's rows"):
                     material.load(source, plan.warnings.append)
-            if plan.checkpoint:
-                plan._render_prompts(plan.checkpoint, wording)
+            if plan.pretrained:
+                plan._render_prompts(plan.pretrained, wording)
         return plan
+
+    @property
+    def models(self) -> dict[str, Pretrained]:
+        """By config key."""
+        return {model.key: model for model in (self.pretrained, *self.named.values()) if model}
+
+    def fingerprints(self) -> dict[str, str]:
+        """By config key, of the files that it names. The weights must have been fetched."""
+        return self.material.fingerprints() | {key: model.fingerprint() for key, model in self.models.items()}
 
     @contextmanager
     def _unless_unavailable(self, subject: str) -> Iterator[None]:
@@ -83,10 +92,10 @@ class Plan:
                 raise
             self.unchecked.append(f"{subject}. {error}")
 
-    def _check_memory(self, checkpoint: Checkpoint) -> None:
+    def _check_memory(self, pretrained: Pretrained) -> None:
         with_reference = self.settings.algorithm.kl.needs_reference
         need = self.placement.least_memory(
-            checkpoint.parameters, training=self.limits.steps > 0, with_reference=with_reference
+            pretrained.parameters, training=self.limits.steps > 0, with_reference=with_reference
         )
         free = self.placement.free_memory()
         self.memory = f"at least {need / GIB:.1f} GiB before activations" + (
@@ -94,7 +103,7 @@ class Plan:
         )
         if free is not None and need > free:
             problem = (
-                f"model.path: {checkpoint.name} does not fit on {self.placement.device}: it needs {self.memory}. "
+                f"model.path: {pretrained.name} does not fit on {self.placement.device}: it needs {self.memory}. "
                 "Choose a smaller model or a larger machine, or try anyway with cluster.check_memory=false."
             )
             if self.settings.cluster.check_memory and not self.settings.dry_run:
@@ -113,19 +122,19 @@ class Plan:
                 )
             find_device(model.device, f"models.{name}.device")
             with self._unless_unavailable(f"the model '{name}'"):
-                self.named[name] = Checkpoint.open(model.path, f"models.{name}.path", classifier=True)
+                self.named[name] = Pretrained.open(model.path, f"models.{name}.path", classifier=True)
                 label_index(self.named[name], users[name].component.parameters.get("label"))
 
-    def _render_prompts(self, checkpoint: Checkpoint, wording: Wording) -> None:
+    def _render_prompts(self, pretrained: Pretrained, wording: Wording) -> None:
         raw = self.settings.task.raw_prompts
-        self.chat = Chat(checkpoint.tokenizer, self.settings.model.chat_template_kwargs, wording, raw=raw)
+        self.chat = Chat(pretrained.tokenizer, self.settings.model.chat_template_kwargs, wording, raw=raw)
         if self.chat.raw and not raw:
             self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")
-        self.material.render(self.chat, checkpoint.max_positions, self.warnings.append)
-        if checkpoint.max_positions and self.material.max_length > checkpoint.max_positions:
+        self.material.render(self.chat, pretrained.max_positions, self.warnings.append)
+        if pretrained.max_positions and self.material.max_length > pretrained.max_positions:
             raise ConfigError(
                 f"A prompt and its response may come to {self.material.max_length} tokens, and the model has "
-                f"{checkpoint.max_positions} positions. Lower rollout.max_response_tokens, eval.max_response_tokens "
+                f"{pretrained.max_positions} positions. Lower rollout.max_response_tokens, eval.max_response_tokens "
                 "or rollout.max_prompt_tokens."
             )
 
@@ -140,7 +149,7 @@ class Plan:
     def _rows(self) -> Iterator[tuple[str, str]]:
         settings, algorithm = self.settings, self.algorithm
         rollout, trainer, clip = settings.rollout, settings.trainer, algorithm.objective.clip
-        size = f", {self.checkpoint.parameters:,} parameters" if self.checkpoint else ""
+        size = f", {self.pretrained.parameters:,} parameters" if self.pretrained else ""
         template = "".join(f", {key}={value}" for key, value in settings.model.chat_template_kwargs.items())
         yield "model", f"{settings.model.path}{size}, {self.placement.precision}{template}"
         yield "cluster", self.placement.description

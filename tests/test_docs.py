@@ -15,7 +15,7 @@ BLOCK = re.compile(r"^(?:`(?P<file>[\w./]+)`:\n\n)?```(?P<language>\w+)\n(?P<tex
 SMALL = ["trainer.steps=1", "rollout.max_response_tokens=4", "rollout.max_refills=0", "cluster.device=cpu"]
 
 
-@pytest.mark.parametrize("page", ["data.md", "rewards.md", "configuration.md", "plugins.md"])
+@pytest.mark.parametrize("page", ["data.md", "rewards.md", "configuration.md", "plugins.md", "checkpoints.md"])
 def test_the_examples_run(page, llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     commands = 0

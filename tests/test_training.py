@@ -158,14 +158,6 @@ def test_zero_steps_evaluates_an_export_to_the_same_figure(job, digits, tmp_path
     assert line["eval/accuracy"] == trained[-1]["eval/accuracy"] != trained[0]["eval/accuracy"]
 
 
-def test_an_existing_run_is_never_overwritten(job, tmp_path):
-    rlkit.train(job)
-    before = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
-    with pytest.raises(rlkit.ConfigError, match="already holds"):
-        rlkit.train(job)
-    assert {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()} == before
-
-
 def test_train_works_inside_a_running_event_loop(job):
     async def notebook_cell():
         return rlkit.train(job)

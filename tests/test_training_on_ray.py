@@ -1,13 +1,19 @@
 """Whole runs from the command line, each on a Ray that it starts itself."""
 
 import os
+import re
 
 import psutil
 import pytest
 
+import rlkit
 from tests.support import runs
 
 pytestmark = pytest.mark.cluster
+
+
+def left_in(folder):
+    return runs.survivors([process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)])
 
 
 def test_a_run_equals_naive_training_and_the_sampler_keeps_up(job, toy, digits, tmp_path):
@@ -20,8 +26,7 @@ def test_a_run_equals_naive_training_and_the_sampler_keeps_up(job, toy, digits, 
     assert len(gaps) == 4 and max(gaps) < 1e-3
     runs.assert_equals_naive_training(tmp_path / "run", toy, rates=[4e-3] * 4, beta=0.5, temperature=0.7)
     assert not list(home.glob("*ray*"))
-    left = [p for p in psutil.process_iter(["cwd", "cmdline"]) if p.info["cwd"] == str(tmp_path)]
-    assert [process.info["cmdline"] for process in psutil.wait_procs(left, timeout=20)[1]] == []
+    assert left_in(tmp_path) == []
 
 
 def test_plugins_work_in_a_sweep_and_a_plugins_loss_reaches_the_workers(job, tmp_path):
@@ -31,3 +36,19 @@ def test_plugins_work_in_a_sweep_and_a_plugins_loss_reaches_the_workers(job, tmp
     runs.assert_example_plugin_applied(tmp_path / "run/0")
     (once,), (thrice,) = (runs.lines(tmp_path / f"run/{number}/metrics.jsonl") for number in (0, 1))
     assert thrice["grad_norm"] == pytest.approx(3 * once["grad_norm"], rel=1e-4) and once["grad_norm"] > 0
+
+
+def test_a_run_outlives_its_engine_and_a_learner_and_stops_cleanly(job, toy, tmp_path):
+    job = [*job, "cluster=ray_cpu", "cluster.zero_stage=3", "trainer.lr=4e-3", "log.tokens=true", "trainer.steps=6"]
+    harm = "algorithm.shapers={kills_workers:{steps:{VllmActor:1,LearnerActor:4}},signals:{step:6,number:15}}"
+    done = runs.cli(*job, harm, "trainer.save_every=2", cwd=tmp_path)
+    assert done.returncode == 143 and "Traceback" not in done.stderr, done.stdout + done.stderr
+    assert re.search(r"The vLLM engine \(process \d+\) died.*restart 1 of", done.stdout)
+    assert re.search(r"Learner rank \d \(process \d+\) died.*checkpoint of step 2 \(restart 2 of", done.stdout)
+    assert left_in(tmp_path) == []
+
+    rlkit.train([*job, "cluster=embedded", "algorithm.shapers=[]", "resume.allow_changes=true"])
+    metrics = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5, 6]
+    assert max(line["sampler/logprob_gap"] for line in metrics) < 1e-3
+    runs.assert_equals_naive_training(tmp_path / "run", toy, rates=[4e-3] * 6)

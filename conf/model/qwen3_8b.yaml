@@ -16,3 +16,4 @@ trainer:
   warmup_steps: 10
   weight_decay: 0.1
   micro_batch_tokens: 10240
+  save_every: 10

@@ -10,8 +10,9 @@ task:
 rollout:
   max_prompt_tokens: 256
   max_response_tokens: 20
+  max_refills: 1              # late in the run nearly every group is all right, and more refills only cost time
 trainer:
-  steps: 24
+  steps: 20
   lr_schedule: linear
 eval:
   max_prompts: 200

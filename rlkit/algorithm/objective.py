@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlkit.core.errors import ConfigError
+from rlkit.core.errors import ComponentError, ConfigError, RunError, describe
+from rlkit.core.memory import lacks_memory
 from rlkit.core.protocols import Sample, Totals
-from rlkit.core.registry import Component
+from rlkit.core.registry import Component, stateful
+from rlkit.core.state import Stateful
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,6 +55,10 @@ class PolicyObjective:
     loss: Component
     clip: ClipRange
 
+    @property
+    def stateful(self) -> dict[str, Stateful]:
+        return stateful([self.loss])
+
     def __call__(
         self, logprobs: Tensor, entropy: Tensor, samples: list[Sample], kl_coef: float
     ) -> tuple[Tensor, Totals]:
@@ -88,7 +94,12 @@ class PolicyObjective:
         )
 
     def _token_losses(self, tokens: LossInputs) -> Tensor:
-        losses = self.loss(tokens, self.clip)
+        try:
+            losses = self.loss(tokens, self.clip)
+        except Exception as error:
+            if isinstance(error, RunError) or lacks_memory(error):
+                raise
+            raise ComponentError(f"The loss '{self.loss.name}' {describe(error)}") from error
         # A mean would broadcast against the weights, and make the gradient depend on the micro-batch.
         if not isinstance(losses, type(tokens.logprobs)) or losses.shape != tokens.logprobs.shape:
             raise ConfigError(

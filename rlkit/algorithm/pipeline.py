@@ -38,6 +38,10 @@ class Algorithm:
             kl_coef=settings.kl.coef,
         )
 
+    @property
+    def on_driver(self) -> list[Component]:
+        return [*self.shapers, *self.filters, self.advantage, *self.weighters, self.aggregator]
+
     async def judge(self, group: Group, context: Context) -> str | None:
         """Shape the group's rewards, then return the name of the first filter that drops it, if any does."""
         for shaper in self.shapers:

@@ -17,11 +17,12 @@ from rlkit.core.trace import Branch, Credit, Floats, Group, Trace
 Samples = dict[Trace, list[Sample]]
 
 
-def learning_rate(trainer: TrainerSettings, step: int) -> float:
-    """A linear warm-up, then the schedule. Both count steps, from 1, and no step has a rate of 0."""
+def learning_rate(trainer: TrainerSettings, step: int, horizon: int) -> float:
+    """A linear warm-up, then the schedule, whose last rate holds beyond the horizon. No step has a rate of 0."""
     if step <= trainer.warmup_steps:
         return trainer.lr * step / trainer.warmup_steps
-    done = (step - 1 - trainer.warmup_steps) / (trainer.steps - trainer.warmup_steps)
+    span = max(horizon - trainer.warmup_steps, 1)
+    done = min(step - 1 - trainer.warmup_steps, span - 1) / span
     factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return trainer.lr * factors[trainer.lr_schedule]
 
@@ -37,7 +38,8 @@ class UpdatePlanner:
 
     async def plan(self, groups: list[Group], credits: Credits, context: Context) -> list[Update]:
         """The step's `minibatches x epochs` updates; fewer only if there are fewer traces than minibatches."""
-        lr, kl_coef = learning_rate(self.trainer, context.step), self.kl_coef.at(context.progress)
+        lr = learning_rate(self.trainer, context.step, context.limits.horizon)
+        kl_coef = self.kl_coef.at(context.progress)
         context.log("lr", lr)
         context.log("kl/coef", kl_coef)
 

@@ -1,27 +1,18 @@
 """The back end in one process. Sampler and learner share their weights, so there is nothing to publish."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import gc
 from pathlib import Path
 
 import torch
 
-from rlkit.cluster.process import keep_freed_memory
-from rlkit.core.errors import RunError
-from rlkit.core.protocols import Completion, ModelName, Outcome, Request, Sample, Sampling, Update
+from rlkit.cluster.process import keep_freed_memory, release_freed_memory
+from rlkit.core.protocols import Chunks, Completion, ModelName, Outcome, Request, Sample, Sampling, Update
 from rlkit.core.trace import Floats
-from rlkit.model.learner import Learner, LocalEngine
-from rlkit.model.loading import frozen_copy, load_policy, save_model
+from rlkit.model.engine import LocalEngine
+from rlkit.model.learner import Learner
+from rlkit.model.loading import frozen_copy, load_policy
 from rlkit.model.sampler import Sampler
 from rlkit.model.spec import PolicySpec
-
-
-@contextmanager
-def _advice(keys: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RunError(f"The device ran out of memory. Lower {keys}. ({str(error).partition('. If')[0]})") from None
 
 
 class EmbeddedCluster:
@@ -35,19 +26,31 @@ class EmbeddedCluster:
         self.exact_sampler = spec.precision == "fp32"
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        with _advice("rollout.max_sequences or rollout.max_response_tokens"):
-            return self.sampler.generate(requests, sampling)
+        return self.sampler.generate(requests, sampling)
 
     async def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
-        with _advice("trainer.micro_batch_tokens"):
-            return self.learner.score(model, samples)
+        return self.learner.score(model, samples)
 
     async def update(self, update: Update) -> Outcome:
-        with _advice("trainer.micro_batch_tokens or rollout.max_response_tokens"):
+        try:
             return self.learner.update(update)
+        finally:
+            self.learner.policy.zero_grad()
 
     async def publish(self) -> None:
         pass
 
-    async def export(self, folder: Path) -> None:
-        save_model(self.learner.policy.model, folder)
+    async def resize(self, chunks: Chunks) -> None:
+        self.sampler.max_sequences = chunks.max_sequences
+        self.sampler.prefill_tokens = self.learner.micro_batch_tokens = chunks.micro_batch_tokens
+
+    async def save(self, folder: Path, *, weights_only: bool = False) -> None:
+        self.learner.save(folder, weights_only=weights_only)
+
+    async def restore(self, folder: Path) -> None:
+        self.learner.restore(folder)
+
+    def close(self) -> None:
+        del self.learner, self.sampler
+        gc.collect()
+        release_freed_memory()

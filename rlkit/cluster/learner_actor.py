@@ -1,25 +1,31 @@
 """One learner rank, as a Ray actor. The driver calls every rank with the same method at the same time."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
 from rlkit.cluster.process import keep_freed_memory
+from rlkit.core.errors import WorkerLost
+from rlkit.core.memory import first_sentences
 from rlkit.core.plugins import load_plugins
 from rlkit.core.protocols import ModelName, Outcome, Sample, Update
 from rlkit.core.trace import Floats
 from rlkit.model.learner import Learner
-from rlkit.model.loading import frozen_copy, load_policy, save_model
+from rlkit.model.loading import frozen_copy, load_policy
+from rlkit.model.policy import Policy
+from rlkit.model.shards import buckets, write_tensors
 from rlkit.model.spec import PolicySpec
-
-BUCKET_ELEMENTS = 1 << 26  # weights are gathered and sent in pieces of about this size
 
 
 class LearnerActor:
-    def join(self, rendezvous: str, rank: int, world_size: int, threads: int, plugins: list[str]) -> None:
+    def join(
+        self, rendezvous: str, rank: int, world_size: int, threads: int, plugins: list[str], timeout: timedelta
+    ) -> None:
         """Import the plugins, so that a missing one fails before a model loads, and meet the other ranks."""
         load_plugins(plugins)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), DS_ACCELERATOR="cpu")
@@ -27,56 +33,78 @@ class LearnerActor:
         keep_freed_memory()
         from rlkit.cluster import deepspeed_engine  # DeepSpeed picks its accelerator as it is imported
 
-        deepspeed_engine.join(rendezvous, rank, world_size)
-        self.rank = rank
+        self.agreement = deepspeed_engine.join(rendezvous, rank, world_size, timeout)
+
+    def is_waiting(self) -> bool:
+        """For other ranks. This is called from a thread of its own."""
+        return hasattr(self, "agreement") and self.agreement.waiting
 
     def load(self, spec: PolicySpec, zero_stage: int) -> str | None:
         from rlkit.cluster.deepspeed_engine import DeepSpeedEngine
 
-        policy, note = load_policy(spec, torch.device("cpu"))
-        self.buckets = _buckets({name: p.numel() for name, p in policy.model.named_parameters()})
-        for parameter in policy.parameters():  # not the buffers: rotary frequencies need fp32
-            parameter.data = parameter.data.to(policy.dtype)
-        reference = frozen_copy(policy) if spec.with_reference else None
-        self.engine = DeepSpeedEngine(policy, spec, zero_stage)
+        self.spec, self._tangled = spec, False
+        with self.agreement.together():
+            policy, note = self._load_policy()
+            reference = frozen_copy(policy) if spec.with_reference else None
+            self.engine = DeepSpeedEngine(policy, spec, zero_stage, self.agreement)
         self.learner = Learner(policy, reference, self.engine, spec.objective, spec.micro_batch_tokens)
         return note
 
-    def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
-        return self.learner.score(model, samples)
+    def score(self, model: ModelName, samples: list[Sample], micro_batch_tokens: int) -> list[Floats]:
+        with self._together():
+            self.learner.micro_batch_tokens = micro_batch_tokens
+            return self.learner.score(model, samples)
 
-    def update(self, update: Update) -> Outcome:
-        return self.learner.update(update)
+    def update(self, update: Update, micro_batch_tokens: int) -> Outcome:
+        with self._together():
+            self.learner.micro_batch_tokens = micro_batch_tokens
+            return self.learner.update(update)
 
-    def bucket_count(self) -> int:
-        return len(self.buckets)
+    def save(self, folder: Path, weights_only: bool) -> None:
+        with self._together():
+            self.learner.save(folder, weights_only=weights_only)
 
-    def write_bucket(self, index: int, path: Path) -> None:
-        weights = self._gather(self.buckets[index])
-        if self.rank == 0:
-            save_file(weights, path)
+    def restore(self, folder: Path) -> None:
+        with self._together():
+            self.learner.restore(folder)
 
-    def export(self, folder: Path) -> None:
-        weights = {name: weight for bucket in self.buckets for name, weight in self._gather(bucket).items()}
-        if self.rank == 0:
-            model = self.learner.policy.model
-            buffers = {name: value for name, value in model.named_buffers() if name in model.state_dict()}
-            save_model(model, folder, weights | buffers)
+    def buckets(self) -> list[list[str]]:
+        return buckets(self.learner.policy)
 
-    def _gather(self, names: list[str]) -> dict[str, Tensor]:
-        """On rank 0, copies of these parameters. A tied output layer is in no bucket: its reader ties it again."""
-        parameters = [self.learner.policy.model.get_parameter(name) for name in names]
-        with self.engine.gathered(parameters):
-            return {} if self.rank else {name: p.detach().clone() for name, p in zip(names, parameters, strict=True)}
+    def write_bucket(self, names: list[str], path: Path) -> None:
+        with self._together():
+            parameters = {name: self.learner.policy.model.get_parameter(name) for name in names}
+            with self.engine.gathered(list(parameters.values())):
+                weights = {} if self.engine.rank else {name: p.detach().clone() for name, p in parameters.items()}
+            if weights:
+                write_tensors(weights, path)
 
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """The engine is renewed at the call after a failure, when the exception no longer holds the pass's tensors."""
+        with self.agreement.together():
+            if self._tangled:
+                self._renew()
+            self._tangled = True
+            yield
+        self._tangled = False
 
-def _buckets(sizes: dict[str, int]) -> list[list[str]]:
-    buckets: list[list[str]] = []
-    room = 0
-    for name, size in sizes.items():
-        if size > room:
-            buckets.append([])
-            room = BUCKET_ELEMENTS
-        buckets[-1].append(name)
-        room -= size
-    return buckets
+    def _renew(self) -> None:
+        from rlkit.cluster.deepspeed_engine import DeepSpeedEngine
+
+        try:
+            share, stage, reference = self.engine.dismantle(), self.engine.stage, self.learner.reference
+            del self.engine, self.learner
+            gc.collect()
+            policy, _ = self._load_policy()
+            self.engine = DeepSpeedEngine(policy, self.spec, stage, self.agreement)
+            self.engine.take_over(share)
+        except Exception as error:
+            raise WorkerLost(f"A learner could not recover from a failure ({first_sentences(error)})") from error
+        self.learner = Learner(policy, reference, self.engine, self.spec.objective, self.spec.micro_batch_tokens)
+
+    def _load_policy(self) -> tuple[Policy, str | None]:
+        policy, note = load_policy(self.spec, torch.device("cpu"))
+        for parameter in policy.parameters():  # not the buffers: rotary frequencies need fp32
+            parameter.data = parameter.data.to(policy.dtype)
+        return policy, note

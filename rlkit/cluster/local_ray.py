@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
@@ -10,7 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rlkit.cluster.process import environment, usable_cores
+import psutil
+
+from rlkit.cluster.process import environment, kill_all, usable_cores, with_descendants
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -43,6 +46,8 @@ def local_ray() -> Iterator[None]:
         }
         # Ray read this from the environment when it was first imported, which may have been before now.
         clusters_were_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        others, on_sigterm = set(psutil.Process().children()), signal.getsignal(signal.SIGTERM)
+        daemons: set[psutil.Process] = set()
         try:
             with environment({**_PRIVATE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
                 ray.init(
@@ -54,7 +59,12 @@ def local_ray() -> Iterator[None]:
                     logging_level=logging.ERROR,
                     runtime_env={"env_vars": for_workers},
                 )
+            daemons = set(psutil.Process().children()) - others
+            if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own handler exits at once
+                signal.signal(signal.SIGTERM, on_sigterm)
             yield
         finally:
+            everything = with_descendants(daemons)
             ray.shutdown()
+            kill_all(everything)  # Ray's agents outlive it
             ray_constants.ENABLE_RAY_CLUSTER = clusters_were_enabled

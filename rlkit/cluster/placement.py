@@ -22,6 +22,11 @@ class Placement:
     zero_stage: int
     description: str
 
+    @property
+    def hardware(self) -> str:
+        """What decides whether a chunk of work fits."""
+        return f"{self.backend} {self.device} {self.precision} {self.learners} {self.zero_stage}"
+
     def least_memory(self, parameters: int, *, training: bool, with_reference: bool) -> int:
         """Bytes for weights, gradients and Adam's moments alone. Activations and caches come on top."""
         state = 12 if training else 0

@@ -3,12 +3,14 @@
 import asyncio
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlkit.core.errors import ConfigError
+from rlkit.core.errors import ConfigError, OutOfMemory, WorkerLost
 from rlkit.core.protocols import Completion, Request, Sampling
 from rlkit.model.spec import SamplerSpec
 
@@ -17,7 +19,9 @@ MAX_CACHE_BYTES = 2 << 30  # unless one sequence needs more
 
 
 class VllmActor:
-    async def load(self, spec: SamplerSpec, threads: int) -> None:
+    extension = "rlkit.cluster.vllm_transfer.WorkerExtension"
+
+    async def load(self, spec: SamplerSpec, threads: int, last_words: Path) -> None:
         os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_ENABLE_V1_MULTIPROCESSING="0")
         os.environ.update(OMP_NUM_THREADS=str(threads))
         from vllm import AsyncEngineArgs
@@ -47,33 +51,61 @@ class VllmActor:
             enforce_eager=True,
             disable_log_stats=True,
             weight_transfer_config=WeightTransferConfig(backend=vllm_transfer.BACKEND),
-            worker_extension_cls=f"{vllm_transfer.__name__}.{vllm_transfer.WorkerExtension.__name__}",
+            worker_extension_cls=self.extension,
         )
-        self.stop_ids = spec.stop_ids
+        self.stop_ids, self.last_words = spec.stop_ids, last_words
         self.engine = AsyncLLM.from_engine_args(arguments)
         await self.engine.init_weight_transfer_engine(WeightTransferInitRequest())
+        await self.engine.collective_rpc("report_lack_of_memory", args=(str(last_words),))
 
-    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+    async def is_waiting(self) -> bool:
+        """It has no other workers to wait for."""
+        return False
+
+    async def generate(self, requests: list[Request], sampling: Sampling, cap: int) -> list[list[Completion]]:
+        places = asyncio.Semaphore(cap)
+
+        async def complete(request: Request, seed: int) -> Completion:
+            async with places:
+                return await self._complete(request, seed, sampling)
+
         # One request for each sample: with n > 1 vLLM seeds sample i with seed + i, and neighbouring seeds overlap.
-        groups = (asyncio.gather(*(self._complete(r, seed, sampling) for seed in r.seeds)) for r in requests)
-        return await asyncio.gather(*groups)
+        with self._core(min(cap, sum(len(request.seeds) for request in requests))):
+            return await asyncio.gather(*(asyncio.gather(*(complete(r, seed) for seed in r.seeds)) for r in requests))
 
     async def start_update(self) -> None:
-        await self.engine.start_weight_update()
+        with self._core():
+            await self.engine.start_weight_update()
 
     async def receive(self, bucket: Path) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
-        await self.engine.update_weights(WeightTransferUpdateRequest({"path": str(bucket)}))
+        with self._core():
+            await self.engine.update_weights(WeightTransferUpdateRequest({"path": str(bucket)}))
 
     async def finish_update(self) -> None:
-        await self.engine.finish_weight_update()
-        if not await self.engine.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
+        with self._core():
+            await self.engine.finish_weight_update()
+            if not await self.engine.reset_prefix_cache():
+                raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
 
     async def shutdown(self) -> None:
         if hasattr(self, "engine"):
             self.engine.shutdown()
+
+    @contextmanager
+    def _core(self, sequences: int = 1) -> Iterator[None]:
+        """The model runs in a child process, which any exception in a forward pass ends."""
+        try:
+            yield
+        except Exception:
+            if self.last_words.exists():
+                cause = self.last_words.read_text()
+                self.last_words.unlink()
+                raise OutOfMemory(cause, sequences, sequences) from None
+            if self.engine.errored:
+                raise WorkerLost("The vLLM engine died (its core process ended)") from None
+            raise
 
     async def _complete(self, request: Request, seed: int, sampling: Sampling) -> Completion:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

@@ -1,10 +1,16 @@
-"""A transport for vLLM's weight-transfer API that reads each bucket from a safetensors file."""
+"""What rlkit adds to a vLLM worker: a transport that reads weights from safetensors files, and a last report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
 from vllm.model_executor.model_loader import reload
+
+from rlkit.core.memory import first_sentences, lacks_memory
 
 BACKEND = "rlkit_file"
 
@@ -37,6 +43,20 @@ class FileTransfer(base.WeightTransferEngine):
 
 class WorkerExtension:
     """Naming this class to vLLM makes each of its workers import this module, which registers the transport."""
+
+    def report_lack_of_memory(self, path: str) -> None:
+        """vLLM tells its caller that the engine has died, but not of what."""
+
+        def reporting(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            try:
+                return method(*arguments, **keywords)
+            except Exception as error:
+                if lacks_memory(error):
+                    Path(path).write_text(first_sentences(error))
+                raise
+
+        for name in ("execute_model", "sample_tokens"):
+            setattr(self, name, partial(reporting, getattr(self, name)))
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, FileTransfer)

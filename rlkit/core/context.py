@@ -19,6 +19,12 @@ class Limits:
     group_size: int
     max_prompt_tokens: int
     max_response_tokens: int
+    first_steps: int | None = None  # `steps` at the first launch of a run that has been resumed
+
+    @property
+    def horizon(self) -> int:
+        """The steps that schedules span."""
+        return self.first_steps or self.steps
 
 
 class Stream(IntEnum):
@@ -46,8 +52,8 @@ class Context:
 
     @property
     def progress(self) -> float:
-        """The fraction of the run that is done as this step begins."""
-        return max(self.step - 1, 0) / max(self.limits.steps, 1)
+        """The fraction of the run that is done as this step begins. In an extension of the run it stays at 1."""
+        return min(max(self.step - 1, 0) / max(self.limits.horizon, 1), 1.0)
 
     def log(self, name: str, value: float) -> None:
         """Add a metric to this step. Several values under one name are averaged."""

@@ -21,6 +21,30 @@ class ComponentError(RunError):
     """A component raised an exception, or a reward returned something that is no score."""
 
 
+class OutOfMemory(RunError):
+    """A chunk of work did not fit. Nothing has changed, so a smaller one may be tried."""
+
+    def __init__(self, message: str, sequences: int = 1, size: int = 1) -> None:
+        super().__init__(message)
+        self.sequences, self.size = sequences, size  # `size` is in the unit of the limit that made the chunk
+
+
+class Unsound(RunError):
+    """The weights cannot be trusted, so they must not displace a checkpoint."""
+
+
+class WorkerLost(Unsound):
+    """A worker has died or stalled, and what it held is gone."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGTERM or Ctrl-C has stopped a run."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.exit_status = 128 + signal
+
+
 def describe(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."

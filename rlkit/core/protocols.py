@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rlkit.core.state import Stateful
 from rlkit.core.trace import Floats, Tokens
 
 if TYPE_CHECKING:
@@ -96,7 +97,19 @@ class Outcome:
     grad_norm: float  # before clipping; if it is not finite, no weight has changed
 
 
+@dataclass(frozen=True)
+class Chunks:
+    """How much work is done at once. It bears on memory and speed alone."""
+
+    max_sequences: int
+    micro_batch_tokens: int
+
+
 class Objective(Protocol):
+    @property
+    def stateful(self) -> dict[str, Stateful]:
+        """Its parts that have state, by name."""
+
     def __call__(
         self, logprobs: Tensor, entropy: Tensor, samples: list[Sample], kl_coef: float
     ) -> tuple[Tensor, Totals]:
@@ -120,5 +133,11 @@ class Cluster(Protocol):
     async def publish(self) -> None:
         """Make the sampler use the learner's present weights."""
 
-    async def export(self, folder: Path) -> None:
-        """Write the policy as a Hugging Face model."""
+    async def resize(self, chunks: Chunks) -> None:
+        """After `OutOfMemory` from `generate`, `score` or `update`, the same call can be made with smaller chunks."""
+
+    async def save(self, folder: Path, *, weights_only: bool = False) -> None:
+        """Write the learner's state into a folder, in a form that any cluster can restore."""
+
+    async def restore(self, folder: Path) -> None:
+        """Make that the learner's state. It reaches the sampler with `publish`."""

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
 
@@ -11,6 +11,7 @@ from pydantic import Field, create_model
 
 from rlkit.core.context import Limits
 from rlkit.core.errors import ComponentError, ConfigError, RunError, describe, suggest
+from rlkit.core.state import Stateful
 from rlkit.core.trace import Task, Trace
 from rlkit.core.validation import Strict, validate
 
@@ -48,6 +49,12 @@ class Component:
     def __str__(self) -> str:
         shown = ", ".join(f"{key}={value}" for key, value in self.parameters.items() if value is not None)
         return f"{self.name}({shown})" if shown else self.name
+
+
+def stateful(components: Iterable[Component]) -> dict[str, Stateful]:
+    """Those with state, by the names under which a checkpoint holds it."""
+    targets: dict[str, object] = {f"{each.kind}.{each.name}": each.target for each in components}
+    return {name: target for name, target in targets.items() if isinstance(target, Stateful)}
 
 
 @dataclass(frozen=True)
@@ -165,6 +172,8 @@ def _origin(source: Callable[..., Any]) -> str:
 def _instantiate(source: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
     if not callable(instance := source(**parameters)):
         raise ValueError(f"the class {_origin(source)} needs a __call__ method")
+    if hasattr(instance, "state_dict") and not isinstance(instance, Stateful):
+        raise ValueError(f"the class {_origin(source)} has state_dict, so it needs load_state_dict to be resumed")
     return instance
 
 

@@ -137,8 +137,9 @@ class TrainerSettings(Strict):
     micro_batch_tokens: Size
     max_idle_steps: Count
     eval_every: Count
-    save_every: Annotated[int, _only(0, "checkpoints")]
+    save_every: Count
     keep_checkpoints: Count
+    keep_best: str | None
 
 
 class KlSettings(Strict):
@@ -173,6 +174,12 @@ class ClusterSettings(Strict):
     learners: Size
     zero_stage: Annotated[int, Field(ge=0, le=3)]
     check_memory: bool
+    deadline: Annotated[float, Field(gt=0)]
+    max_restarts: Count
+
+
+class ResumeSettings(Strict):
+    allow_changes: bool
 
 
 class LogSettings(Strict):
@@ -193,6 +200,7 @@ class Settings(Strict):
     trainer: TrainerSettings
     eval: EvalSettings
     cluster: ClusterSettings
+    resume: ResumeSettings
     log: LogSettings
     _removed: dict[str, list[str]] = PrivateAttr()
 
@@ -223,6 +231,8 @@ class Settings(Strict):
             )
         if self.trainer.steps and not self.task.train:
             raise ValueError("task.train has no value. Give the training data, as in task.train=questions.jsonl.")
+        if self.trainer.keep_best and not self.task.eval:
+            raise ValueError("trainer.keep_best goes by an evaluation, but task.eval has no value.")
         if not self.trainer.steps and not self.task.eval:
             raise ValueError("trainer.steps=0 only evaluates, but task.eval has no value. Set one of the two.")
         return self

@@ -20,10 +20,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlkit.core.errors import ConfigError, RunError
+from rlkit.core.errors import ConfigError, Interrupted, RunError
 from rlkit.launch.loader import CONF, MISTAKE, Loader
 from rlkit.launch.quoting import quoted
-from rlkit.records.folder import check_unused
+from rlkit.records.folder import RunFolder
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal, print_error
 from rlkit.run import run
@@ -47,10 +47,7 @@ def launch(arguments: Sequence[str]) -> int:
         elif args.shell_completion:
             hydra.shell_completion(name, args.overrides)
         elif args.multirun or hydra.get_mode(name, args.overrides) is RunMode.MULTIRUN:
-            check_unused(Path(hydra.compose_config(name, args.overrides, RunMode.MULTIRUN).hydra.sweep.dir), sweep=True)
-            sweep = _Sweep()
-            hydra.multirun(name, sweep.job, [*_QUIET, *args.overrides, "hydra.mode=MULTIRUN"], False)
-            return sweep.finish()
+            return _Sweep().run(hydra, name, args.overrides)
         else:
             _run_one(hydra, name, args.overrides)
     return 0
@@ -106,7 +103,8 @@ def _run_one(hydra: Hydra, name: str, overrides: list[str]) -> Result:
 
     def job(config: DictConfig) -> Result | RunError:
         try:
-            return _job(config, keep_folder=existed)
+            with _resumable(Path(HydraConfig.get().runtime.output_dir)):
+                return _job(config, keep_folder=existed)
         except RunError as error:  # raised through Hydra, it would get a line of Hydra's above it
             return error
 
@@ -124,6 +122,15 @@ def _job(config: DictConfig, *, keep_folder: bool = False) -> Result:
         if not keep_folder:
             with suppress(OSError):  # Hydra made it, and it is only removed if the job wrote nothing
                 folder.rmdir()
+
+
+@contextmanager
+def _resumable(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted:
+        Terminal().say(f"To resume, run the same command with {shlex.quote(f'output_dir={folder.absolute()}')}")
+        raise
 
 
 @contextmanager
@@ -146,6 +153,21 @@ class _Sweep:
     def __init__(self) -> None:
         self.statuses: list[int] = []
 
+    def run(self, hydra: Hydra, name: str, overrides: list[str]) -> int:
+        """In an earlier sweep's folder, each job resumes the one of its number."""
+        folder = Path(hydra.compose_config(name, overrides, RunMode.MULTIRUN).hydra.sweep.dir)
+        if RunFolder(folder).read_record():
+            raise ConfigError(f"output_dir: {folder} holds a single run, so a sweep needs another folder.")
+        record = folder / "multirun.yaml"
+        earlier = record.read_bytes() if record.exists() else None
+        with _resumable(folder):
+            hydra.multirun(name, self.job, [*_QUIET, *overrides, "hydra.mode=MULTIRUN"], False)
+        if earlier and all(self.statuses):
+            record.write_bytes(earlier)
+        if failed := [str(number) for number, status in enumerate(self.statuses) if status]:
+            print_error(RunError(f"{len(failed)} of {len(self.statuses)} jobs failed: {', '.join(failed)}."))
+        return max(self.statuses, default=0)
+
     def job(self, config: DictConfig) -> Result | None:
         hydra = HydraConfig.get()
         Terminal().say(f"\nJob {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
@@ -161,8 +183,3 @@ class _Sweep:
         self.statuses.append(status)
         gc.collect()  # the job's model goes before the next one loads
         return result
-
-    def finish(self) -> int:
-        if failed := [str(number) for number, status in enumerate(self.statuses) if status]:
-            print_error(RunError(f"{len(failed)} of {len(self.statuses)} jobs failed: {', '.join(failed)}."))
-        return max(self.statuses, default=0)

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlkit.core.errors import RunError
+from rlkit.core.errors import Unsound
 from rlkit.core.protocols import Completion, Sampling
 
 Rows = NDArray[np.int64]
@@ -34,7 +34,7 @@ class Draws:
         self.tokens[at] = tokens.cpu().numpy()
         self.logprobs[at] = logprobs.gather(1, tokens[:, None])[:, 0].cpu().numpy()
         if not np.isfinite(self.logprobs[at]).all():
-            raise RunError("The model's logits are not finite: it has diverged, or its weights are damaged.")
+            raise Unsound("The model's logits are not finite: it has diverged, or its weights are damaged.")
         self.lengths[rows] += 1
         self.finished[rows] = np.isin(self.tokens[at], self.stop_ids) | (self.lengths[rows] == self.sampling.max_tokens)
         return tokens

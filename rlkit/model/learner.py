@@ -1,60 +1,30 @@
 """The learner that every back end runs: it sums weight x loss over micro-batches, and takes one step."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.core.errors import Unsound
+from rlkit.core.memory import chunk_of, first_sentences, lacks_memory
 from rlkit.core.protocols import ModelName, Objective, Outcome, Sample, Totals, Update
+from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
-from rlkit.model.optimizer import ClippedAdamW
+from rlkit.model.engine import Engine
 from rlkit.model.policy import Policy
-from rlkit.model.spec import PolicySpec
+from rlkit.model.shards import read_shards, write_shards
 
 _FILLER = Sample.unweighted(np.zeros(2, dtype=np.int32))
 
 
-class Engine(Protocol):
-    """Runs the policy and its optimizer, alone or as one of several ranks."""
-
-    def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]: ...
-
-    def backward(self, loss: Tensor) -> None:
-        """Add to the gradient, which is the sum over all calls on all ranks."""
-
-    def step(self, lr: float) -> float:
-        """Apply and clear the gradient, and return its norm. One that is not finite is only cleared."""
-
-    def most(self, count: int) -> int:
-        """The largest `count` that any rank gives."""
-
-
-class LocalEngine:
-    def __init__(self, policy: Policy, spec: PolicySpec) -> None:
-        self.policy = policy
-        self.optimizer = ClippedAdamW(policy.parameters(), spec.weight_decay, spec.max_grad_norm)
-
-    def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
-        return self.policy(samples)
-
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
-
-    def step(self, lr: float) -> float:
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return self.optimizer.grad_norm
-
-    def most(self, count: int) -> int:
-        return count
-
-
 @dataclass
 class Learner:
+    """After a failure, the gradient of the micro-batches before it is still in the engine."""
+
     policy: Policy
     reference: Policy | None
     engine: Engine
@@ -64,11 +34,17 @@ class Learner:
     def update(self, update: Update) -> Outcome:
         totals = Totals()
         for _, samples in self._micro_batches(update.samples):
-            logprobs, entropy = self.engine.forward(samples)
-            loss, part = self.objective(logprobs, entropy, samples, update.kl_coef)
-            self.engine.backward(loss)
-            totals += part
-        return Outcome(totals, self.engine.step(update.lr))
+            with self._chunk(samples):
+                totals += self._accumulate(samples, update.kl_coef)
+        try:
+            return Outcome(totals, self.engine.step(update.lr))
+        except (RuntimeError, MemoryError) as error:
+            if not lacks_memory(error):
+                raise
+            raise Unsound(
+                "Out of memory in the optimizer's step, which no smaller batch would help. Use a smaller model or "
+                f"more memory; on Ray, more learners or a higher cluster.zero_stage. ({first_sentences(error)})"
+            ) from None
 
     @torch.no_grad()
     def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
@@ -78,9 +54,27 @@ class Learner:
         assert forward is not None, "no reference model was loaded"
         found: dict[int, Floats] = {}
         for indices, batch in self._micro_batches(samples):
-            parts = forward(batch)[0].cpu().split([len(sample.targets) for sample in batch])
+            with self._chunk(batch):
+                parts = forward(batch)[0].cpu().split([len(sample.targets) for sample in batch])
             found.update((index, parts[place].numpy()) for place, index in enumerate(indices))
         return [found[index] for index in range(len(samples))]
+
+    def save(self, folder: Path, *, weights_only: bool) -> None:
+        write_shards(folder, self.policy, self.engine, weights_only=weights_only)
+        if self.engine.rank == 0 and not weights_only:
+            Snapshot.of(self.objective.stateful).write(folder, "loss")
+
+    def restore(self, folder: Path) -> None:
+        read_shards(folder, self.policy, self.engine)
+        Snapshot.read(folder, "loss").load_into(self.objective.stateful)
+
+    def _accumulate(self, samples: list[Sample], kl_coef: float) -> Totals:
+        loss, totals = self.objective(*self.engine.forward(samples), samples, kl_coef)
+        self.engine.backward(loss)
+        return totals
+
+    def _chunk(self, samples: list[Sample]) -> AbstractContextManager[None]:
+        return chunk_of(len(samples), lambda: self.policy.size([sample.inputs for sample in samples]))
 
     def _micro_batches(self, samples: list[Sample]) -> Iterator[tuple[list[int], list[Sample]]]:
         """Every rank makes the same number of passes, since ZeRO communicates in each; fillers make up the count."""

@@ -1,8 +1,10 @@
 """fp32 matrix products through oneDNN, on CPUs where it beats PyTorch's default.
 
-The default, MKL, runs at half of oneDNN's rate on an AMD core with AVX-512. Everywhere else nothing changes.
+With AVX-512 the default, MKL, runs at half of oneDNN's rate on an AMD core. On an Intel core it is the slower only for
+the few rows of a decoding step. Everywhere else nothing changes.
 """
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -10,15 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+INTEL_ROWS = range(8, 49)
+
 
 @cache
-def prefers_onednn() -> bool:
+def onednn_rows() -> range:
+    """The numbers of rows for which oneDNN is used."""
     cpu = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return (
-        "AMD" in cpu.get("cpu_name", "")
-        and bool(cpu.get("avx512_f"))
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
+    if not (cpu.get("avx512_f") and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return range(0)
+    return range(1, sys.maxsize) if "AMD" in cpu.get("cpu_name", "") else INTEL_ROWS
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -30,13 +33,13 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def use_fast_linears(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and module.weight.is_cpu and prefers_onednn():
+        if type(module) is nn.Linear and module.weight.is_cpu and onednn_rows():
             module.__class__ = _FastLinear
 
 
 def _applies(x: Tensor, weight: Tensor) -> bool:
     plain_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return x.is_cpu and plain_fp32 and x.numel() > 0 and prefers_onednn()
+    return x.is_cpu and plain_fp32 and x.numel() // x.shape[-1] in onednn_rows()
 
 
 class _FastLinear(nn.Linear):

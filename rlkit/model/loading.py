@@ -1,4 +1,4 @@
-"""Loading a policy, in the fastest layout that reproduces the model's plain forward pass, and saving it."""
+"""Loading a policy, in the fastest layout that reproduces the model's plain forward pass."""
 
 import copy
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
@@ -52,17 +52,6 @@ def load_weights(kind: Any, folder: Path, dtype: Any, key: str) -> Any:
 
 def frozen_copy(policy: Policy) -> Policy:
     return copy.deepcopy(policy).requires_grad_(False)
-
-
-def save_model(model: Any, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
-    """Write an ordinary Hugging Face folder, with `weights` in place of the model's own if they are given."""
-    # transformers loads a generation config that it would refuse to save (top_k without do_sample, say).
-    saved, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        model.save_pretrained(folder, state_dict=weights)
-    finally:
-        model.generation_config = saved
-    saved.to_json_file(folder / "generation_config.json")
 
 
 @torch.no_grad()

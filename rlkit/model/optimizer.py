@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class ClippedAdamW(torch.optim.AdamW):
     """Clips by the global norm, keeps that norm, and skips a step whose gradient is not finite."""
@@ -38,6 +40,14 @@ def adamw_arguments(parameters: Iterable[nn.Parameter], weight_decay: float) -> 
         "weight_decay": weight_decay,
         "fused": fused,
     }
+
+
+def adam_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    """Before the first step there is none, so it is made as that step would make it."""
+    if not (state := optimizer.state[parameter]):
+        state["step"] = torch.zeros((), device=parameter.device if optimizer.defaults["fused"] else "cpu")
+        state.update({key: torch.zeros_like(parameter) for key in MOMENTS})
+    return state
 
 
 def _squared_norm(grad: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ class Policy(nn.Module):
     def __init__(self, model: Any, layout: Layout, temperature: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.layout, self.temperature, self.dtype = model, layout, temperature, dtype
+        self.shapes = {name: p.shape for name, p in model.named_parameters()}  # ZeRO-3 empties the parameters
         if layout is not Layout.STOCK:
             self.head = LogprobHead(model.get_output_embeddings())
         self.eval()  # dropout would make the learner's log-probs differ from the sampler's
@@ -42,6 +43,12 @@ class Policy(nn.Module):
 
     def batches(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
         return (packed_batches if self.layout is Layout.PACKED else padded_batches)(sequences, budget)
+
+    def size(self, sequences: Sequence[Tokens]) -> int:
+        """Of one batch, in the unit of the budget."""
+        if self.layout is Layout.PACKED:
+            return len(pack(sequences).tokens)
+        return len(sequences) * max(map(len, sequences))
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy at every target, sample after sample. Both are [targets]."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from rlkit.core.memory import chunk_of
 from rlkit.core.protocols import Completion, Request, Sampling
 from rlkit.model.attention import TreeAttention
 from rlkit.model.cache import GroupCache
@@ -17,7 +18,7 @@ from rlkit.model.packing import pack
 from rlkit.model.policy import Layout, Policy
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sampler:
     policy: Policy
     stop_ids: frozenset[int]
@@ -30,16 +31,18 @@ class Sampler:
         with self.policy.autocast():
             for batch in self._batches(requests):
                 draws = Draws([seed for request in batch for seed in request.seeds], sampling, self.stop_ids)
-                (self._decode if self.policy.layout is Layout.PACKED else self._decode_stock)(batch, draws)
+                with chunk_of(len(draws.finished)):
+                    (self._decode if self.policy.layout is Layout.PACKED else self._decode_stock)(batch, draws)
                 completions += draws.completions()
         remaining = iter(completions)
         return [list(islice(remaining, len(request.seeds))) for request in requests]
 
     def _batches(self, requests: list[Request]) -> Iterator[list[Request]]:
-        """Whole groups, up to `max_sequences` rows. Without packing one group at a time, so that nothing is padded."""
-        rows = self.max_sequences if self.policy.layout is Layout.PACKED else 1
-        size = max(1, rows // max(len(request.seeds) for request in requests))
-        return (requests[start : start + size] for start in range(0, len(requests), size))
+        """Up to `max_sequences` rows; only a larger group is divided. Without packing one prompt, so none is padded."""
+        cap = self.max_sequences
+        parts = [Request(r.prompt, r.seeds[at : at + cap]) for r in requests for at in range(0, len(r.seeds), cap)]
+        size = cap // max(len(part.seeds) for part in parts) if self.policy.layout is Layout.PACKED else 1
+        return (parts[start : start + size] for start in range(0, len(parts), size))
 
     def _decode(self, requests: list[Request], draws: Draws) -> None:
         policy, sizes = self.policy, [len(request.seeds) for request in requests]

@@ -1,122 +1,174 @@
-"""A run's folder."""
+"""A run's folder. Only files with names of its own making are ever replaced or deleted."""
 
 import json
 import platform
-import textwrap
-from collections.abc import Awaitable, Callable, Iterable
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from rlkit.core.errors import ConfigError
+from rlkit.core.files import sync, write_whole
 from rlkit.core.trace import Credit, Exam, Group, Trace
-from rlkit.records.metrics import Metrics
+from rlkit.records.board import Board, cut_events
+from rlkit.records.metrics import Metrics, has_evaluation
+from rlkit.records.rows import Row, exam_rows, rollout_rows
 
 FORMAT = 1
-_OUTPUTS = ("metrics.jsonl", "rollouts", "eval", "tensorboard", "model", "checkpoints")
+RECORD, METRICS, STAGING = "run.json", "metrics.jsonl", "model.partial"
+OUTPUTS = (
+    METRICS,
+    "rollouts",
+    "eval",
+    "tensorboard",
+    "model",
+    "checkpoints",
+    "config.yaml",
+    "versions.json",
+    RECORD,
+    STAGING,
+)
+_STAMP = "rlkit.json"  # in model/
+_LOG = re.compile(r"step_(\d{6,})\.jsonl(\.partial)?")
+_ROLLOUT_SAMPLE = "samples/rollouts"
 _PACKAGES = ("rlkit", "torch", "transformers", "tokenizers", "hydra-core", "math-verify", "ray", "deepspeed", "vllm")
 _HEADER = "# To run this again: python -m rlkit --config-dir THIS_FOLDER [output_dir=NEW_FOLDER]\n"
 
 
-def check_unused(path: Path, *, sweep: bool = False) -> None:
-    """Refuse a folder in which a run, or a sweep, would overwrite anything."""
-    jobs = ["*/metrics.jsonl"] if (path / "multirun.yaml").exists() else []
-    patterns = ["metrics.jsonl", *jobs] if sweep else [*_OUTPUTS, "config.yaml"]
-    if taken := [found.relative_to(path) for pattern in patterns for found in path.glob(pattern)]:
-        raise ConfigError(
-            f"output_dir: {path} already holds {taken[0]}, and this version cannot resume a run. "
-            "Nothing was changed; name another folder."
-        )
-
-
 class RunFolder:
-    def __init__(self, path: Path, config_yaml: str, with_tokens: bool) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """It can be read at any time, and written while it is `opened`."""
 
-        check_unused(path)
+    def __init__(self, path: Path, with_tokens: bool = False) -> None:
         self.path, self.with_tokens = path, with_tokens
-        path.mkdir(parents=True, exist_ok=True)
-        with (path / "config.yaml").open("x", encoding="utf-8") as file:
-            file.write(_HEADER + config_yaml)
-        (path / "versions.json").write_text(json.dumps(_versions(), indent=2) + "\n")
-        self.tensorboard = SummaryWriter(str(path / "tensorboard"))
+        self.model = path / "model"
+
+    def read_record(self) -> dict[str, Any] | None:
+        """None unless this is the folder of a run."""
+        record = _read_json(self.path / RECORD)
+        if not isinstance(found := record.get("rlkit_format"), int):
+            return None
+        if found > FORMAT:
+            raise ConfigError(
+                f"output_dir: {self.path} has format {found}, and this rlkit reads up to {FORMAT}. Upgrade it."
+            )
+        return record
+
+    def read_metrics(self) -> list[Metrics]:
+        return _read_lines(self.path / METRICS)
+
+    def read_exams(self, step: int) -> list[Row]:
+        return _read_lines(self._log("eval", step))
+
+    def exported_step(self) -> int:
+        return _read_json(self.model / _STAMP).get("step", 0)
+
+    @contextmanager
+    def opened(self, step: int, config_yaml: str, experiment: dict[str, Any]) -> Iterator[None]:
+        """With the logs cut back to this step. Doing so twice is harmless, so a crash on the way is too."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_whole(self.path / RECORD, [json.dumps({"rlkit_format": FORMAT, "experiment": experiment}, indent=1)])
+        config, earlier = self.path / "config.yaml", self.path / f"config.until_step_{step}.yaml"
+        if step and config.exists() and config.read_text("utf-8") != _HEADER + config_yaml and not earlier.exists():
+            config.rename(earlier)
+        write_whole(config, [_HEADER, config_yaml])
+        write_whole(self.path / "versions.json", [json.dumps(_versions(), indent=2), "\n"])
+        self._cut_back(step)
+        with closing(Board(self.path / "tensorboard")) as self._board:
+            yield
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        """The line comes last, so where it is whole, all else of the step is."""
+        self._board.scalars(step, metrics)
+        with (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **metrics}, allow_nan=False) + "\n")
-        for name, value in metrics.items():
-            self.tensorboard.add_scalar(name, value, step)
-        self.tensorboard.flush()
 
     def write_rollouts(self, step: int, groups: list[Group], credits: dict[Trace, list[Credit]]) -> None:
-        """One line for each trace. Those with credit are the ones in the step's batch."""
-        rows = (self._row(number, trace, credits.get(trace)) for number, group in enumerate(groups) for trace in group)
-        _write_lines(self.path / "rollouts" / f"step_{step:06d}.jsonl", rows)
-        self.tensorboard.add_text("samples/rollouts", _as_markdown(groups[0][0]), step)
+        _write_lines(self._log("rollouts", step), rollout_rows(groups, credits, self.with_tokens))
+        self._board.sample(step, _ROLLOUT_SAMPLE, groups[0][0])
 
     def write_exams(self, step: int, exams: list[Exam]) -> None:
-        groups = [(exam, group) for exam in exams for group in exam.groups]
-        rows = (
-            {"set": exam.name, **self._row(number, trace, None), "extracted": exam.votes[trace]}
-            for number, (exam, group) in enumerate(groups)
-            for trace in group
-        )
-        _write_lines(self.path / "eval" / f"step_{step:06d}.jsonl", rows)
+        _write_lines(self._log("eval", step), exam_rows(exams, self.with_tokens))
         for exam in exams:
-            self.tensorboard.add_text(f"samples/eval/{exam.name}", _as_markdown(exam.groups[0][0]), step)
+            self._board.sample(step, f"samples/eval/{exam.name}", exam.groups[0][0])
 
-    async def export(self, write_model: Callable[[Path], Awaitable[None]], tokenizer: Any) -> None:
-        """`model/` appears only once it is whole."""
-        partial = self.path / "model.partial"
-        await write_model(partial)
-        tokenizer.save_pretrained(partial)
-        partial.rename(self.path / "model")
+    def sync(self) -> None:
+        self._board.flush()
+        for path in (self.path / METRICS, self.path / "rollouts", self.path / "eval", self.path):
+            with suppress(FileNotFoundError):
+                sync(path)
 
-    def close(self) -> None:
-        self.tensorboard.close()
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A scratch folder on the same disk."""
+        shutil.rmtree(staging := self.path / STAGING, ignore_errors=True)
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
-    def _row(self, group: int, trace: Trace, credits: list[Credit] | None) -> dict[str, Any]:
-        row = {
-            "group": group,
-            "prompt": trace.prompt,
-            "response": trace.response,
-            "answer": trace.task.answer,
-            "actor": trace.actor,
-            "stop": trace.stop,
-            "scores": trace.scores,
-            "reward": trace.reward if trace.scored else None,
-            "kept": credits is not None,
-        }
-        if self.with_tokens:
-            row["branches"] = [
-                {
-                    "tokens": branch.tokens.tolist(),
-                    "mask": branch.mask.astype(int).tolist(),
-                    "advantages": credits[index].advantages.tolist() if credits else [0.0] * len(branch.tokens),
-                }
-                for index, branch in enumerate(trace.branches)
-            ]
-        return row
+    def install_model(self, whole: Path, step: int) -> None:
+        """An earlier export loses its config first, so that a mixture of the two can never be loaded."""
+        (whole / _STAMP).write_text(json.dumps({"step": step}))
+        last = ["config.json", _STAMP]
+        names = sorted({path.name for path in whole.iterdir()} - set(last)) + last
+        for name in names:
+            sync(whole / name)
+        if self.model.exists():
+            for name in reversed(last):
+                (self.model / name).unlink(missing_ok=True)
+            for name in names:
+                shutil.move(whole / name, self.model / name)
+        else:
+            whole.rename(self.model)
+        sync(self.path)
+
+    def _cut_back(self, step: int) -> None:
+        lines = [line for line in self.read_metrics() if line["step"] <= step]
+        concluded = bool(step and lines) and lines[-1]["step"] == step and has_evaluation(lines[-1])
+        last = step if concluded else step - 1
+        if self.exported_step() > step:
+            (self.model / _STAMP).unlink()
+        if (self.path / METRICS).exists():
+            _write_lines(self.path / METRICS, (line for line in lines if line["step"] <= last))
+        for name, limit in (("rollouts", step), ("eval", last)):
+            for path in (self.path / name).glob("step_*"):
+                if (match := _LOG.fullmatch(path.name)) and (match[2] or int(match[1]) > limit):
+                    path.unlink()
+        cut_events(self.path / "tensorboard", lambda at, tag: at <= (step if tag.startswith(_ROLLOUT_SAMPLE) else last))
+
+    def _log(self, name: str, step: int) -> Path:
+        return self.path / name / f"step_{step:06d}.jsonl"
 
 
-def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+def _write_lines(path: Path, rows: Iterable[Row]) -> None:
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_suffix(".partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
-    partial.rename(path)
+    write_whole(path, (json.dumps(row) + "\n" for row in rows))
 
 
-def _as_markdown(trace: Trace) -> str:
-    """TensorBoard renders Markdown, so the text goes in an indented code block, which no content can close."""
-    text = (
-        f"{trace.prompt}\n--- response ---\n{trace.response}\n--- answer: {trace.task.answer}; scores: {trace.scores}"
-    )
-    return textwrap.indent("\n".join(text.splitlines()), "    ", lambda _: True)
+def _read_lines(path: Path) -> list[Row]:
+    """A crash can tear the last line. Any other that is broken has been changed by someone."""
+    *whole, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
+    rows = []
+    for number, line in enumerate(whole, 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            raise ConfigError(f"{path}, line {number}: this is not JSON. Mend or remove the line.") from None
+    return rows
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        if isinstance(found := json.loads(path.read_bytes()), dict):
+            return found
+    return {}
 
 
 def _versions() -> dict[str, Any]:
-    versions: dict[str, Any] = {"format": FORMAT, "python": platform.python_version()}
+    versions: dict[str, Any] = {"python": platform.python_version()}
     for package in _PACKAGES:
         try:
             versions[package] = metadata.version(package)

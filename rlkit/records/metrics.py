@@ -42,7 +42,7 @@ def step_metrics(report: StepReport) -> Metrics:
             **_update_metrics(report.outcomes, with_kl=bool(report.logged.get("kl/coef"))),
             **{f"time/{phase}": taken for phase, taken in report.seconds.items()},
             "time/step": seconds,
-            "tokens_per_second": sum(trace.length for trace in traces) / seconds,
+            "time/tokens_per_second": sum(trace.length for trace in traces) / seconds,
         }
     )
 
@@ -64,6 +64,10 @@ def evaluation_metrics(exams: list[Exam]) -> Metrics:
         found["unscored_traces"] = sum(trace.correctness is None for group in part for trace in group)
         metrics |= {f"{prefix}/{name}": value for name, value in found.items()}
     return _measured(metrics)
+
+
+def has_evaluation(line: Metrics) -> bool:
+    return "eval/prompts" in line
 
 
 def _trace_metrics(traces: list[Trace]) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """The loop's one outlet: it turns steps and evaluations into files and lines on the terminal."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 from rlkit.core.context import Limits
-from rlkit.core.trace import Exam, Trace
+from rlkit.core.trace import Exam
 from rlkit.records.folder import RunFolder
-from rlkit.records.metrics import Metrics, StepReport, evaluation_metrics, step_metrics
-from rlkit.records.result import Result
+from rlkit.records.metrics import Metrics, StepReport, evaluation_metrics, has_evaluation, step_metrics
 from rlkit.records.terminal import Terminal
 
 SAMPLE_CHARACTERS = 400
@@ -16,10 +19,24 @@ SAMPLE_CHARACTERS = 400
 class Recorder:
     def __init__(self, folder: RunFolder, terminal: Terminal, limits: Limits) -> None:
         self.folder, self.terminal, self.limits = folder, terminal, limits
-        self.result = Result(folder.path)
+        self.lines = folder.read_metrics()
         self._line: Metrics = {}
-        self._evaluations: list[tuple[Metrics, Trace]] = []
+        self._first = self._last_step()  # the earliest step that this launch has gone on from
         self._began = time.monotonic()
+
+    @contextmanager
+    def recording(self, step: int, config_yaml: str, experiment: dict[str, Any]) -> Iterator[None]:
+        """Go on from this step, whose own line is written again unless it is there with its evaluation."""
+        with self.folder.opened(step, config_yaml, experiment):
+            self.lines, self._line = self.folder.read_metrics(), {}
+            self._first = min(self._first, step)
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"line": self._line}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._line = state["line"]
 
     def step(self, step: int, report: StepReport) -> None:
         self._line |= (metrics := step_metrics(report))
@@ -39,39 +56,47 @@ class Recorder:
     def evaluation(self, step: int, exams: list[Exam]) -> None:
         self._line |= (metrics := evaluation_metrics(exams))
         self.folder.write_exams(step, exams)
-        self._evaluations = [*self._evaluations[:1], (metrics, exams[0].groups[0][0])]
         for exam in exams:
             name, own = (f" on {exam.name}", evaluation_metrics([exam])) if len(exams) > 1 else ("", metrics)
             self.terminal.say(f"eval at step {step}{name}: {_figures(own, len(exam.groups[0]))}", "bold")
 
     def end_step(self, step: int) -> None:
         """Write the step's one line of metrics, its evaluation included."""
-        if self._line:
-            self.folder.write_metrics(step, self._line)
-            self.result.metrics.append({"step": step, **self._line})
-        self._line = {}
+        line, self._line = self._line, {}
+        if line and not self.has_line(step):
+            self.folder.write_metrics(step, line)
+            self.lines.append({"step": step, **line})
+
+    def has_line(self, step: int) -> bool:
+        return bool(self.lines) and self.lines[-1]["step"] == step
 
     @property
-    def steps_done(self) -> int:
-        return int(self.result.metrics[-1]["step"]) if self.result.metrics else 0
+    def evaluations(self) -> list[Metrics]:
+        return [line for line in self.lines if has_evaluation(line)]
 
-    def summary(self) -> None:
-        rows = []
-        if self._evaluations:
-            names = ["before", "after"] if len(self._evaluations) == 2 else [""]
-            scores = (f"{_accuracy(m)} {name}".strip() for name, (m, _) in zip(names, self._evaluations, strict=True))
-            task = self._evaluations[0][1].task
-            rows += [("accuracy", ", ".join(scores)), ("question", _excerpt(task.messages[-1]["content"]))]
-            rows += [("answer", _excerpt(task.answer))]
-            for name, (_, trace) in zip(names, self._evaluations, strict=True):
-                rows.append((name or "response", _excerpt(trace.response) + " [cut off]" * (trace.stop == "length")))
-        rows.append(("run", str(self.folder.path)))
-        if (self.folder.path / "model").exists():
-            rows.append(("model", str(self.folder.path / "model")))
-        self.terminal.say(
-            f"\n{self.steps_done} steps in {timedelta(seconds=round(time.monotonic() - self._began))}", "bold"
-        )
-        self.terminal.table(rows)
+    def summary(self, places: dict[str, Path | None]) -> None:
+        steps, taken = self._last_step(), round(time.monotonic() - self._began)
+        earlier = f", after {self._first} in earlier launches" if self._first else ""
+        self.terminal.say(f"\n{steps - self._first} steps in {timedelta(seconds=taken)}{earlier}", "bold")
+        rows = [(label, str(path)) for label, path in places.items() if path and path.exists()]
+        self.terminal.table([*self._before_and_after(), *rows])
+
+    def _last_step(self) -> int:
+        return int(self.lines[-1]["step"]) if self.lines else 0
+
+    def _before_and_after(self) -> Iterator[tuple[str, str]]:
+        ends = [*self.evaluations[:1], *self.evaluations[1:][-1:]]
+        shown = [(line, rows) for line in ends if (rows := self.folder.read_exams(int(line["step"])))]
+        if len({tuple(row["prompt"] for row in rows) for _, rows in shown}) > 1:
+            del shown[0]  # the run was resumed with other questions, so the two do not compare
+        if not shown:
+            return
+        names = ["before", "after"] if len(shown) == 2 else [""]
+        yield "accuracy", ", ".join(f"{_accuracy(m)} {name}".strip() for name, (m, _) in zip(names, shown, strict=True))
+        yield "question", _excerpt(shown[0][1][0]["question"])
+        yield "answer", _excerpt(shown[0][1][0]["answer"])
+        for name, (_, (row, *_)) in zip(names, shown, strict=True):
+            yield name or "response", _excerpt(row["response"]) + " [cut off]" * (row["stop"] == "length")
 
 
 def _figures(metrics: Metrics, samples: int) -> str:

@@ -21,7 +21,7 @@ _COLUMNS = (
     ("reward/mean", "reward {:+.3f}"),
     ("accuracy", "correct {:4.0%}"),
     ("response/length_mean", "length {:.1f}"),
-    ("tokens_per_second", "{:.0f} tokens/s"),
+    ("time/tokens_per_second", "{:.0f} tokens/s"),
 )
 
 
@@ -72,7 +72,8 @@ class Terminal:
         self._bar = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("", total=None)
         self._status = ""
-        self._first_step_began: float | None = None
+        self._pace: tuple[int, float] | None = None  # a step that was done, and when
+        self._last_step = 0
 
     @contextmanager
     def live(self) -> Iterator[None]:
@@ -99,9 +100,10 @@ class Terminal:
         self._bar.update(self._task, description=f"{self._status}{activity}")
 
     def step(self, step: int, steps: int, metrics: Metrics) -> None:
-        if self._first_step_began is None:
-            self._first_step_began = time.monotonic() - metrics["time/step"]
-        left = timedelta(seconds=round((time.monotonic() - self._first_step_began) / step * (steps - step)))
+        if self._pace is None or step <= self._last_step:  # a restart goes back
+            self._pace = step - 1, time.monotonic() - metrics["time/step"]
+        left = timedelta(seconds=round((time.monotonic() - self._pace[1]) / (step - self._pace[0]) * (steps - step)))
+        self._last_step = step
         figures = [form.format(metrics[name]) for name, form in _COLUMNS if name in metrics]
         self.say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *figures, f"{left} left"]))
         self._status = f"step {step}/{steps}  {left} left  "

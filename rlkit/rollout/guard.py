@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from rlkit.core.errors import RunError
 from rlkit.core.protocols import Outcome, Update
@@ -11,6 +12,7 @@ from rlkit.core.trace import accuracy
 from rlkit.rollout.stream import Rollout
 
 MAX_SKIPPED_UPDATES = 4  # in a row
+HUGE_ADVANTAGE = 1e6
 
 
 @dataclass(frozen=True)
@@ -26,27 +28,34 @@ class IdleGuard:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._skipped = 0
+        self._skipped: list[str] = []  # for each update in a row, the evidence
         self._accuracies: list[float | None] = []
         self._causes: Counter[str] = Counter()
 
-    def observe(self, rollout: Rollout, updates: list[Update], outcomes: list[Outcome]) -> Halt | None:
-        for outcome in outcomes:
-            self._skipped = 0 if math.isfinite(outcome.grad_norm) else self._skipped + 1
-        if self._skipped >= MAX_SKIPPED_UPDATES:
-            advice = "Check the loss, the size of the rewards, and trainer.lr."
-            return Halt(RunError(f"The last {self._skipped} updates had gradients that were not finite. {advice}"))
+    def observe(self, rollout: Rollout, updates: list[Update], outcomes: list[Outcome]) -> None:
+        for update, outcome in zip(updates, outcomes, strict=True):
+            self._skipped = [] if math.isfinite(outcome.grad_norm) else [*self._skipped, _evidence(update, outcome)]
         if has_credit(updates):
-            self._accuracies.clear()
-            self._causes.clear()
-            return None
-        self._accuracies.append(accuracy([trace for group in rollout.sampled for trace in group]))
-        self._causes += rollout.dropped + Counter({"zero advantage": len(rollout.kept)})
-        if len(self._accuracies) != self.limit:
+            self._accuracies, self._causes = [], Counter()
+        elif self.limit:
+            self._accuracies.append(accuracy([trace for group in rollout.sampled for trace in group]))
+            self._causes += rollout.dropped + Counter({"zero advantage": len(rollout.kept)})
+
+    def verdict(self) -> Halt | None:
+        if (skipped := len(self._skipped)) >= MAX_SKIPPED_UPDATES:
+            reason = f"The last {skipped} updates had gradients that were not finite, and changed no weight."
+            return Halt(RunError(f"{reason} {self._skipped[-1]}"))
+        if not 0 < self.limit <= (idle := len(self._accuracies)):
             return None
         causes = ", ".join(f"{cause}: {count}" for cause, count in self._causes.items())
-        reason = f"Nothing to train on for {self.limit} steps in a row (groups lost to {causes}). {self._diagnosis()}"
+        reason = f"Nothing to train on for {idle} steps in a row (groups lost to {causes}). {self._diagnosis()}"
         return Halt(RunError(reason), solved=set(self._accuracies) == {1})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped": self._skipped, "accuracies": self._accuracies, "causes": self._causes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._skipped, self._accuracies, self._causes = state["skipped"], state["accuracies"], state["causes"]
 
     def _diagnosis(self) -> str:
         if set(self._accuracies) == {1}:
@@ -57,6 +66,21 @@ class IdleGuard:
                 "rollout.max_response_tokens or rollout.group_size, or try easier data or a stronger model."
             )
         return "The samples of a prompt never differed in reward. Check task.rewards, or raise rollout.temperature."
+
+
+def _evidence(update: Update, outcome: Outcome) -> str:
+    """The first stage at which the numbers went wrong."""
+    largest = max(float(abs(sample.advantages).max()) for sample in update.samples)
+    if not math.isfinite(outcome.totals.sampler_gap):
+        return "The model's log-probs were not finite: it has diverged. Go back a checkpoint, with a lower trainer.lr."
+    if largest > HUGE_ADVANTAGE:
+        return f"An advantage was {largest:.3g}. Check the size of the rewards, and algorithm.advantage."
+    if not math.isfinite(outcome.totals.loss):
+        return f"The log-probs were finite, but the loss was {outcome.totals.loss}. Check algorithm.loss."
+    return (
+        f"The loss was finite ({outcome.totals.loss:.3g}), so the fault is in the backward pass. Look for a root or "
+        "a logarithm of 0 in algorithm.loss, or try model.dtype=fp32."
+    )
 
 
 def has_credit(updates: Iterable[Update]) -> bool:

@@ -1,6 +1,6 @@
 """The order in which training meets its data."""
 
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,12 @@ class DataOrder(Generic[T_co]):
 
     def take(self, count: int) -> list[T_co]:
         return [self._next(int(np.argmin((self.positions + 0.5) / self.weights))) for _ in range(count)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"positions": self.positions.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.positions[:] = state["positions"]
 
     def _next(self, source: int) -> T_co:
         items = self.sources[source]

@@ -46,6 +46,15 @@ class Material:
     def evaluation_sets(self) -> dict[str, list[Prompt]]:
         return {s.name: [p for i in range(len(own)) if (p := own[i])] for s, own in self.of("eval").items()}
 
+    def fingerprints(self) -> dict[str, str]:
+        """By config key, of its sources' rows and weights."""
+        found: dict[str, list[str]] = {}
+        for source, table in self.tables.items():
+            found.setdefault(f"task.{source.split}", []).append(
+                f"{table.fingerprint()}x{source.settings.weight or 1:g}"
+            )
+        return {key: " ".join(parts) for key, parts in found.items()}
+
     @property
     def max_length(self) -> int:
         """Of any prompt with its response."""

@@ -102,4 +102,6 @@ def test_dynamic_sampling_reads_correctness_and_not_the_shaped_reward():
 def test_learning_rate(schedule, after_warmup):
     overrides = ["trainer.steps=6", "trainer.warmup_steps=2", "trainer.lr=1", f"trainer.lr_schedule={schedule}"]
     trainer = build.settings(*overrides).trainer
-    assert [learning_rate(trainer, step) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_warmup], abs=1e-6)
+    assert [learning_rate(trainer, step, 6) for step in range(1, 9)] == pytest.approx(
+        [0.5, 1, *after_warmup, after_warmup[-1], after_warmup[-1]], abs=1e-6
+    )

@@ -1,12 +1,13 @@
 """One Ray, one pair of ranks and one engine serve all the tests here, since each takes many seconds to start."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 
 import pytest
 
 from rlkit.cluster.local_ray import local_ray
 from rlkit.cluster.process import environment
+from rlkit.cluster.restarts import Restarts
 from tests.support import build
 
 
@@ -17,31 +18,28 @@ def private_ray():
         yield
 
 
-@pytest.fixture(scope="package")
-def two_ranks(private_ray, llama):
-    from rlkit.cluster.ray_cluster import RayCluster
+@contextmanager
+def started(folder, learners, *, cores=0, deadline=120, restarts=1000):
+    """Unless it is told to, it reserves no core, because the two ranks may have them all."""
+    from rlkit.cluster.ray_cluster import Layout, RayCluster
 
+    layout = Layout(learners, 3, [], deadline, cores)
     with asyncio.Runner() as runner:
         stack = AsyncExitStack()
-        yield runner.run(stack.enter_async_context(RayCluster.start(build.spec(llama), 2, 3, [])))
+        yield runner.run(
+            stack.enter_async_context(RayCluster.start(build.spec(folder), layout, Restarts(restarts, print)))
+        )
         runner.run(stack.aclose())
 
 
 @pytest.fixture(scope="package")
-def one_rank(private_ray, qwen, tmp_path_factory):
-    """Its engine holds the untied model. It reserves no core, because the two ranks may have them all."""
-    import ray
+def two_ranks(private_ray, llama):
+    with started(llama, 2, cores=1) as cluster:
+        yield cluster
 
-    from rlkit.cluster.learner_actor import LearnerActor
-    from rlkit.cluster.ray_cluster import RayCluster
-    from rlkit.cluster.vllm_actor import VllmActor
 
-    learner, engine = (ray.remote(num_cpus=0)(actor).remote() for actor in (LearnerActor, VllmActor))
-    cluster, loading = (
-        RayCluster([learner], engine, tmp_path_factory.mktemp("scratch")),
-        engine.load.remote(build.spec(qwen).for_sampler(), 1),
-    )
-    build.wait(cluster.join([]))
-    ray.get(loading)
-    yield cluster
-    ray.get(engine.shutdown.remote())
+@pytest.fixture(scope="package")
+def one_rank(private_ray, qwen):
+    """Its engine holds the untied model."""
+    with started(qwen, 1) as cluster:
+        yield cluster

@@ -4,50 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from rlkit.core.protocols import Chunks
 from rlkit.model.packing import packed_batches
+from tests.cluster.ranks import STAGES, checker, masters, on_ranks
 from tests.support import build, gradients, naive, tiny
 from tests.support.build import wait
 
 pytestmark = pytest.mark.cluster
-STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
-
-
-def on_ranks(cluster, function):
-    """What `function(actor)` returns inside each real actor."""
-    import ray
-
-    return ray.get([actor.__ray_call__.remote(function) for actor in cluster.learners], timeout=120)
-
-
-def optimizer_state(actor, key):
-    """Adam's first moments ("exp_avg") or the fp32 master weights ("master"), whole."""
-    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
-
-    named, optimizer = dict(actor.learner.policy.model.named_parameters()), actor.engine.optimizer
-    if actor.engine.engine.zero_optimization_stage() == 0:
-        held = zip(named, optimizer.param_groups[0]["params"], strict=True)
-        return {name: (p if key == "master" else optimizer.state[p][key]).detach().clone() for name, p in held}
-    read = safe_get_full_fp32_param if key == "master" else lambda p: safe_get_full_optimizer_state(p, key)
-    return {name: read(parameter).detach().clone() for name, parameter in named.items()}
-
-
-def masters(cluster):
-    return torch.cat(
-        [x.flatten() for x in on_ranks(cluster, lambda actor: optimizer_state(actor, "master"))[0].values()]
-    )
-
-
-def checker(cluster, folder, stage, with_reference=False, **spec):
-    spec = build.spec(folder, temperature=gradients.TEMPERATURE, with_reference=with_reference, **spec)
-    wait(cluster.load(spec, stage))
-    reference = None
-    if with_reference:
-        reference = tiny.load(folder)
-        reference.get_input_embeddings().weight.data *= 1.2
-        on_ranks(cluster, lambda actor: actor.learner.reference.model.get_input_embeddings().weight.data.mul_(1.2))
-    return gradients.GradientCheck(
-        cluster, lambda: on_ranks(cluster, lambda actor: optimizer_state(actor, "exp_avg"))[0], folder, reference
-    )
 
 
 @STAGES
@@ -57,7 +20,7 @@ def test_the_gradient_is_the_naive_one_as_the_number_of_micro_batches_changes(re
     cluster = request.getfixturevalue(ranks)
     check = checker(cluster, request.getfixturevalue(model), stage, with_reference=model == "qwen")
     for seed, (aggregator, budget) in enumerate(zip(gradients.AGGREGATORS, (60, 4096, 1, 280), strict=True)):
-        on_ranks(cluster, lambda actor, budget=budget: setattr(actor.learner, "micro_batch_tokens", budget))
+        wait(cluster.resize(Chunks(64, budget)))
         check.check(aggregator, seed=seed)
 
 
@@ -79,7 +42,7 @@ class Lopsided:
         shares = [sample for sample in update.samples if sample not in theirs], theirs
         assert len(packed_batches([sample.inputs for sample in shares[0]], 60)) >= 3
         calls = [
-            a.update.remote(replace(update, samples=s)) for a, s in zip(self.cluster.learners, shares, strict=True)
+            a.update.remote(replace(update, samples=s), 60) for a, s in zip(self.cluster.learners, shares, strict=True)
         ]
         first, second = ray.get(calls, timeout=120)
         assert first.grad_norm == second.grad_norm

@@ -7,7 +7,7 @@ import pytest
 
 import rlkit
 from rlkit.cluster.process import usable_cores
-from tests.support import build
+from tests.cluster.conftest import started
 
 pytestmark = pytest.mark.cluster
 
@@ -50,9 +50,7 @@ def test_the_maths_verifier_works_inside_an_actor(two_ranks):
 
 
 def test_asking_for_too_much_fails_at_once_with_both_numbers(job, private_ray, llama):
-    from rlkit.cluster.ray_cluster import RayCluster
-
     with pytest.raises(rlkit.ConfigError, match=f"need 4096 CPU cores, and this machine has {usable_cores()}"):
         rlkit.train([*job, "cluster=ray_cpu", "cluster.learners=4096"])
     with pytest.raises(rlkit.ConfigError, match=f"need 4096 CPU cores, and Ray has {usable_cores()}"):
-        build.wait(RayCluster.start(build.spec(llama), 4096, 2, []).__aenter__())
+        started(llama, 4096, cores=1).__enter__()

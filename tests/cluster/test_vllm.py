@@ -1,6 +1,10 @@
+import importlib
+
 import pytest
 
 from rlkit.core.protocols import Sampling
+from rlkit.model.shards import BUCKET_ELEMENTS
+from tests.cluster.ranks import on_ranks
 from tests.support import build
 from tests.support.build import wait
 from tests.support.sampler_contract import SamplerContract
@@ -22,14 +26,13 @@ class TestVllm(SamplerContract):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_weights_arrive_in_many_buckets_from_every_stage(two_ranks, llama, tmp_path, stage):
-    import ray
-
-    def one_tensor_a_bucket(actor):
-        actor.buckets = [[name] for bucket in actor.buckets for name in bucket]
+def test_weights_arrive_in_many_buckets_from_every_stage(two_ranks, llama, tmp_path, stage, request):
+    def bucket_elements(count):
+        on_ranks(two_ranks, lambda _: setattr(importlib.import_module("rlkit.model.shards"), "BUCKET_ELEMENTS", count))
 
     wait(two_ranks.load(build.spec(llama), stage))
-    ray.get([actor.__ray_call__.remote(one_tensor_a_bucket) for actor in two_ranks.learners])
+    request.addfinalizer(lambda: bucket_elements(BUCKET_ELEMENTS))
+    bucket_elements(1)
     wait(two_ranks.publish())
     SamplerContract().test_after_a_large_update_a_cached_prompt_is_sampled_with_the_new_weights(
         two_ranks, llama, tmp_path

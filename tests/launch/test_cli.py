@@ -10,11 +10,7 @@ import yaml
 import rlkit
 from rlkit.launch.entry import launch
 from tests.support import runs
-
-
-def without_timings(folder):
-    timed = ("time/", "tokens_per_second")
-    return [{k: v for k, v in line.items() if not k.startswith(timed)} for line in runs.lines(folder / "metrics.jsonl")]
+from tests.support.runs import without_timings
 
 
 @pytest.mark.parametrize("mistake", ["algorithm=dapoo", "trainer.step=1", "algorithm.loss=pppo", "a b"])
@@ -38,12 +34,15 @@ def test_a_sweep_gives_independent_runs_that_equal_those_made_alone(job, tmp_pat
     assert without_timings(first) != without_timings(second) == without_timings(tmp_path / "alone")
 
 
-def test_a_sweep_leaves_an_earlier_sweeps_folder_as_it_is(job, tmp_path):
-    assert launch(["-m", *job, "seed=0"]) == 0
-    before = (tmp_path / "run/multirun.yaml").read_text()
-    with pytest.raises(rlkit.ConfigError, match="already holds"):
-        launch(["-m", *job, "seed=1,2"])
-    assert (tmp_path / "run/multirun.yaml").read_text() == before
+def test_another_sweep_leaves_a_sweeps_folder_as_it_is_and_the_same_one_extends_it(job, tmp_path):
+    assert launch(["-m", *job, "seed=0,1"]) == 0
+    before = runs.contents(tmp_path / "run")
+    assert launch(["-m", *job, "seed=1,2"]) == 2
+    assert runs.contents(tmp_path / "run") == before
+    assert launch(["-m", *job, "seed=0,1", "trainer.steps=3"]) == 0
+    assert [len(without_timings(tmp_path / "run" / number)) for number in "01"] == [3, 3]
+    with pytest.raises(rlkit.ConfigError, match="holds a single run"):
+        launch(["-m", *job, f"output_dir={tmp_path / 'run/0'}"])
 
 
 def test_an_empty_folder_that_the_user_made_is_kept(job, tmp_path):

@@ -62,7 +62,7 @@ def test_memory_does_not_grow_as_tokens_times_vocabulary(monkeypatch):
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_onednn_linear_equals_pytorchs(monkeypatch, bias):
-    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(linear, "onednn_rows", lambda: range(1, 100))
     layer, x = torch.nn.Linear(24, 40, bias=bias), torch.randn(5, 3, 24, requires_grad=True)
 
     def results():

@@ -25,9 +25,8 @@ def test_on_a_terminal_that_has_only_ascii(monkeypatch):
 
 
 def test_in_the_rollout_log_and_tensorboard(tmp_path):
-    folder = RunFolder(tmp_path, "", with_tokens=False)
-    folder.write_rollouts(1, [[build.trace(text=HOSTILE)]], {})
-    folder.close()
+    with (folder := RunFolder(tmp_path)).opened(0, "", {}):
+        folder.write_rollouts(1, [[build.trace(text=HOSTILE)]], {})
     assert [row["response"] for row in runs.rollouts(tmp_path, 1)] == [HOSTILE]
     (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("samples/rollouts/text_summary")
     html = markdown.markdown(event.tensor_proto.string_val[0].decode(), extensions=["fenced_code"])

@@ -1,7 +1,16 @@
 """Components that the tests load as a user's plugin file."""
 
+import os
 import random
+import subprocess
+import time
 import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
 
 import rlkit
 
@@ -56,3 +65,102 @@ def breaks(group, context):
 @rlkit.loss("not_a_number")
 def not_a_number(tokens):
     return tokens.logprobs * float("nan")
+
+
+@rlkit.advantage("running_baseline", scope="group")
+class RunningBaseline:
+    def __init__(self):
+        self.mean = np.zeros(1)
+
+    def __call__(self, group):
+        self.mean = 0.9 * self.mean + 0.1 * np.mean([trace.reward for trace in group])
+        return [trace.reward - self.mean[0] for trace in group]
+
+    def state_dict(self):
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state):
+        self.mean = state["mean"]
+
+
+class Counting:
+    calls = 0
+
+    def state_dict(self):
+        return self.calls
+
+    def load_state_dict(self, state):
+        self.calls = state
+
+
+@rlkit.reward("drifting")
+class Drifting(Counting):
+    """It depends on how often it was called, and on each global generator. A quarter of the groups come out flat."""
+
+    def __call__(self, trace):
+        self.calls += 1
+        noise = random.random() + np.random.random() + torch.rand(()).item()
+        return 0.0 if trace.task.answer == "2" else checksum(trace) + noise + self.calls % 7
+
+
+@rlkit.loss("fading")
+class Fading(Counting):
+    def __call__(self, tokens, clip):
+        self.calls += 1
+        return scaled_ppo(tokens, clip) / self.calls
+
+
+@rlkit.shaper("signals")
+def signals(group, context, *, step: int, number: int):
+    if context.step == step:
+        os.kill(os.getpid(), number)
+    return [trace.reward for trace in group]
+
+
+@rlkit.reward("hangs")
+def hangs(trace, context, *, step: int, marker: str):
+    """It waits on a process of its own, whose id it leaves in a file."""
+    if context.step == step:
+        child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        Path(f"{marker}.{child.pid}").touch()
+        child.wait()
+    return checksum(trace)
+
+
+@rlkit.loss("stalls")
+def stalls(tokens, clip, *, marker: str):
+    Path(marker).touch()
+    time.sleep(600)
+
+
+@rlkit.shaper("resident_memory")
+def resident_memory(group, context):
+    context.log("rss_mib", psutil.Process().memory_info().rss / 2**20)
+    return [trace.reward for trace in group]
+
+
+@rlkit.shaper("kills_workers")
+@dataclass
+class KillsWorkers:
+    """In the middle of each of these steps, and only the first time round, it kills an actor of this process's Ray."""
+
+    steps: dict[str, int]
+
+    def __call__(self, group, context):
+        for kind in [kind for kind, step in self.steps.items() if step == context.step]:
+            del self.steps[kind]
+            family = psutil.Process().children(recursive=True)
+            next(p for p in family if p.is_running() and p.name().startswith(f"ray::{kind}"[:15])).kill()
+        return [trace.reward for trace in group]
+
+
+@rlkit.reward("peaks_at")
+def peaks_at(trace, context, *, step: int):
+    return 1 / (1 + abs(context.step - step))
+
+
+@rlkit.loss("breaks_later")
+class BreaksLater(Counting):
+    def __call__(self, tokens, clip):
+        self.calls += 1
+        return scaled_ppo(tokens, clip) * (1 / (self.calls != 6))

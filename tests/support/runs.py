@@ -1,19 +1,32 @@
 """Whole runs, as a user starts and reads them."""
 
+import contextlib
 import json
 import statistics
 import subprocess
 import sys
+import time
 from itertools import groupby
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import naive, tiny
 
 ROOT = Path(__file__).resolve().parents[2]
 PLUGINS = ROOT / "tests/support/plugins.py"
+# Under these, a step depends on every kind of state that a checkpoint holds.
+STATEFUL = [
+    "task.rewards={drifting:{threads:0}}",
+    "algorithm.advantage=running_baseline",
+    "algorithm.loss=fading",
+    "algorithm.kl.coef=0.3",
+    "algorithm.shapers=[]",
+]
+_TIMED = ("metrics.jsonl", "state.json", "manifest.json")
 
 
 def cli(*arguments, cwd, env=None):
@@ -23,6 +36,30 @@ def cli(*arguments, cwd, env=None):
 
 def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def without_timings(folder):
+    return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in lines(folder / "metrics.jsonl")]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def outcome(folder):
+    """All of a finished run that must not depend on whether it was interrupted. Checkpoints' own state has timings."""
+    events = EventAccumulator(str(folder / "tensorboard"), {"scalars": 0, "tensors": 0}, purge_orphaned_data=False)
+    tags = events.Reload().Tags()
+    files = {name: data for name, data in contents(folder).items() if not name.startswith(("tensorboard", "config."))}
+    return {name: None if name.endswith(_TIMED) else data for name, data in files.items()} | {
+        "metrics": without_timings(folder),
+        "scalars": {tag: [event.step for event in events.Scalars(tag)] for tag in tags["scalars"]},
+        "texts": {tag: [event.step for event in events.Tensors(tag)] for tag in tags["tensors"]},
+    }
+
+
+def differences(one, other):
+    return sorted(name for name in one.keys() | other.keys() if one.get(name, 0) != other.get(name, 0))
 
 
 def write_lines(path, rows):
@@ -89,3 +126,16 @@ def assert_example_plugin_applied(folder):
         assert [row["branches"][0]["advantages"][-1] for row in group] == [
             2 * (row["reward"] - middle) for row in group
         ]
+
+
+def survivors(processes):
+    """A zombie has ended. Whether it is reaped is up to the machine's first process."""
+
+    def alive(process):
+        with contextlib.suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 10
+    while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return [process.cmdline() for process in left]

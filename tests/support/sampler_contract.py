@@ -66,7 +66,7 @@ class SamplerContract:
         traces = [build.trace(i, prompt, each.tokens, each.logprobs) for i, each in enumerate(group)]
         wait(cluster.update(*build.updates(cluster, [traces], "trainer.minibatches=1", "trainer.lr=0.05")))
         wait(cluster.publish())
-        wait(cluster.export(tmp_path))
+        wait(cluster.save(tmp_path, weights_only=True))
 
         (group,) = self.sample(cluster, Sampling(6, 1.0), prompts=[prompt])
         rows = [naive.Row(prompt, completion.tokens.tolist()) for completion in group]

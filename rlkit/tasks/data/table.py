@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import io
 import pickle
 import tempfile
 import weakref
@@ -13,6 +14,7 @@ from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Message, Task
@@ -63,7 +65,8 @@ class TaskTable(Sequence[Task]):
         self._store = _Store()
         self._blocks: list[tuple[_Origin | None, int, int, int]] = []  # origin, offset, stored size, full size
         self._starts = [0]
-        self._facts = array("q")  # three for each row: the digests of its prompt and its answer, and its bytes
+        self._facts = array("Q")  # three for each row: the digests of its prompt and its answer, and its bytes
+        self._rows = xxh3_64()  # of every column of the files' rows
         self._chosen: NDArray[np.intp] | None = None
         self._cached: tuple[int, list[Any]] = (-1, [])
 
@@ -101,7 +104,7 @@ class TaskTable(Sequence[Task]):
 
     @property
     def prompt_digests(self) -> NDArray[np.int64]:
-        """Equal for equal prompts, within this process."""
+        """Equal for equal prompts."""
         return self._fact(0)
 
     @property
@@ -111,6 +114,11 @@ class TaskTable(Sequence[Task]):
     @property
     def prompt_bytes(self) -> NDArray[np.int64]:
         return self._fact(2)
+
+    def fingerprint(self) -> str:
+        """Checkpoints hold it, so the same data must give the same one in every release."""
+        digests = np.concatenate([self.prompt_digests, self.answer_digests]).astype("<i8")
+        return xxh3_64(digests.tobytes() + self._rows.digest()).hexdigest()
 
     def select(self, indices: Any) -> "TaskTable":
         """A view of these rows."""
@@ -146,20 +154,26 @@ class TaskTable(Sequence[Task]):
         return origin.task(*item) if origin else item
 
     def _fact(self, column: int) -> NDArray[np.int64]:
-        values = np.array(self._facts[column::3], dtype=np.int64)
+        values = np.frombuffer(self._facts[column::3], dtype=np.int64)
         return values if self._chosen is None else values[self._chosen]
 
     def _describe(self, messages: list[Message], answer: str, options: tuple[str, ...]) -> int:
         text = "\n".join([*(f"{message['role']}\n{message['content']}" for message in messages), *options])
         try:
-            size = len(text) if text.isascii() else len(text.encode())
+            prompt = text.encode()
         except UnicodeEncodeError:
             raise RowError("the prompt holds half of a surrogate pair, which is not text.") from None
-        self._facts.extend((hash(text), hash((answer, bool(options))), size))
+        gold = xxh3_64_intdigest(answer.encode(errors="surrogatepass"), seed=bool(options))
+        self._facts.extend((xxh3_64_intdigest(prompt), gold, len(prompt)))
         return len(text)
 
     def _write(self, origin: _Origin | None, block: list[Any]) -> None:
-        self._blocks.append((origin, *self._store.write(block)))
+        pickler = pickle.Pickler(buffer := io.BytesIO(), 5)
+        pickler.fast = origin is not None  # without a memo, equal rows give equal bytes
+        pickler.dump(block)
+        if origin:
+            self._rows.update(buffer.getvalue())
+        self._blocks.append((origin, *self._store.write(buffer.getvalue())))
         self._starts.append(self._starts[-1] + len(block))
 
 
@@ -173,8 +187,8 @@ class _Store:
         self.file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
-    def write(self, block: list[Any]) -> tuple[int, int, int]:
-        data, offset = pickle.dumps(block, pickle.HIGHEST_PROTOCOL), self.file.seek(0, 2)
+    def write(self, data: bytes) -> tuple[int, int, int]:
+        offset = self.file.seek(0, 2)
         return offset, self.file.write(self.codec.compress(data, asbytes=True)), len(data)
 
     def read(self, offset: int, stored: int, size: int) -> list[Any]:

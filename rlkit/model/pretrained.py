@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
+_PROBES, _PROBE_BYTES = 256, 1024  # of each weight file, for its fingerprint
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Pretrained:
     key: str  # its place in the config
     name: str
     folder: Path
@@ -24,7 +27,7 @@ class Checkpoint:
     online: bool  # its weights may still have to be fetched
 
     @classmethod
-    def open(cls, name: str, key: str = "model.path", *, classifier: bool = False) -> "Checkpoint":
+    def open(cls, name: str, key: str = "model.path", *, classifier: bool = False) -> "Pretrained":
         """Read the config and tokenizer of a folder or a hub model, fetching only those."""
         folder, online = _locate(name, key)
         import torch
@@ -62,10 +65,25 @@ class Checkpoint:
         if problem := self._missing_file():
             raise ConfigError(problem)
 
-    def _missing_file(self) -> str | None:
+    def fingerprint(self) -> str:
+        """Of the chat template and an even sample of the weights, since any training changes them throughout."""
+        digest = xxhash.xxh3_64(json.dumps(self.tokenizer.chat_template).encode())
+        for name in self._weight_files():
+            size = (self.folder / name).stat().st_size
+            with (self.folder / name).open("rb") as file:
+                for probe in range(_PROBES):
+                    file.seek(size * probe // _PROBES)
+                    digest.update(file.read(_PROBE_BYTES))
+        return digest.hexdigest()
+
+    def _weight_files(self) -> list[str]:
         index = self.folder / "model.safetensors.index.json"
-        files = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-        missing = sorted(file for file in files if not (self.folder / file).exists())
+        if not index.exists():
+            return ["model.safetensors"]
+        return sorted(set(json.loads(index.read_text())["weight_map"].values()))
+
+    def _missing_file(self) -> str | None:
+        missing = [file for file in self._weight_files() if not (self.folder / file).exists()]
         return f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be safetensors." if missing else None
 
 

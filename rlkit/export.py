@@ -1,0 +1,52 @@
+"""Write a checkpoint's policy as an ordinary Hugging Face folder."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from rlkit.core.errors import ConfigError, RunError
+from rlkit.core.files import cause_of
+from rlkit.records.terminal import Terminal, print_error, quiet_libraries
+from rlkit.recovery.checkpoints import MANIFEST, Checkpoints, damage
+
+
+def export(source: Path, target: Path, dtype: str = "fp32") -> Path:
+    """`source` is a checkpoint, or a run's folder for its last one. Returns the checkpoint."""
+    store = Checkpoints.of(source)
+    checkpoint = store.path(store.steps()[-1]) if store.steps() else source
+    if not (checkpoint / MANIFEST).exists() and checkpoint == source:
+        raise ConfigError(f"{source} is neither a checkpoint nor a run that has one. Give RUN/checkpoints/step_N.")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ConfigError(f"{target} is not empty. Name a new folder.")
+    if problem := damage(checkpoint):
+        raise ConfigError(f"{checkpoint} is damaged: {problem}. Export an earlier one.")
+    with quiet_libraries():
+        from rlkit.model.export import export_model
+        from rlkit.model.loading import DTYPES
+
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(".partial", target.name, target.parent) as scratch:
+                export_model(checkpoint, Path(scratch, "model"), DTYPES[dtype])
+                Path(scratch, "model").replace(target)
+        except OSError as error:
+            raise RunError(f"{target} was not written: {cause_of(error)}.") from None
+    return checkpoint
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m rlkit.export", description=__doc__)
+    parser.add_argument("source", type=Path, help="RUN/checkpoints/step_N, or RUN for its last checkpoint")
+    parser.add_argument("target", type=Path, help="a new or empty folder")
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
+    args = parser.parse_args()
+    try:
+        Terminal().say(f"Wrote {export(args.source, args.target.resolve(), args.dtype)} to {args.target}")
+    except RunError as error:
+        print_error(error)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main()

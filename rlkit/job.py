@@ -1,0 +1,158 @@
+"""One launch of a run: from its last checkpoint, through any restarts, to its exported model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rlkit.algorithm.updates import learning_rate
+from rlkit.assembly import assemble, named_model, plugged_state, started_cluster
+from rlkit.cluster.restarts import Restarts
+from rlkit.core.errors import Interrupted, RunError, Unsound, WorkerLost
+from rlkit.core.files import cause_of, is_full_disk
+from rlkit.core.state import Snapshot
+from rlkit.loop import Loop
+from rlkit.plan import Plan
+from rlkit.records.folder import RunFolder
+from rlkit.records.recorder import Recorder
+from rlkit.records.result import Result
+from rlkit.records.terminal import Terminal
+from rlkit.recovery.checkpoints import Checkpoints
+from rlkit.recovery.experiment import describe
+from rlkit.recovery.keeper import GlobalRandomness, Keeper, best_step
+from rlkit.recovery.resume import Start, find_start
+from rlkit.recovery.stopping import Stop
+from rlkit.rollout.guard import Halt
+
+
+class Job:
+    def __init__(self, plan: Plan, config_yaml: str, output_dir: Path, terminal: Terminal, stop: Stop) -> None:
+        self.plan, self.config_yaml, self.terminal, self.stop = plan, config_yaml, terminal, stop
+        self.folder, self.store = RunFolder(output_dir, plan.settings.log.tokens), Checkpoints.of(output_dir)
+        self.recorder = Recorder(self.folder, terminal, plan.limits)
+        self.experiment = describe(plan.settings, plan.fingerprints())
+
+    async def run(self) -> Result:
+        halt, start = None, self._find_start()
+        if start.finished:
+            self.terminal.say(f"This run is finished. Raise trainer.steps above {start.step} to extend it.")
+        else:
+            with self._saying_what_is_kept():
+                halt = await self._with_restarts(start)
+        best = best_step(self.plan.settings.trainer.keep_best, self.recorder.evaluations, self.store.steps())
+        self.recorder.summary(
+            {"run": self.folder.path, "model": self.folder.model, "best": self.store.path(best) if best else None}
+        )
+        if halt and not halt.solved:
+            raise halt.error
+        if halt:
+            self.terminal.say(str(halt.error))
+        return Result(self.folder.path, self.recorder.lines)
+
+    async def _with_restarts(self, start: Start) -> Halt | None:
+        plan, restarts = self.plan, Restarts(self.plan.settings.cluster.max_restarts, self.terminal.warn)
+        self._announce(start)
+        self.terminal.working_on("loading the model")
+        self.models = {name: named_model(plan, name) for name in plan.named}
+        GlobalRandomness().seed(plan.settings.seed)
+        plugged = plugged_state(plan)
+        initial = Snapshot.of(plugged | plan.algorithm.objective.stateful)
+        while True:
+            try:
+                return await self._attempt(start, restarts)
+            except WorkerLost as loss:
+                self.stop.check()
+                start = self._find_start()
+                origin = (
+                    f"the checkpoint of step {start.step}" if start.step else "the beginning, with no checkpoint yet"
+                )
+                restarts.spend(loss, f"Starting all workers again from {origin}")
+                initial.load_into(plugged)
+
+    async def _attempt(self, start: Start, restarts: Restarts) -> Halt | None:
+        with self.folder.staging() as staging:
+            with self.stop.cancelling():
+                async with started_cluster(self.plan, restarts, self.terminal) as cluster:
+                    with self._tidied(start):
+                        loop = assemble(self.plan, cluster, self.models, self.recorder, start, self.stop)
+                        halt = await self._train(loop)
+                        weights = await self._final_weights(loop.keeper, staging / "weights")
+            if weights:  # the cluster's memory is free by now
+                from rlkit.model.export import export_model
+
+                self.terminal.working_on("exporting the model")
+                export_model(weights, staging / "model")
+                self.folder.install_model(staging / "model", loop.keeper.step)
+        return halt
+
+    async def _train(self, loop: Loop) -> Halt | None:
+        """Whatever ends it, the last whole step is saved if the weights are still that step's."""
+        await loop.keeper.restore()
+        try:
+            with self.stop.cancelling():
+                return await loop.run()
+        except Unsound:
+            raise
+        except Interrupted:
+            await loop.keeper.save()
+            raise
+        except RunError as error:
+            await loop.keeper.save()
+            return Halt(error)
+
+    async def _final_weights(self, keeper: Keeper, scratch: Path) -> Path | None:
+        """Where a full disk or a failure between two updates has left no checkpoint of them, they are written alone."""
+        if keeper.step and not keeper.saved:
+            scratch.mkdir(parents=True)
+            await keeper.write_model(scratch, weights_only=True)
+            return scratch
+        return keeper.saved
+
+    def _find_start(self) -> Start:
+        self.terminal.working_on("looking for a checkpoint")
+        return find_start(self.folder.path, self.plan.settings, self.experiment)
+
+    @contextmanager
+    def _tidied(self, start: Start) -> Iterator[None]:
+        """The first change to the folder, made only once the model has loaded."""
+        with self.recorder.recording(start.step, self.config_yaml, self.experiment):
+            self.store.clear_leftovers()
+            for step, problem in start.damaged.items():
+                self.terminal.warn(
+                    f"{self.store.path(step)} is damaged: {problem}. It is now {self.store.set_aside(step).name}, "
+                    f"and the checkpoint of step {start.step} is used."
+                )
+            yield
+
+    def _announce(self, start: Start) -> None:
+        trainer = self.plan.settings.trainer
+        if start.step:
+            self.terminal.say(f"Resuming from the checkpoint of step {start.step}.", "bold")
+        elif start.logged:
+            self.terminal.say(f"The run had no checkpoint when it ended at step {start.logged}, so it starts again.")
+        for change in start.changes.values():
+            self.terminal.warn(f"Going on with another experiment. {change}")
+        if trainer.steps > start.horizon and trainer.lr_schedule != "constant":
+            self.terminal.warn(
+                f"The schedules span the {start.horizon} steps of the first launch and then hold, so the learning rate "
+                f"stays at {learning_rate(trainer, trainer.steps, start.horizon):.3g}. For trainer.lr itself, add "
+                "trainer.lr_schedule=constant resume.allow_changes=true."
+            )
+
+    @contextmanager
+    def _saying_what_is_kept(self) -> Iterator[None]:
+        try:
+            yield
+        except Interrupted:
+            self.terminal.say(f"Stopped. {self._kept()}", "bold")
+            raise
+        except OSError as error:
+            if not is_full_disk(error):
+                raise
+            raise RunError(
+                f"Cannot write {error.filename or self.folder.path}: {cause_of(error)}. {self._kept()} Make room, and "
+                "run the same command with this output_dir."
+            ) from None
+
+    def _kept(self) -> str:
+        steps = self.store.steps()
+        return f"The last checkpoint is {self.store.path(steps[-1])}." if steps else "There is no checkpoint yet."

@@ -1,0 +1,87 @@
+"""A learner's weights and optimizer in files that do not depend on how the ranks had divided them."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.files import as_os_error
+from rlkit.model.engine import Engine
+from rlkit.model.optimizer import MOMENTS
+from rlkit.model.policy import Policy
+
+BUCKET_ELEMENTS = 1 << 26  # no rank holds more of a whole model than this, or than its largest tensor
+INDEX = "model.safetensors.index.json"
+
+
+def buckets(policy: Policy) -> list[list[str]]:
+    """The parameters' names, in runs of about equal size. A tied output layer is in none: its reader ties it again."""
+    runs: list[list[str]] = []
+    room = 0
+    for name, shape in policy.shapes.items():
+        if shape.numel() > room:
+            runs.append([])
+            room = BUCKET_ELEMENTS
+        runs[-1].append(name)
+        room -= shape.numel()
+    return runs
+
+
+def write_shards(folder: Path, policy: Policy, engine: Engine, *, weights_only: bool) -> None:
+    """All ranks call this together, and take turns to write. The weights lie as transformers would put them."""
+    model, runs = policy.model, buckets(policy)
+    places: dict[str, str] = {}
+    persistent = model.state_dict().keys()
+    for number, names in enumerate(runs):
+        suffix, mine = f"{number + 1:05d}-of-{len(runs):05d}.safetensors", number % engine.ranks == engine.rank
+        for stem, keys in {"model": ["weight"], "optimizer": [] if weights_only else [*MOMENTS, "step"]}.items():
+            tensors = {}
+            for name in names:
+                for key in keys:
+                    whole = engine.read(model.get_parameter(name), key)
+                    if mine:
+                        tensors[name if key == "weight" else f"{name}.{key}"] = whole.cpu().contiguous()
+            if stem == "model":
+                buffers = {} if number else {n: b.cpu().clone() for n, b in model.named_buffers() if n in persistent}
+                places |= dict.fromkeys([*names, *buffers], f"model-{suffix}")
+                tensors |= buffers
+            if mine and keys:
+                write_tensors(tensors, folder / f"{stem}-{suffix}")
+    if engine.rank == 0:
+        size = 4 * sum(shape.numel() for shape in policy.shapes.values())
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=1))
+        model.config.save_pretrained(folder)
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+@torch.no_grad()
+def read_shards(folder: Path, policy: Policy, engine: Engine) -> None:
+    """All ranks call this together, and each takes its part of one tensor after another."""
+    places = json.loads((folder / INDEX).read_text())["weight_map"]
+    for name, shape in policy.shapes.items():
+        weight = _read(folder / places[name], name) if name in places else None
+        if weight is None or weight.shape != shape:
+            raise ConfigError(f"model.path: its {name} is not in {folder} with that shape, so it is another model.")
+        parameter, optimizer = policy.model.get_parameter(name), folder / places[name].replace("model", "optimizer")
+        engine.write(parameter, "weight", weight)
+        for key in (*MOMENTS, "step"):
+            engine.write(parameter, key, _read(optimizer, f"{name}.{key}"))
+    for name, buffer in policy.model.named_buffers():
+        if name in places:
+            buffer.copy_(_read(folder / places[name], name))
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise as_os_error(error, path) from None
+
+
+def _read(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)

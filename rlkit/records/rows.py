@@ -1,0 +1,47 @@
+"""Traces as the lines of the rollout and evaluation logs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rlkit.core.trace import Credit, Exam, Group, Trace
+
+Row = dict[str, Any]
+
+
+def rollout_rows(groups: list[Group], credits: dict[Trace, list[Credit]], with_tokens: bool) -> Iterator[Row]:
+    """The traces with credit are the ones in the step's batch."""
+    for number, group in enumerate(groups):
+        for trace in group:
+            yield _row(number, trace, credits.get(trace), with_tokens)
+
+
+def exam_rows(exams: list[Exam], with_tokens: bool) -> Iterator[Row]:
+    groups = [(exam, group) for exam in exams for group in exam.groups]
+    for number, (exam, group) in enumerate(groups):
+        for trace in group:
+            asked = {"set": exam.name, "question": trace.task.messages[-1]["content"]}
+            yield asked | _row(number, trace, None, with_tokens) | {"extracted": exam.votes[trace]}
+
+
+def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bool) -> Row:
+    row = {
+        "group": group,
+        "prompt": trace.prompt,
+        "response": trace.response,
+        "answer": trace.task.answer,
+        "actor": trace.actor,
+        "stop": trace.stop,
+        "scores": trace.scores,
+        "reward": trace.reward if trace.scored else None,
+        "kept": credits is not None,
+    }
+    if with_tokens:
+        row["branches"] = [
+            {
+                "tokens": branch.tokens.tolist(),
+                "mask": branch.mask.astype(int).tolist(),
+                "advantages": credits[index].advantages.tolist() if credits else [0.0] * len(branch.tokens),
+            }
+            for index, branch in enumerate(trace.branches)
+        ]
+    return row

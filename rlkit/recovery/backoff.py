@@ -1,0 +1,72 @@
+"""Running out of memory: halve the chunk and try again. Neither size has any bearing on samples or gradients."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlkit.core.errors import OutOfMemory, RunError
+from rlkit.core.protocols import Chunks, Cluster, Completion, ModelName, Outcome, Request, Sample, Sampling, Update
+from rlkit.core.trace import Floats
+
+T = TypeVar("T")
+_KEYS = {"max_sequences": "rollout.max_sequences", "micro_batch_tokens": "trainer.micro_batch_tokens"}
+_ADVICE = (
+    "Lower rollout.max_response_tokens or rollout.max_prompt_tokens, set model.dtype=bf16, or use a smaller model or "
+    "more memory."
+)
+
+
+class BackingOff:
+    """A `Cluster` around another. The sizes that it arrives at are state, for as long as `setting` is the same."""
+
+    def __init__(self, cluster: Cluster, chunks: Chunks, hardware: str, warn: Callable[[str], None]) -> None:
+        self.cluster, self.chunks, self.warn = cluster, chunks, warn
+        self.exact_sampler = cluster.exact_sampler
+        self.updates = 0  # that may have changed the weights
+        self._setting = {"hardware": hardware, **asdict(chunks)}
+
+    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        return await self._retrying("generation", "max_sequences", lambda: self.cluster.generate(requests, sampling))
+
+    async def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
+        return await self._retrying("scoring", "micro_batch_tokens", lambda: self.cluster.score(model, samples))
+
+    async def update(self, update: Update) -> Outcome:
+        outcome = await self._retrying("training", "micro_batch_tokens", lambda: self.cluster.update(update))
+        self.updates += 1
+        return outcome
+
+    async def publish(self) -> None:
+        await self.cluster.publish()
+
+    async def resize(self, chunks: Chunks) -> None:
+        self.chunks = chunks
+
+    async def save(self, folder: Path, *, weights_only: bool = False) -> None:
+        await self.cluster.save(folder, weights_only=weights_only)
+
+    async def restore(self, folder: Path) -> None:
+        await self.cluster.restore(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"setting": self._setting, "chunks": asdict(self.chunks)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["setting"] == self._setting:
+            self.chunks = Chunks(**state["chunks"])
+
+    async def _retrying(self, site: str, size: str, work: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            await self.cluster.resize(self.chunks)
+            try:
+                return await work()
+            except OutOfMemory as error:
+                if error.sequences == 1:
+                    raise RunError(
+                        f"Out of memory in {site}, with one sequence at a time. {_ADVICE} ({error})"
+                    ) from None
+                # Half of what failed, which may have been far below the limit.
+                half = max(1, min(error.size, getattr(self.chunks, size)) // 2)
+                self.chunks = replace(self.chunks, **{size: half})
+                self.warn(f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})")

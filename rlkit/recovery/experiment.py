@@ -1,0 +1,86 @@
+"""What makes a run the experiment that it is, and so must not change when it is resumed."""
+
+import json
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from rlkit.core import slots
+from rlkit.core.schedule import Schedule
+from rlkit.core.settings import Settings
+
+Experiment = dict[str, Any]  # by config key
+
+# Where, how fast and for how long a run goes, and what it writes.
+_FREE = [
+    "dry_run",
+    "output_dir",
+    "plugins",
+    "resume.*",
+    "cluster.*",
+    "log.*",
+    "model.dtype",
+    "models.*.device",
+    "task.on_reward_error",
+    "rollout.max_sequences",
+    "trainer.steps",
+    "trainer.micro_batch_tokens",
+    "trainer.max_idle_steps",
+    "trainer.eval_every",
+    "trainer.save_every",
+    "trainer.keep_checkpoints",
+    "trainer.keep_best",
+]
+_EVALUATION = ["eval.*", "task.eval"]
+_WHOLE = (*slots.SINGLE, *slots.MULTIPLE, "task.train", "task.eval", "model.chat_template_kwargs")
+
+
+def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
+    """A key with a fingerprint is known by it, so that files may move, and may not change where they are."""
+    # Evaluation never disturbs training, so it counts only where it is the run's result or picks its checkpoint.
+    free = _FREE + _EVALUATION * bool(settings.trainer.steps and not settings.trainer.keep_best)
+    values = json.loads(json.dumps(dict(_flat(settings, "")), default=_plain))
+    for key in ("task.train", "task.eval"):
+        values[key] = ", ".join(
+            s["path"] + (f" x {s['weight']:g}" if s["weight"] else "") for s in values[key].values()
+        )
+    known = {key: {"content": content, "given": values[key]} for key, content in fingerprints.items()}
+    return {key: value for key, value in (values | known).items() if not any(fnmatchcase(key, p) for p in free)}
+
+
+def differences(old: Experiment, new: Experiment) -> dict[str, str]:
+    """By key, a line to show. A key that only one of them has comes from another release, or was free then."""
+    found = {}
+    for key in (key for key in new if key in old):
+        before, after = old[key], new[key]
+        if _is_known(before) or _is_known(after):
+            if _is_known(before) and _is_known(after) and before["content"] != after["content"]:
+                was, now = _shown(before["given"]), _shown(after["given"])
+                found[key] = f"{key}: the content of {now} " + (
+                    "has changed" if was == now else f"is not that of {was}"
+                )
+        elif before != after or (key in slots.MULTIPLE and list(before) != list(after)):
+            found[key] = f"{key}: was {_shown(before)}, is now {_shown(after)}"
+    return found
+
+
+def _flat(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in section.items() if isinstance(section, dict) else section:
+        if f"{prefix}{name}" not in _WHOLE and (isinstance(value, dict) or hasattr(value, "model_dump")):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Schedule):
+        return value.values[0] if len(value.points) == 1 else {value.kind: value.points}
+    return dict(value)
+
+
+def _is_known(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"content", "given"}
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,47 @@
+"""Looking into real learner actors."""
+
+import pytest
+import torch
+
+from tests.support import build, gradients, tiny
+from tests.support.build import wait
+
+STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
+
+
+def on_ranks(cluster, function):
+    """What `function(actor)` returns inside each real actor."""
+    import ray
+
+    return ray.get([actor.__ray_call__.remote(function) for actor in cluster.learners], timeout=120)
+
+
+def optimizer_state(actor, key):
+    """Adam's first moments ("exp_avg") or the fp32 master weights ("master"), whole."""
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+    named, optimizer = dict(actor.learner.policy.model.named_parameters()), actor.engine.optimizer
+    if actor.engine.engine.zero_optimization_stage() == 0:
+        held = zip(named, optimizer.param_groups[0]["params"], strict=True)
+        return {name: (p if key == "master" else optimizer.state[p][key]).detach().clone() for name, p in held}
+    read = safe_get_full_fp32_param if key == "master" else lambda p: safe_get_full_optimizer_state(p, key)
+    return {name: read(parameter).detach().clone() for name, parameter in named.items()}
+
+
+def masters(cluster):
+    return torch.cat(
+        [x.flatten() for x in on_ranks(cluster, lambda actor: optimizer_state(actor, "master"))[0].values()]
+    )
+
+
+def checker(cluster, folder, stage, with_reference=False, **spec):
+    spec = build.spec(folder, temperature=gradients.TEMPERATURE, with_reference=with_reference, **spec)
+    wait(cluster.load(spec, stage))
+    reference = None
+    if with_reference:
+        reference = tiny.load(folder)
+        reference.get_input_embeddings().weight.data *= 1.2
+        on_ranks(cluster, lambda actor: actor.learner.reference.model.get_input_embeddings().weight.data.mul_(1.2))
+    return gradients.GradientCheck(
+        cluster, lambda: on_ranks(cluster, lambda actor: optimizer_state(actor, "exp_avg"))[0], folder, reference
+    )

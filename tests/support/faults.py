@@ -1,0 +1,28 @@
+"""Ways to run out of memory, on any back end."""
+
+import torch
+
+from rlkit.core.protocols import Chunks
+from rlkit.recovery.backoff import BackingOff
+
+SITES = ["forward", "backward"]
+
+
+def backing_off(cluster, warnings, max_sequences=64, micro_batch_tokens=4096):
+    return BackingOff(cluster, Chunks(max_sequences, micro_batch_tokens), "here", warnings.append)
+
+
+def run_out(*_):
+    torch.empty(1 << 60)  # the allocator's own error
+
+
+def fail_once(policy, site, after=0):
+    """In the middle of a pass, between the two layers, once `after` passes have gone well."""
+    passes = []
+
+    def hook(module, arguments, output):
+        passes.append(1)
+        if len(passes) == after + 1:
+            run_out() if site == "forward" else output.register_hook(run_out)
+
+    policy.model.model.layers[0].register_forward_hook(hook)
