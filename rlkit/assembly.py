@@ -96,7 +96,7 @@ def assemble(
         guard=guard,
         evaluator=Evaluator(examinee, held_out, seed) if held_out else None,
         recorder=recorder,
-        keeper=Keeper(store, cluster, recorder, stop, trainer, start, tokenizer, own, plugged_state(plan)),
+        keeper=Keeper(store, cluster, recorder, guard, stop, trainer, start, tokenizer, own, plugged_state(plan)),
         stop=stop,
         limits=replace(plan.limits, first_steps=start.horizon),
         trainer=trainer,

@@ -12,7 +12,7 @@ from rlkit.core.files import cause_of, is_full_disk
 from rlkit.core.state import Snapshot
 from rlkit.loop import Loop
 from rlkit.plan import Plan
-from rlkit.records.folder import RunFolder
+from rlkit.records.folder import BETWEEN_STEPS, RunFolder
 from rlkit.records.recorder import Recorder
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
@@ -81,7 +81,7 @@ class Job:
 
                 self.terminal.working_on("exporting the model")
                 export_model(weights, staging / "model")
-                self.folder.install_model(staging / "model", loop.keeper.step)
+                self.folder.install_model(staging / "model", loop.keeper.step if loop.keeper.in_step else BETWEEN_STEPS)
         return halt
 
     async def _train(self, loop: Loop) -> Halt | None:
@@ -109,7 +109,9 @@ class Job:
 
     def _find_start(self) -> Start:
         self.terminal.working_on("looking for a checkpoint")
-        return find_start(self.folder.path, self.plan.settings, self.experiment)
+        start = find_start(self.folder.path, self.plan.settings, self.experiment)
+        self.recorder.comparable_from = start.comparable_from
+        return start
 
     @contextmanager
     def _tidied(self, start: Start) -> Iterator[None]:

@@ -73,7 +73,6 @@ class DeepSpeedEngine:
         self.engine.backward(loss * self.ranks, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float:
-        self.most(0)  # no rank changes a weight unless all have their gradients
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.engine.step()

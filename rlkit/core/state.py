@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 from rlkit.core.errors import ConfigError
 
 _COLLECTIONS: dict[str, type] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict, Counter)}
 
 
 @runtime_checkable
@@ -81,6 +82,10 @@ class Snapshot:
             return value
         if isinstance(value, bytes):
             return {"$bytes": value.hex()}
+        if isinstance(value, defaultdict):
+            if value.default_factory not in _FACTORIES.values():
+                raise TypeError(f"it holds a defaultdict of something other than {', '.join(_FACTORIES)}")
+            return {"$defaultdict": self._encode(dict(value)), "of": cast(type, value.default_factory).__name__}
         if isinstance(value, dict):
             if not isinstance(value, Counter) and all(type(key) is str and key[:1] != "$" for key in value):
                 return {key: self._encode(item) for key, item in value.items()}
@@ -116,6 +121,7 @@ class Snapshot:
             "$bytes": bytes.fromhex,
             "$dict": dict,
             "$counter": lambda pairs: Counter(dict(pairs)),
+            "$defaultdict": lambda items: defaultdict(_FACTORIES[node["of"]], items),
             "$deque": lambda items: deque(items, node["maxlen"]),
             **_COLLECTIONS,
         }

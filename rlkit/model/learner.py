@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.core.errors import Unsound
+from rlkit.core.errors import ComponentError, Unsound, describe
 from rlkit.core.memory import chunk_of, first_sentences, lacks_memory
 from rlkit.core.protocols import ModelName, Objective, Outcome, Sample, Totals, Update
 from rlkit.core.state import Snapshot
@@ -32,10 +32,15 @@ class Learner:
     micro_batch_tokens: int
 
     def update(self, update: Update) -> Outcome:
-        totals = Totals()
-        for _, samples in self._micro_batches(update.samples):
-            with self._chunk(samples):
-                totals += self._accumulate(samples, update.kl_coef)
+        totals, before = Totals(), Snapshot.of(self.objective.stateful)
+        try:
+            for _, samples in self._micro_batches(update.samples):
+                with self._chunk(samples):
+                    totals += self._accumulate(samples, update.kl_coef)
+            self.engine.most(0)  # no rank changes a weight unless all have their gradients
+        except Exception:
+            before.load_into(self.objective.stateful)
+            raise
         try:
             return Outcome(totals, self.engine.step(update.lr))
         except (RuntimeError, MemoryError) as error:
@@ -70,7 +75,12 @@ class Learner:
 
     def _accumulate(self, samples: list[Sample], kl_coef: float) -> Totals:
         loss, totals = self.objective(*self.engine.forward(samples), samples, kl_coef)
-        self.engine.backward(loss)
+        try:
+            self.engine.backward(loss)
+        except RuntimeError as error:
+            if lacks_memory(error):
+                raise
+            raise ComponentError(f"The backward pass {describe(error)} Check algorithm.loss.") from error
         return totals
 
     def _chunk(self, samples: list[Sample]) -> AbstractContextManager[None]:

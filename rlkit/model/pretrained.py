@@ -12,6 +12,7 @@ from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
+_INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 _PROBES, _PROBE_BYTES = 256, 1024  # of each weight file, for its fingerprint
 
 
@@ -66,8 +67,11 @@ class Pretrained:
             raise ConfigError(problem)
 
     def fingerprint(self) -> str:
-        """Of the chat template and an even sample of the weights, since any training changes them throughout."""
-        digest = xxhash.xxh3_64(json.dumps(self.tokenizer.chat_template).encode())
+        """Of its config, its tokenizer, and an even sample of its weights, which any training changes throughout."""
+        config = json.loads((self.folder / "config.json").read_bytes())
+        config = {key: value for key, value in config.items() if key not in _INCIDENTAL}
+        facts = config, sorted(self.stop_ids), self.tokenizer.get_vocab(), self.tokenizer.chat_template
+        digest = xxhash.xxh3_64(json.dumps(facts, sort_keys=True).encode())
         for name in self._weight_files():
             size = (self.folder / name).stat().st_size
             with (self.folder / name).open("rb") as file:

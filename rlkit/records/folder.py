@@ -31,6 +31,7 @@ OUTPUTS = (
     RECORD,
     STAGING,
 )
+BETWEEN_STEPS = -1  # as the step of an export whose weights have had only some of a step's updates
 _STAMP = "rlkit.json"  # in model/
 _LOG = re.compile(r"step_(\d{6,})\.jsonl(\.partial)?")
 _ROLLOUT_SAMPLE = "samples/rollouts"

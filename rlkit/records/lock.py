@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlkit.core.errors import ConfigError
 
-NAME = ".lock"
+NAME = ".rlkit.lock"
 
 
 @contextmanager

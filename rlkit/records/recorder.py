@@ -20,6 +20,7 @@ class Recorder:
     def __init__(self, folder: RunFolder, terminal: Terminal, limits: Limits) -> None:
         self.folder, self.terminal, self.limits = folder, terminal, limits
         self.lines = folder.read_metrics()
+        self.comparable_from = 0  # the evaluations of earlier steps had other questions or settings
         self._line: Metrics = {}
         self._first = self._last_step()  # the earliest step that this launch has gone on from
         self._began = time.monotonic()
@@ -72,7 +73,7 @@ class Recorder:
 
     @property
     def evaluations(self) -> list[Metrics]:
-        return [line for line in self.lines if has_evaluation(line)]
+        return [line for line in self.lines if has_evaluation(line) and line["step"] >= self.comparable_from]
 
     def summary(self, places: dict[str, Path | None]) -> None:
         steps, taken = self._last_step(), round(time.monotonic() - self._began)
@@ -87,8 +88,6 @@ class Recorder:
     def _before_and_after(self) -> Iterator[tuple[str, str]]:
         ends = [*self.evaluations[:1], *self.evaluations[1:][-1:]]
         shown = [(line, rows) for line in ends if (rows := self.folder.read_exams(int(line["step"])))]
-        if len({tuple(row["prompt"] for row in rows) for _, rows in shown}) > 1:
-            del shown[0]  # the run was resumed with other questions, so the two do not compare
         if not shown:
             return
         names = ["before", "after"] if len(shown) == 2 else [""]

@@ -94,11 +94,17 @@ def damage(folder: Path) -> str | None:
     files = manifest["files"]
     if missing := sorted(files.keys() - _files(folder)):
         return f"{missing[0]} is missing"
+
+    def problem(name: str) -> str | None:
+        try:
+            return None if _describe(folder / name) == files[name] else f"{name} has changed since it was written"
+        except PermissionError:  # which is no fault of the checkpoint's
+            raise
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
+
     with ThreadPoolExecutor(_THREADS) as pool:
-        for name, found in zip(files, pool.map(_describe, [folder / name for name in files]), strict=True):
-            if found != files[name]:
-                return f"{name} has changed since it was written"
-    return None
+        return next(filter(None, pool.map(problem, files)), None)
 
 
 def _manifest(folder: Path) -> dict[str, Any] | None:

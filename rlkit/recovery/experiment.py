@@ -31,30 +31,28 @@ _FREE = [
     "trainer.keep_checkpoints",
     "trainer.keep_best",
 ]
-_EVALUATION = ["eval.*", "task.eval"]
 _WHOLE = (*slots.SINGLE, *slots.MULTIPLE, "task.train", "task.eval", "model.chat_template_kwargs")
 
 
 def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
     """A key with a fingerprint is known by it, so that files may move, and may not change where they are."""
-    # Evaluation never disturbs training, so it counts only where it is the run's result or picks its checkpoint.
-    free = _FREE + _EVALUATION * bool(settings.trainer.steps and not settings.trainer.keep_best)
     values = json.loads(json.dumps(dict(_flat(settings, "")), default=_plain))
     for key in ("task.train", "task.eval"):
         values[key] = ", ".join(
             s["path"] + (f" x {s['weight']:g}" if s["weight"] else "") for s in values[key].values()
         )
     known = {key: {"content": content, "given": values[key]} for key, content in fingerprints.items()}
-    return {key: value for key, value in (values | known).items() if not any(fnmatchcase(key, p) for p in free)}
+    return {key: value for key, value in (values | known).items() if not any(fnmatchcase(key, p) for p in _FREE)}
 
 
 def differences(old: Experiment, new: Experiment) -> dict[str, str]:
-    """By key, a line to show. A key that only one of them has comes from another release, or was free then."""
+    """By key, a line to show. A key that only one of them has comes from another release."""
     found = {}
     for key in (key for key in new if key in old):
         before, after = old[key], new[key]
         if _is_known(before) or _is_known(after):
-            if _is_known(before) and _is_known(after) and before["content"] != after["content"]:
+            before, after = (x if _is_known(x) else {"content": None, "given": x} for x in (before, after))
+            if before["content"] != after["content"]:
                 was, now = _shown(before["given"]), _shown(after["given"])
                 found[key] = f"{key}: the content of {now} " + (
                     "has changed" if was == now else f"is not that of {was}"
@@ -62,6 +60,10 @@ def differences(old: Experiment, new: Experiment) -> dict[str, str]:
         elif before != after or (key in slots.MULTIPLE and list(before) != list(after)):
             found[key] = f"{key}: was {_shown(before)}, is now {_shown(after)}"
     return found
+
+
+def is_about_evaluation(key: str) -> bool:
+    return key == "task.eval" or key.startswith("eval.")
 
 
 def _flat(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:

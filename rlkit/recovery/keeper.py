@@ -19,6 +19,7 @@ from rlkit.recovery.backoff import BackingOff
 from rlkit.recovery.checkpoints import Checkpoints
 from rlkit.recovery.resume import Start
 from rlkit.recovery.stopping import Stop
+from rlkit.rollout.guard import IdleGuard
 
 
 class GlobalRandomness:
@@ -54,6 +55,7 @@ class Keeper:
     store: Checkpoints
     cluster: BackingOff
     recorder: Recorder
+    guard: IdleGuard
     stop: Stop
     trainer: TrainerSettings
     start: Start
@@ -74,7 +76,7 @@ class Keeper:
         self.prune()
 
     def mark(self, step: int) -> None:
-        run = {"horizon": self.start.horizon, "experiment": self.start.experiment}
+        run = {name: getattr(self.start, name) for name in ("horizon", "experiment", "comparable_from")}
         self._snapshot = Snapshot.of(self.own | self.plugged, run=run)
         self.step, self._updates = step, self.cluster.updates
 
@@ -85,14 +87,19 @@ class Keeper:
         self._snapshot.load_into(self.plugged)
 
     @property
+    def in_step(self) -> bool:
+        """Whether the weights are still those of the snapshot."""
+        return self._updates == self.cluster.updates
+
+    @property
     def saved(self) -> Path | None:
         """The checkpoint that holds the present weights, if one does."""
         path = self.store.path(self.step)
-        return path if self._updates == self.cluster.updates and path.is_dir() else None
+        return path if self.in_step and path.is_dir() else None
 
     async def save(self) -> None:
         """A failure to write is reported and survived: the disk may have room again by the next time."""
-        if not self.step or self.saved or self._updates != self.cluster.updates:
+        if not self.step or self.saved or not self.in_step:
             return
         self.recorder.terminal.working_on("saving a checkpoint")
         with self.stop.held_off():
@@ -112,7 +119,8 @@ class Keeper:
             self.prune()
 
     def prune(self) -> None:
-        self.store.prune(self.trainer.keep_checkpoints, self._best(self.store.steps()))
+        if not self.guard.skipping:
+            self.store.prune(self.trainer.keep_checkpoints, self._best(self.store.steps()))
 
     def _best(self, steps: list[int]) -> int | None:
         return best_step(self.trainer.keep_best, self.recorder.evaluations, steps)

@@ -41,6 +41,11 @@ class IdleGuard:
             self._accuracies.append(accuracy([trace for group in rollout.sampled for trace in group]))
             self._causes += rollout.dropped + Counter({"zero advantage": len(rollout.kept)})
 
+    @property
+    def skipping(self) -> bool:
+        """Whether the last update was skipped, so that the weights may be beyond saving."""
+        return bool(self._skipped)
+
     def verdict(self) -> Halt | None:
         if (skipped := len(self._skipped)) >= MAX_SKIPPED_UPDATES:
             reason = f"The last {skipped} updates had gradients that were not finite, and changed no weight."
@@ -56,6 +61,8 @@ class IdleGuard:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skipped, self._accuracies, self._causes = state["skipped"], state["accuracies"], state["causes"]
+        if len(self._skipped) >= MAX_SKIPPED_UPDATES:  # the remedy may be in a plugin's code, so try again
+            self._skipped = []
 
     def _diagnosis(self) -> str:
         if set(self._accuracies) == {1}:
@@ -79,7 +86,7 @@ def _evidence(update: Update, outcome: Outcome) -> str:
         return f"The log-probs were finite, but the loss was {outcome.totals.loss}. Check algorithm.loss."
     return (
         f"The loss was finite ({outcome.totals.loss:.3g}), so the fault is in the backward pass. Look for a root or "
-        "a logarithm of 0 in algorithm.loss, or try model.dtype=fp32."
+        "a logarithm of 0 in algorithm.loss, or try model.dtype=fp32 or a lower trainer.lr."
     )
 
 

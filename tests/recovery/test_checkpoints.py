@@ -6,7 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -104,11 +104,14 @@ def test_with_no_room_for_the_last_checkpoint_the_model_is_still_exported(job, t
     assert runs.contents(tmp_path / "run/model") == runs.contents(tmp_path / "whole/model")
 
 
-def test_weights_from_between_two_updates_become_no_checkpoint(job, tmp_path):
+def test_weights_from_between_two_updates_become_no_checkpoint_and_pass_for_no_step(job, tmp_path):
+    job = [*job, "algorithm.loss=breaks_later", "algorithm.filters=[]"]
     with pytest.raises(rlkit.RunError, match="The loss 'breaks_later' raised ZeroDivisionError"):
-        rlkit.train([*job, "algorithm.loss=breaks_later", "algorithm.filters=[]", "trainer.steps=9"])
+        rlkit.train([*job, "trainer.steps=9"])
     assert Checkpoints.of(tmp_path / "run").steps() == []
-    assert tiny.load(tmp_path / "run/model").lm_head.weight.isfinite().all()
+    rescued = tiny.load(tmp_path / "run/model").lm_head.weight.clone()
+    rlkit.train(job)
+    assert not torch.equal(tiny.load(tmp_path / "run/model").lm_head.weight, rescued)
 
 
 def test_nothing_is_unpickled(job, tmp_path, monkeypatch):
@@ -168,7 +171,15 @@ def test_any_checkpoint_exports(job, tmp_path):
 
 def test_state_comes_back_as_it_was(tmp_path):
     plain = [None, True, 2**80, -0.1, float("inf"), "é\ud800", b"\xff", (1, (2,)), {3}, frozenset("a"), {"$tuple": 1}]
-    plain += [{1: "a", (2, 3): []}, Counter("aab"), deque([1, 2], 2), {}, np.float32(0.1), np.int64(3)]
+    plain += [
+        {1: "a", (2, 3): []},
+        Counter("aab"),
+        deque([1, 2], 2),
+        defaultdict(list, {1: [2]}),
+        {},
+        np.float32(0.1),
+        np.int64(3),
+    ]
     arrays = [np.arange(6).reshape(2, 3).T, torch.tensor([0.1], dtype=torch.bfloat16)]
     Snapshot.of({}, plain=plain, arrays=arrays).write(tmp_path, "state")
     found = Snapshot.read(tmp_path, "state")

@@ -107,6 +107,78 @@ def test_accuracies_on_other_questions_are_not_shown_as_before_and_after(job, di
     assert "% before" not in capsys.readouterr().out
 
 
+def test_a_finished_run_does_not_show_its_figures_for_other_settings(job, digits, llama):
+    job = [*job, f"task.eval={digits}", "resume.allow_changes=true"]
+    rlkit.train([*job, "trainer.steps=0"])
+    with pytest.raises(rlkit.ConfigError, match=r"finished run, made otherwise:\n  model.path"):
+        rlkit.train([*job, "trainer.steps=0", f"model.path={llama}"])
+    rlkit.train(job)
+    with pytest.raises(rlkit.ConfigError, match=r"eval.max_prompts: was null, is now 2\n.*trainer.steps=0"):
+        rlkit.train([*job, "eval.max_prompts=2"])
+
+
+def test_the_best_is_chosen_among_evaluations_that_compare(job, digits, tmp_path):
+    job = [*job, f"task.eval={digits}", "task.rewards={checksum:{},peaks_at:{step:2}}", "task.correct=peaks_at"]
+    rlkit.train(job)
+    job += ["trainer.keep_best=eval/accuracy", "trainer.keep_checkpoints=1", "trainer.eval_every=1", "trainer.steps=4"]
+    with pytest.raises(rlkit.ConfigError, match=r"eval\.max_prompts"):
+        rlkit.train([*job, "eval.max_prompts=2"])
+    rlkit.train([*job, "eval.max_prompts=2", "resume.allow_changes=true"])
+    assert steps_saved(tmp_path / "run") == ["step_3", "step_4"]
+
+
+def test_an_edited_model_config_is_another_model(job, toy, tmp_path):
+    config = shutil.copytree(toy, tmp_path / "copy") / "config.json"
+    rlkit.train(job)
+    config.write_text(config.read_text().replace("silu", "relu"))
+    with pytest.raises(rlkit.ConfigError, match=r"model\.path: the content"):
+        rlkit.train([*job, f"model.path={config.parent}", "trainer.steps=3"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "saved"),
+    [
+        ("loss = loss * (1 / (self.calls != 5))", "ZeroDivisionError", ["step_1", "step_2"]),
+        ("loss = loss * (1 / (self.calls != 6))", "ZeroDivisionError", ["step_1", "step_2"]),
+        ("self.calls == 5 and ratio.mul_(2)", "The backward pass raised", ["step_1", "step_2"]),
+        (
+            "loss = loss * (1 if self.calls < 5 else float('nan'))",
+            "not finite",
+            ["step_1", "step_2", "step_3", "step_4"],
+        ),
+    ],
+)
+def test_a_run_goes_on_once_its_loss_is_mended(job, tmp_path, fault, message, saved):
+    def train(fault, *overrides):
+        (plugin := tmp_path / "mine.py").write_text(FAULTY.format(fault))
+        keys = ["algorithm.loss=mine", "algorithm.filters=[]", "trainer.steps=5", "trainer.save_every=1"]
+        return rlkit.train([*job, f"plugins=[{runs.PLUGINS},{plugin}]", *keys, *overrides]).metrics
+
+    with pytest.raises(rlkit.RunError, match=message):
+        train(fault)
+    assert steps_saved(tmp_path / "run") == saved
+    assert train("")[-1]["updates"] == 2
+    if message != "not finite":
+        train("", f"output_dir={tmp_path / 'whole'}")
+        assert runs.differences(runs.outcome(tmp_path / "run"), runs.outcome(tmp_path / "whole")) == []
+
+
+FAULTY = """
+import rlkit
+
+@rlkit.loss("mine")
+class Mine:
+    calls = 0
+    def __call__(self, tokens):
+        self.calls += 1
+        loss = -(ratio := tokens.ratio) * tokens.advantages / self.calls
+        {}
+        return loss
+    def state_dict(self): return self.calls
+    def load_state_dict(self, state): self.calls = state
+"""
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[-5] ^= 1
@@ -119,6 +191,7 @@ def flip_a_bit(path):
         ("optimizer-*", flip_a_bit),
         ("model-*", lambda path: path.write_bytes(path.read_bytes()[:1000])),
         ("state.json", lambda path: path.unlink()),
+        ("loss.json", lambda path: path.unlink() or path.symlink_to("nowhere")),
         ("manifest.json", lambda path: path.write_text("{")),
     ],
 )
@@ -190,7 +263,7 @@ def test_a_second_process_is_refused_and_a_dead_ones_lock_is_not_in_the_way(job,
         with pytest.raises(rlkit.ConfigError, match=f"in use by process {holder.pid}"):
             rlkit.train(job)
         holder.kill()
-    assert (tmp_path / "run/.lock").exists()
+    assert (tmp_path / "run/.rlkit.lock").exists()
     assert len(rlkit.train(job).metrics) == 2
 
 
