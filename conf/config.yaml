@@ -47,7 +47,28 @@ algorithm:
   filters: {}
   weighters: {}
   kl:
-    coef: 0.0                 # of k3 in the loss: a number or a schedule; 0 loads no reference model
+    coef: 0.0                 # a number or a schedule; 0 loads no reference model
+    estimator: k3             # or k1 or k2
+    apply_to: loss            # or reward
+    by_ratio: false           # in the loss, multiply it by the ratio, as TRL does
+    target: null              # a KL for each token, towards which coef adapts
+    horizon: 10000            # in traces: the larger, the slower coef adapts
+  entropy:
+    coef: 0.0                 # of the bonus: a number or a schedule
+  mismatch:                   # between the sampler's log-probs and the learner's
+    correction: auto          # cap, band or none; auto is cap, unless the two are the same
+    level: token              # or sequence
+    cap: 2.0
+    band: [0.5, 5.0]
+  replay:
+    capacity: 0               # groups to keep, which stand in for flat ones; 0 is off
+    max_age: 8                # in steps
+    recompute: true           # false keeps their advantages as they were
+  critic:                     # loaded if the advantage needs values
+    lr: 1.0e-5
+    lr_warmup_steps: 0
+    warmup_steps: 0           # in which only the critic trains
+    clip: 0.5                 # of a value's change within a step; null is none
 
 rollout:
   group_size: 8               # samples for each prompt

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import rlkit.algorithm  # noqa: F401  (registers the built-in components, as rlkit.tasks does below)
-from rlkit.algorithm.objective import ClipRange, LossInputs
+from rlkit.algorithm.loss_inputs import ClipRange, LossInputs
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ConfigError, RunError
 from rlkit.core.registry import advantage, aggregator, filter, generator, loss, reward, shaper, weighter

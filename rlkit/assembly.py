@@ -3,12 +3,14 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
+from functools import partial
 
+from rlkit.algorithm.measuring import Measurer
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.cluster.placement import find_device
 from rlkit.cluster.restarts import Restarts
+from rlkit.core.components import stateful
 from rlkit.core.protocols import Chunks, Cluster, Sampling
-from rlkit.core.registry import stateful
 from rlkit.core.state import Stateful
 from rlkit.core.trace import NamedModel
 from rlkit.loop import Loop
@@ -64,7 +66,7 @@ def named_model(plan: Plan, name: str) -> NamedModel:
 def plugged_state(plan: Plan) -> dict[str, Stateful]:
     """What the driver's components keep, and the generators that they may draw from."""
     rewards = [reward.component for reward in plan.scorer.rewards]
-    return stateful([*rewards, *plan.algorithm.on_driver]) | {"random": GlobalRandomness()}
+    return stateful(rewards) | plan.algorithm.components | {"random": GlobalRandomness()}
 
 
 def assemble(
@@ -86,19 +88,21 @@ def assemble(
     guard = IdleGuard(trainer.max_idle_steps)
 
     own: dict[str, Stateful] = {"order": order, "guard": guard, "chunks": cluster, "records": recorder}
+    own |= algorithm.own_state
     store, tokenizer = Checkpoints.of(recorder.folder.path), plan.pretrained.tokenizer
-    reuse_sampler_logprobs = cluster.exact_sampler and rollout.top_p == 1
+    measurer = Measurer(cluster, plan.exact_sampler)
+    top_up = partial(algorithm.top_up, plan.scorer.weights)
     return Loop(
         cluster=cluster,
-        groups=GroupStream(order, player.play, algorithm.judge, rollout.max_refills, seed),
+        groups=GroupStream(order, player.play, algorithm.judge, top_up, rollout.max_refills, seed),
         algorithm=algorithm,
-        planner=UpdatePlanner(trainer, algorithm.aggregator, algorithm.kl_coef, cluster, seed, reuse_sampler_logprobs),
+        planner=UpdatePlanner(trainer, algorithm, measurer, seed),
         guard=guard,
         evaluator=Evaluator(examinee, held_out, seed) if held_out else None,
         recorder=recorder,
         keeper=Keeper(store, cluster, recorder, guard, stop, trainer, start, tokenizer, own, plugged_state(plan)),
         stop=stop,
-        limits=replace(plan.limits, first_steps=start.horizon),
+        limits=replace(plan.limits, vocabulary=len(tokenizer), first_steps=start.horizon),
         trainer=trainer,
         seed=seed,
     )
@@ -119,4 +123,5 @@ def _policy_spec(plan: Plan) -> PolicySpec:
         weight_decay=trainer.weight_decay,
         max_grad_norm=trainer.max_grad_norm,
         with_reference=plan.settings.algorithm.kl.needs_reference and trainer.steps > 0,
+        critic=plan.algorithm.critic if trainer.steps else None,
     )

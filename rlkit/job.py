@@ -54,7 +54,7 @@ class Job:
         self.terminal.working_on("loading the model")
         self.models = {name: named_model(plan, name) for name in plan.named}
         GlobalRandomness().seed(plan.settings.seed)
-        plugged = plugged_state(plan)
+        plugged = plugged_state(plan) | plan.algorithm.own_state
         initial = Snapshot.of(plugged | plan.algorithm.objective.stateful)
         while True:
             try:

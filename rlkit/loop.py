@@ -55,7 +55,7 @@ class Loop:
         with self._phase("rollout", seconds):  # sample, score, shape, filter, refill
             rollout = await self.groups.collect(context)
         with self._phase("credit", seconds):  # advantages, token weighters, aggregator
-            credits = await self.algorithm.credit(rollout.kept, context)
+            credits = await self.algorithm.credit(rollout.kept, context, self.planner.measurer)
             updates = await self.planner.plan(rollout.kept, credits, context)
         self.stop.check()
         with self.stop.held_off():  # between two updates, the weights are those of no step

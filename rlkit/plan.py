@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from rlkit.algorithm.combinations import conflicts
+from rlkit.algorithm.description import describe
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.cluster.placement import Placement, find_device, place
 from rlkit.core.context import Limits
@@ -56,6 +58,9 @@ class Plan:
         )
         algorithm, task = Algorithm.build(settings.algorithm, limits), settings.task
         scorer = Scorer.build(task, limits, terminal.warn)
+        rewards = [(reward.component, reward.weight) for reward in scorer.rewards]
+        if trainer.steps and (reasons := list(conflicts(algorithm, limits, rewards))):
+            raise ConfigError("\n".join(reasons))
         wording = Wording(task.system_prompt, task.prompt_template, task.instruction, scorer.instruction)
         material = Material(settings, Splits.build(settings, scorer, limits))
         plan = cls(settings, limits, algorithm, scorer, material, warnings=_cautions(settings))
@@ -73,6 +78,10 @@ class Plan:
             if plan.pretrained:
                 plan._render_prompts(plan.pretrained, wording)
         return plan
+
+    @property
+    def exact_sampler(self) -> bool:
+        return self.placement.exact_sampler and self.settings.rollout.top_p == 1
 
     @property
     def models(self) -> dict[str, Pretrained]:
@@ -93,9 +102,12 @@ class Plan:
             self.unchecked.append(f"{subject}. {error}")
 
     def _check_memory(self, pretrained: Pretrained) -> None:
-        with_reference = self.settings.algorithm.kl.needs_reference
+        training = self.limits.steps > 0
         need = self.placement.least_memory(
-            pretrained.parameters, training=self.limits.steps > 0, with_reference=with_reference
+            pretrained.parameters,
+            training=training,
+            with_reference=training and self.settings.algorithm.kl.needs_reference,
+            with_critic=training and bool(self.algorithm.critic),
         )
         free = self.placement.free_memory()
         self.memory = f"at least {need / GIB:.1f} GiB before activations" + (
@@ -148,7 +160,7 @@ class Plan:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         settings, algorithm = self.settings, self.algorithm
-        rollout, trainer, clip = settings.rollout, settings.trainer, algorithm.objective.clip
+        rollout, trainer = settings.rollout, settings.trainer
         size = f", {self.pretrained.parameters:,} parameters" if self.pretrained else ""
         template = "".join(f", {key}={value}" for key, value in settings.model.chat_template_kwargs.items())
         yield "model", f"{settings.model.path}{size}, {self.placement.precision}{template}"
@@ -158,11 +170,7 @@ class Plan:
         yield "rewards", ", ".join(f"{reward.component} x {reward.weight}" for reward in self.scorer.rewards)
         if not trainer.steps:
             return
-        yield "shapers", ", ".join(map(str, algorithm.shapers))
-        yield "filters", ", ".join(map(str, algorithm.filters))
-        yield "advantage", ", ".join(map(str, [algorithm.advantage, *algorithm.weighters]))
-        kl = f"KL {algorithm.kl_coef}" if settings.algorithm.kl.needs_reference else "no KL"
-        yield "loss", f"{algorithm.objective.loss}, clip {clip.low:g} / {clip.high:g}, {algorithm.aggregator}, {kl}"
+        yield from describe(algorithm, self.exact_sampler)
         yield (
             "rollout",
             (
@@ -197,9 +205,11 @@ def _cautions(settings: Settings) -> list[str]:
         )
     if settings.rollout.top_p < 1:
         cautions.append(
-            "With rollout.top_p below 1 the samples come from a truncated distribution, and the loss does not "
-            "correct for that: the gradient is biased, and sampler/logprob_gap shows by how much they differ."
+            "With rollout.top_p below 1 some tokens are never sampled, which no correction of the loss makes up for: "
+            "the gradient is biased, and sampler/logprob_gap shows by how much the two distributions differ."
         )
+    if settings.algorithm.critic.warmup_steps >= trainer.steps:
+        cautions.append("algorithm.critic.warmup_steps takes up all of trainer.steps, so the policy will not change.")
     if trainer.lr == 0:
         cautions.append("trainer.lr is 0, so no weight will change.")
     if trainer.warmup_steps > trainer.steps:

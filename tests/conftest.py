@@ -1,12 +1,15 @@
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait by spinning would starve the other workers
+    os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import runs, tiny  # noqa: E402
+from tests.support import gradients, runs, tiny  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -29,10 +32,22 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Every run ends with a collection, which would otherwise go through all that the libraries have loaded."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """With tied embeddings."""
     return tiny.make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def moved_llama(llama, tmp_path_factory):
+    return gradients.make_start(llama, tmp_path_factory.mktemp("moved"))
 
 
 @pytest.fixture(scope="session")

@@ -11,11 +11,14 @@ import pytest
 from rlkit.launch.entry import launch
 from tests.support import runs
 
+pytestmark = pytest.mark.slow
 BLOCK = re.compile(r"^(?:`(?P<file>[\w./]+)`:\n\n)?```(?P<language>\w+)\n(?P<text>.*?)^```", re.DOTALL | re.MULTILINE)
 SMALL = ["trainer.steps=1", "rollout.max_response_tokens=4", "rollout.max_refills=0", "cluster.device=cpu"]
 
 
-@pytest.mark.parametrize("page", ["data.md", "rewards.md", "configuration.md", "plugins.md", "checkpoints.md"])
+@pytest.mark.parametrize(
+    "page", [page.name for page in sorted(runs.ROOT.glob("docs/*.md")) if "```sh" in page.read_text()]
+)
 def test_the_examples_run(page, llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     commands = 0

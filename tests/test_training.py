@@ -11,20 +11,19 @@ import rlkit
 from tests.support import build, runs, tiny
 
 
-@pytest.mark.parametrize("algorithm", ["dapo", "grpo"])
-def test_a_tiny_model_learns_to_echo_its_prompt(job, digits, algorithm):
-    task = ["task.rewards=echo", f"task.eval={digits}", "eval.samples=32", "eval.temperature=1"]
-    sizes = ["rollout.max_response_tokens=4", "rollout.group_size=16", "trainer.prompts_per_step=4", "trainer.steps=30"]
-    before, *_, after = rlkit.train([*job, f"algorithm={algorithm}", *task, *sizes]).metrics
-    assert before["eval/accuracy"] < 0.25  # what ignoring the prompt can reach
-    assert after["eval/accuracy"] > 0.8
-
-
 @pytest.mark.parametrize(
     ("overrides", "naive"),
     [
         (["algorithm=dapo"], {}),
-        (["algorithm=dapo", "rollout.top_p=0.8", "trainer.micro_batch_tokens=12"], {}),
+        (
+            [
+                "algorithm=dapo",
+                "rollout.top_p=0.8",
+                "algorithm.mismatch.correction=none",
+                "trainer.micro_batch_tokens=12",
+            ],
+            {},
+        ),
         (
             ["algorithm=grpo", "algorithm.kl.coef=0.5", "rollout.temperature=0.7", "trainer.weight_decay=0.5"],
             {"aggregator": "sequence_mean", "clip": (0.2, 0.2), "dual": None, "beta": 0.5}

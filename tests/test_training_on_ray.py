@@ -52,3 +52,12 @@ def test_a_run_outlives_its_engine_and_a_learner_and_stops_cleanly(job, toy, tmp
     assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5, 6]
     assert max(line["sampler/logprob_gap"] for line in metrics) < 1e-3
     runs.assert_equals_naive_training(tmp_path / "run", toy, rates=[4e-3] * 6)
+
+
+def test_ppo_trains_its_critic_and_the_mismatch_is_corrected_by_default(job, tmp_path):
+    overrides = ["algorithm=ppo", "algorithm.critic.lr=3e-3", "task.rewards={constant:{value:1}}", "trainer.steps=4"]
+    done = runs.cli(*job, *overrides, "cluster=ray_cpu", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    first, *_, last = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert first["critic/value_mean"] == 0 and last["critic/loss"] < first["critic/loss"] / 2
+    assert last["mismatch/weight_mean"] == pytest.approx(1, abs=1e-3) and last["sampler/logprob_gap"] < 1e-3

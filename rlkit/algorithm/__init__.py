@@ -1,3 +1,4 @@
 """The components that presets are made of, and the order in which they apply."""
 
-from rlkit.algorithm import advantages, aggregators, filters, losses, shapers  # noqa: F401  (importing registers them)
+# Importing registers them.
+from rlkit.algorithm import advantages, aggregators, filters, losses, shapers, weighters  # noqa: F401

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from rlkit.algorithm import returns
+from rlkit.core.components import Component
 from rlkit.core.context import Context
 from rlkit.core.errors import ConfigError
-from rlkit.core.registry import Component
 from rlkit.core.trace import Branch, Credit, Group, Trace
 
 Credits = dict[Trace, list[Credit]]  # one for each branch, with the traces in the batch's order
@@ -28,18 +28,10 @@ async def estimate(estimator: Component, groups: list[Group], context: Context) 
         result = await estimator.run(groups, context)
         by_group, parts = (result, groups) if _is_by_group(result, groups) else ([result], [traces])
         answers = _flatten(estimator, by_group, parts)
-    return {trace: _credits(estimator, trace, answer) for trace, answer in zip(traces, answers, strict=True)}
-
-
-async def reweigh(weighter: Component, trace: Trace, credits: list[Credit], context: Context) -> list[Credit]:
-    """Multiply each token's credit by the weighter's factor."""
-    by_branch = returns.items(weighter, await weighter.run(trace, context), len(credits), "branch")
-    weighed = []
-    for credit, result in zip(credits, by_branch, strict=True):
-        factors = returns.numbers(weighter, result, len(credit.mask), "token of the branch")
-        ce_weights = None if credit.ce_weights is None else credit.ce_weights * factors
-        weighed.append(Credit(credit.advantages * factors, credit.mask, ce_weights))
-    return weighed
+    credits = {trace: _credits(estimator, trace, answer) for trace, answer in zip(traces, answers, strict=True)}
+    if "values" in estimator.traits["needs"] and any(c.value_targets is None for own in credits.values() for c in own):
+        raise ConfigError(f"The advantage '{estimator.name}' needs values, so each Credit must have value_targets.")
+    return credits
 
 
 def _is_by_group(result: Any, groups: list[Group]) -> bool:
@@ -83,6 +75,7 @@ def _checked(estimator: Component, credit: Any, branch: Branch) -> Credit:
         raise refuse("put tokens that were not sampled into a Credit's mask; only ce_weights may cover those")
     if ce_weights is not None and ce_weights[0]:
         raise refuse("gave a ce_weight to a branch's first token, which nothing predicts")
-    if credit.value_targets is not None:
-        raise refuse("returned value_targets, but this version has no critic")
-    return Credit(np.where(mask, per_token(credit.advantages), 0.0), mask, ce_weights)
+    if credit.value_targets is not None and "values" not in estimator.traits["needs"]:
+        raise refuse('returned value_targets, which are for a critic. Register it with needs=["values"] to have one')
+    targets = None if credit.value_targets is None else per_token(credit.value_targets)
+    return Credit(np.where(mask, per_token(credit.advantages), 0.0), mask, ce_weights, targets)

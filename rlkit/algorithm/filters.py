@@ -1,7 +1,13 @@
-"""Filters: which groups take part in a step. The rollout samples others in place of those dropped."""
+"""Filters: which groups, or which of their traces, take part in a step."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
 
 from rlkit.core import registry
-from rlkit.core.context import Limits
+from rlkit.core.context import Context, Limits
 from rlkit.core.trace import Group, is_flat
 
 
@@ -17,3 +23,38 @@ def dynamic_sampling(group: Group) -> bool:
     It reads the unshaped scores: on shaped rewards, a length penalty would let all-wrong groups through.
     """
     return not is_flat([trace.correctness for trace in group if trace.correctness is not None])
+
+
+@registry.filter("zero_advantage", check=_needs_a_group)
+def zero_advantage(group: Group) -> bool:
+    """Keep a group only if its shaped rewards differ: otherwise an estimator with a group baseline gives it zeros."""
+    return not is_flat([trace.reward for trace in group])
+
+
+@registry.filter("repetition")
+def repetition(
+    group: Group, *, tokens: Annotated[int, Field(ge=1)] = 500, probability: Annotated[float, Field(gt=0, lt=1)] = 0.99
+) -> list[bool]:
+    """Drop a trace with this many tokens in a row that were each sampled with more than this probability."""
+    doubts = (np.flatnonzero(np.r_[True, trace.sampled() <= math.log(probability), True]) for trace in group)
+    return [bool(np.diff(places).max() - 1 < tokens) for places in doubts]
+
+
+@registry.filter("gibberish")
+def gibberish(
+    group: Group,
+    context: Context,
+    *,
+    margin: Annotated[float, Field(ge=0)] = 2.0,
+    share: Annotated[float, Field(ge=0, lt=1)] = 0.05,
+) -> list[bool]:
+    """Drop a trace in which more than `share` of the tokens are `margin` nats less likely than under a uniform draw."""
+    assert context.limits.vocabulary
+    floor = -math.log(context.limits.vocabulary) - margin
+    return [bool((trace.sampled() < floor).sum() <= share * trace.length) for trace in group]
+
+
+@registry.filter("failed_episodes")
+def failed_episodes(group: Group) -> list[bool]:
+    """Drop a trace that ended in an error."""
+    return [trace.stop != "error" for trace in group]

@@ -2,23 +2,67 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
-from rlkit.algorithm.objective import ClipRange, LossInputs
+from rlkit.algorithm.loss_inputs import ClipRange, LossInputs, bounded
 from rlkit.core import registry
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@registry.loss("ppo")
-def ppo(tokens: LossInputs, clip: ClipRange, *, dual_clip: Annotated[float, Field(gt=1)] | None = None) -> Tensor:
-    """-min(r A, clip(r, 1 - low, 1 + high) A) (PPO, arXiv 1707.06347). DAPO's clip-higher is high > low.
+Positive = Annotated[float, Field(gt=0)]
 
-    With `dual_clip` = c, the loss is at most -c A where A < 0.
-    """
-    r, a = tokens.ratio, tokens.advantages
+
+@registry.loss("ppo")
+def ppo(
+    tokens: LossInputs,
+    clip: ClipRange,
+    *,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    ratio: Literal["token", "sequence"] = "token",
+) -> Tensor:
+    """-min(r A, clip(r, 1 - low, 1 + high) A), and with `dual_clip` = c at most -c A where A < 0."""
+    r, a = tokens.ratio if ratio == "token" else tokens.sequence_ratio, tokens.advantages
+    tokens.count_clipped(r, clip)
     loss = -(r * a).minimum(r.clamp(1 - clip.low, 1 + clip.high) * a)
-    return loss if dual_clip is None else loss.minimum(-dual_clip * a).where(a < 0, loss)
+    if dual_clip is None:
+        return loss
+    tokens.count("clip/dual_fraction", (r > dual_clip) & (a < 0))
+    return loss.minimum(-dual_clip * a).where(a < 0, loss)
+
+
+@registry.loss("gspo")
+def gspo(tokens: LossInputs, clip: ClipRange) -> Tensor:
+    """`ppo` on the geometric mean of the sequence's ratios, for which the clip range must be far narrower."""
+    return ppo(tokens, clip, ratio="sequence")
+
+
+@registry.loss("cispo")
+def cispo(tokens: LossInputs, clip: ClipRange) -> Tensor:
+    """-sg(clip(r, 1 - low, 1 + high)) A log p: the weight is clipped, and every token keeps a gradient."""
+    r = tokens.ratio.detach()
+    tokens.count("clip/low_fraction", r < 1 - clip.low)
+    tokens.count("clip/high_fraction", r > 1 + clip.high)
+    return -r.clamp(1 - clip.low, 1 + clip.high) * tokens.advantages * tokens.logprobs
+
+
+@registry.loss("sapo")
+def sapo(tokens: LossInputs, *, tau_positive: Positive = 1.0, tau_negative: Positive = 1.05) -> Tensor:
+    """-A (4 / tau) sigmoid(tau (r - 1)), with tau by the sign of A: a soft gate in place of a clip."""
+    a = tokens.advantages
+    tau = a.new_full(a.shape, tau_positive).where(a > 0, tau_negative)
+    return -a * 4 / tau * (tau * (tokens.ratio - 1)).sigmoid()
+
+
+@registry.loss("dppo", against_sampler=True)
+def dppo(tokens: LossInputs, *, delta: Positive = 0.2, penalty: Annotated[float, Field(ge=0)] = 1e-3) -> Tensor:
+    """-A r + penalty (log r)^2 against the sampler, less the first term where A has pushed p by more than `delta`."""
+    log_ratio, a = bounded(tokens.logprobs - tokens.sampler_logprobs), tokens.advantages
+    moved = tokens.logprobs.detach().exp() - tokens.sampler_logprobs.exp()
+    low, high = (moved < -delta) & (a < 0), (moved > delta) & (a > 0)
+    tokens.count("clip/low_fraction", low)
+    tokens.count("clip/high_fraction", high)
+    return -a * ~(low | high) * log_ratio.exp() + penalty * log_ratio.square()

@@ -8,90 +8,85 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlkit.algorithm.kl import divergence
+from rlkit.algorithm.loss_inputs import ClipRange, LossInputs, bounded
+from rlkit.core.components import Component, stateful
 from rlkit.core.errors import ComponentError, ConfigError, RunError, describe
 from rlkit.core.memory import lacks_memory
-from rlkit.core.protocols import Sample, Totals
-from rlkit.core.registry import Component, stateful
+from rlkit.core.protocols import Totals, Update
+from rlkit.core.settings import KlSettings, MismatchSettings
 from rlkit.core.state import Stateful
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_LOG_RATIO = 20.0  # exp() of more could overflow, and the gradient of an infinity is NaN even where it is clipped
-
-
-@dataclass(frozen=True)
-class ClipRange:
-    """The ratio is held to [1 - low, 1 + high]."""
-
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class LossInputs:
-    """The RL tokens of a micro-batch. Every tensor is [tokens], and only `logprobs` carries a gradient."""
-
-    logprobs: Tensor
-    old_logprobs: Tensor  # the learner's, before the step's first update
-    sampler_logprobs: Tensor
-    advantages: Tensor
-
-    @property
-    def ratio(self) -> Tensor:
-        return (self.logprobs - self.old_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-
-
-def k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """exp(-d) + d - 1 for d = log p - log p_ref: an estimate of KL(p || p_ref) that is never negative."""
-    d = (logprobs - reference_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return (-d).expm1() + d
-
 
 @dataclass(frozen=True)
 class PolicyObjective:
-    """sum(rl_weight * (loss + kl_coef * k3)) - sum(ce_weight * log p)."""
+    """sum(rl_weight * (mismatch * loss + kl_coef * KL - entropy_coef * entropy)) - sum(ce_weight * log p)."""
 
     loss: Component
     clip: ClipRange
+    kl: KlSettings
+    mismatch: MismatchSettings
 
     @property
     def stateful(self) -> dict[str, Stateful]:
         return stateful([self.loss])
 
-    def __call__(
-        self, logprobs: Tensor, entropy: Tensor, samples: list[Sample], kl_coef: float
-    ) -> tuple[Tensor, Totals]:
+    def __call__(self, logprobs: Tensor, entropy: Tensor, update: Update) -> tuple[Tensor, Totals]:
+        samples = update.samples
+
         def joined(arrays: Iterable[Any]) -> Tensor:
-            return logprobs.new_tensor(np.concatenate(list(arrays)))
+            return _joined(logprobs, arrays)
 
-        weights = joined(sample.rl_weights for sample in samples)
-        sampled = joined(sample.sampled for sample in samples).bool()
-        sampler = joined(sample.sampler_logprobs for sample in samples)
-        on_policy = samples[0].old_logprobs is None
-        old = logprobs.detach() if on_policy else joined(sample.old_logprobs for sample in samples)
+        def each(values: Iterable[int]) -> Tensor:
+            return joined([np.repeat(list(values), [len(sample.targets) for sample in samples])]).long()
 
-        rl = weights != 0
-        tokens = LossInputs(logprobs[rl], old[rl], sampler[rl], joined(sample.advantages for sample in samples)[rl])
-        total = -(joined(sample.ce_weights for sample in samples) * logprobs).sum()
-        kl = total.new_zeros(())
+        weights, sampled = joined(s.rl_weights for s in samples), joined(s.sampled for s in samples).bool()
+        sampler, rl = joined(s.sampler_logprobs for s in samples), weights != 0
+        given = joined(s.sampler_logprobs if s.old_logprobs is None else s.old_logprobs for s in samples)
+        old = logprobs.detach().where(each(s.old_logprobs is None for s in samples).bool(), given)
+        advantages, sequences = joined(s.advantages for s in samples), each(range(len(samples)))
+        tokens = LossInputs(logprobs[rl], old[rl], sampler[rl], advantages[rl], sequences[rl])
+
+        total, kl = -(joined(s.ce_weights for s in samples) * logprobs).sum(), 0.0
         if rl.any():
-            total = total + (weights[rl] * self._token_losses(tokens)).sum()
-        if kl_coef:
-            divergence = k3(tokens.logprobs, joined(sample.reference_logprobs for sample in samples)[rl])
-            total = total + kl_coef * (weights[rl] * divergence).sum()
-            kl = divergence.sum()
+            losses = self._token_losses(tokens)
+            if self.loss.arity > 1 and "clip/low_fraction" not in tokens.counts:
+                tokens.count_clipped(tokens.ratio, self.clip)
+            if update.correct_mismatch:
+                losses = losses * self._mismatch_weights(tokens)
+            if update.kl_coef:
+                kls = divergence(self.kl.estimator, tokens.logprobs, joined(s.reference_logprobs for s in samples)[rl])
+                losses, kl = (
+                    losses + update.kl_coef * (kls * tokens.ratio if self.kl.by_ratio else kls),
+                    kls.sum().item(),
+                )
+            if update.entropy_coef:
+                losses = losses - update.entropy_coef * entropy[rl]
+            total = total + (weights[rl] * losses).sum()
 
-        ratio = tokens.ratio
+        fresh = sampled & each(not s.replayed for s in samples).bool()
         return total, Totals(
             tokens=sampled.sum().item(),
             loss=total.item(),
-            kl=kl.item(),
+            kl=kl,
             entropy=entropy[sampled].sum().item(),
-            sampler_gap=(logprobs - sampler)[sampled].abs().sum().item(),
-            clipped_low=((ratio < 1 - self.clip.low) & (tokens.advantages < 0)).sum().item(),
-            clipped_high=((ratio > 1 + self.clip.high) & (tokens.advantages > 0)).sum().item(),
+            fresh_tokens=fresh.sum().item(),
+            sampler_gap=(logprobs - sampler)[fresh].abs().sum().item(),
+            counts=tokens.counts,
         )
+
+    def _mismatch_weights(self, tokens: LossInputs) -> Tensor:
+        """p_old / p_sampler, of the token or of its whole sequence, capped or else 0 outside a band."""
+        gaps, settings = tokens.old_logprobs - tokens.sampler_logprobs, self.mismatch
+        raw = bounded(gaps if settings.level == "token" else tokens.sequence_sum(gaps)).exp()
+        low, high = settings.band
+        weights = raw * ((low <= raw) & (raw <= high)) if settings.correction == "band" else raw.clamp(max=settings.cap)
+        tokens.count("mismatch/weight_mean", weights)
+        tokens.count("mismatch/bounded_fraction", weights != raw)
+        return weights
 
     def _token_losses(self, tokens: LossInputs) -> Tensor:
         try:
@@ -106,3 +101,28 @@ class PolicyObjective:
                 f"The loss '{self.loss.name}' must return a tensor with one value for each token, not a sum or mean."
             )
         return losses
+
+
+@dataclass(frozen=True)
+class CriticObjective:
+    """sum(rl_weight * max((V - target)^2, (clip(V, V_old +- clip) - target)^2) / 2)."""
+
+    clip: float | None
+
+    @property
+    def stateful(self) -> dict[str, Stateful]:
+        return {}
+
+    def __call__(self, values: Tensor, entropy: Tensor, update: Update) -> tuple[Tensor, Totals]:
+        weights = _joined(values, (sample.rl_weights for sample in update.samples))
+        old = _joined(values, (sample.old_values for sample in update.samples))
+        targets = _joined(values, (sample.value_targets for sample in update.samples))
+        errors, trained = (values - targets).square(), weights != 0
+        held = errors if self.clip is None else (values.clamp(old - self.clip, old + self.clip) - targets).square()
+        total = (weights * errors.maximum(held)).sum() / 2
+        counts = {"critic/clip_fraction": (held > errors)[trained].sum().item()}
+        return total, Totals(tokens=trained.sum().item(), loss=total.item(), counts=counts)
+
+
+def _joined(like: Tensor, arrays: Iterable[Any]) -> Tensor:
+    return like.new_tensor(np.concatenate(list(arrays)))

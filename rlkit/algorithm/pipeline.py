@@ -1,60 +1,132 @@
-"""An algorithm's components, and the order in which they apply: shapers, filters, advantage, weighters."""
+"""An algorithm's components, and the order in which they apply: shapers, filters, replay, advantage, weighters."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from rlkit.algorithm import returns
-from rlkit.algorithm.credit import Credits, estimate, reweigh
-from rlkit.algorithm.objective import ClipRange, PolicyObjective
+from rlkit.algorithm.credit import Credits, estimate
+from rlkit.algorithm.kl import KlControl
+from rlkit.algorithm.loss_inputs import ClipRange
+from rlkit.algorithm.measuring import Measurer
+from rlkit.algorithm.objective import CriticObjective, PolicyObjective
+from rlkit.algorithm.replay import Replay
+from rlkit.algorithm.weighing import reweigh
 from rlkit.core import registry
+from rlkit.core.components import Component, stateful
 from rlkit.core.context import Context, Limits
-from rlkit.core.registry import Component
-from rlkit.core.schedule import Schedule
 from rlkit.core.settings import AlgorithmSettings
-from rlkit.core.trace import Group
+from rlkit.core.state import Stateful
+from rlkit.core.trace import Group, Trace
 
 
 @dataclass(frozen=True)
 class Algorithm:
+    settings: AlgorithmSettings
     shapers: list[Component]
     filters: list[Component]
+    replay: Replay | None
     advantage: Component
     weighters: list[Component]
     aggregator: Component
     objective: PolicyObjective
-    kl_coef: Schedule
+    critic: CriticObjective | None
+    kl: KlControl
 
     @classmethod
     def build(cls, settings: AlgorithmSettings, limits: Limits) -> "Algorithm":
         (advantage,) = registry.advantage.build(settings.advantage, "algorithm.advantage", limits)
         (aggregator,) = registry.aggregator.build(settings.aggregator, "algorithm.aggregator", limits)
         (loss,) = registry.loss.build(settings.loss, "algorithm.loss", limits)
+        clip = ClipRange(settings.clip_low, settings.clip_high)
         return cls(
+            settings=settings,
             shapers=registry.shaper.build(settings.shapers, "algorithm.shapers", limits),
             filters=registry.filter.build(settings.filters, "algorithm.filters", limits),
+            replay=Replay(settings.replay) if settings.replay.capacity else None,
             advantage=advantage,
             weighters=registry.weighter.build(settings.weighters, "algorithm.weighters", limits),
             aggregator=aggregator,
-            objective=PolicyObjective(loss, ClipRange(settings.clip_low, settings.clip_high)),
-            kl_coef=settings.kl.coef,
+            objective=PolicyObjective(loss, clip, settings.kl, settings.mismatch),
+            critic=CriticObjective(settings.critic.clip) if "values" in advantage.traits["needs"] else None,
+            kl=KlControl(settings.kl),
         )
 
     @property
-    def on_driver(self) -> list[Component]:
-        return [*self.shapers, *self.filters, self.advantage, *self.weighters, self.aggregator]
+    def components(self) -> dict[str, Stateful]:
+        """Those with state, on the driver."""
+        return stateful([*self.shapers, *self.filters, self.advantage, *self.weighters, self.aggregator])
+
+    @property
+    def own_state(self) -> dict[str, Stateful]:
+        return {"kl": self.kl, "replay": self.replay} if self.replay else {"kl": self.kl}
+
+    def corrects_mismatch(self, exact_sampler: bool) -> bool:
+        if self.settings.mismatch.correction == "auto":
+            return not (exact_sampler or self.objective.loss.traits["against_sampler"])
+        return self.settings.mismatch.correction != "none"
 
     async def judge(self, group: Group, context: Context) -> str | None:
-        """Shape the group's rewards, then return the name of the first filter that drops it, if any does."""
+        """Shape the group's rewards, and take out the traces that filters drop. If none is left, say which did it."""
+        await self._shape(group, context)
+        for filter in self.filters:
+            keep = returns.verdicts(filter, await filter.run(group, context), len(group))
+            for verdict in keep:
+                context.log(f"filter/{filter.name}/flagged_fraction", not verdict)
+            if filter.options["enforce"]:
+                group[:] = [trace for trace, verdict in zip(group, keep, strict=True) if verdict]
+            if not group:
+                return filter.name
+        return None
+
+    async def top_up(
+        self, weights: Callable[[Context], dict[str, float]], groups: list[Group], context: Context
+    ) -> list[Group]:
+        """With replayed groups, whose stored scores are weighed and shaped as this step's are."""
+        if not self.replay:
+            return groups
+        groups = self.replay.top_up(groups, context)
+        for group in groups:
+            if group[0].age and self.replay.settings.recompute:
+                for trace in group:
+                    trace.weigh({name: weights(context).get(name, 0.0) for name in trace.scores})
+                await self._shape(group, context)
+        return groups
+
+    async def credit(self, groups: list[Group], context: Context, measurer: Measurer) -> Credits:
+        traces = [trace for group in groups for trace in group]
+        await measurer.fill(traces, [n for part in (self.advantage, *self.weighters) for n in part.traits["needs"]])
+        await self._penalise(traces, context, measurer)
+        stored = self.replay.stored_credits if self.replay and not self.replay.settings.recompute else {}
+        found = stored | await self._estimate([group for group in groups if group[0] not in stored], context)
+        credits = {trace: found[trace] for trace in traces}
+        if self.replay:
+            self.replay.remember(groups, credits, context.step)
+        for weighter in self.weighters:
+            credits = await reweigh(weighter, credits, context)
+        return credits
+
+    async def _shape(self, group: Group, context: Context) -> None:
         for shaper in self.shapers:
             rewards = returns.numbers(shaper, await shaper.run(group, context), len(group), "trace")
             for trace, reward in zip(group, rewards, strict=True):
                 trace.reward = float(reward)
-        for filter in self.filters:
-            if not returns.verdict(filter, await filter.run(group, context)):
-                return filter.name
-        return None
 
-    async def credit(self, groups: list[Group], context: Context) -> Credits:
-        credits = await estimate(self.advantage, groups, context)
-        for weighter in self.weighters:
-            credits = {trace: await reweigh(weighter, trace, given, context) for trace, given in credits.items()}
-        return credits
+    async def _penalise(self, traces: list[Trace], context: Context, measurer: Measurer) -> None:
+        coef = self.kl.coef(context.progress) if self.settings.kl.apply_to == "reward" else 0
+        if coef and traces:
+            await measurer.fill(traces, ["logprobs", "reference_logprobs"])
+            context.log("kl/mean", self.kl.mean(traces))
+        for trace in traces:
+            penalties = trace.spread(coef * self.kl.of(trace) if coef else 0)
+            for branch, own in zip(trace.branches, penalties, strict=True):
+                branch.measured["kl_penalty"] = own
+
+    async def _estimate(self, groups: list[Group], context: Context) -> Credits:
+        """An estimator that does not take the KL penalty token by token sees it in each trace's reward."""
+        if self.settings.kl.apply_to == "loss" or "kl_penalty" in self.advantage.traits["needs"]:
+            return await estimate(self.advantage, groups, context)
+        seen = {t: replace(t, reward=t.reward - float(np.sum(t.sampled("kl_penalty")))) for g in groups for t in g}
+        credits = await estimate(self.advantage, [[seen[trace] for trace in group] for group in groups], context)
+        return {trace: credits[copy] for trace, copy in seen.items()}

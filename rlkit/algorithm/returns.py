@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlkit.core.components import Component
 from rlkit.core.errors import ConfigError
-from rlkit.core.registry import Component
 
 
 def numbers(component: Component, result: Any, count: int, each: str) -> NDArray[np.float64]:
@@ -27,10 +27,12 @@ def items(component: Component, result: Any, count: int, each: str) -> list[Any]
     return list(result)
 
 
-def verdict(component: Component, result: Any) -> bool:
-    if not isinstance(result, bool | np.bool_):
-        raise _refusal(component, result, "True or False")
-    return bool(result)
+def verdicts(component: Component, result: Any, count: int) -> list[bool]:
+    """For each of a group's traces."""
+    each = list(result) if isinstance(result, list | tuple) or np.ndim(result) == 1 else [result] * count
+    if len(each) != count or not all(isinstance(verdict, bool | np.bool_) for verdict in each):
+        raise _refusal(component, result, "True or False, for the group or for each of its traces")
+    return [bool(verdict) for verdict in each]
 
 
 def _refusal(component: Component, result: Any, wanted: str) -> ConfigError:

@@ -17,7 +17,7 @@ def _cache_fits(limits: Limits, *, cache: int | None, **_: object) -> None:
         )
 
 
-@registry.shaper("soft_overlong", check=_cache_fits)
+@registry.shaper("soft_overlong", check=_cache_fits, negative=lambda cache, factor: cache != 0 and factor > 0)
 def soft_overlong(
     group: Group, context: Context, *, cache: int | None = None, factor: Annotated[float, Field(ge=0)] = 1.0
 ) -> list[float]:

@@ -2,19 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlkit.algorithm import returns
 from rlkit.algorithm.credit import Credits
+from rlkit.algorithm.measuring import Measurer
+from rlkit.algorithm.pipeline import Algorithm
 from rlkit.core.context import Context, Stream, generator
-from rlkit.core.protocols import Cluster, ModelName, Sample, Update
-from rlkit.core.registry import Component
-from rlkit.core.schedule import Schedule
+from rlkit.core.protocols import Sample, Update
 from rlkit.core.settings import TrainerSettings
-from rlkit.core.trace import Branch, Credit, Floats, Group, Trace
-
-Samples = dict[Trace, list[Sample]]
+from rlkit.core.trace import Branch, Credit, Floats, Group, Trace, is_flat
 
 
 def learning_rate(trainer: TrainerSettings, step: int, horizon: int) -> float:
@@ -30,33 +30,58 @@ def learning_rate(trainer: TrainerSettings, step: int, horizon: int) -> float:
 @dataclass(frozen=True)
 class UpdatePlanner:
     trainer: TrainerSettings
-    aggregator: Component
-    kl_coef: Schedule
-    cluster: Cluster
+    algorithm: Algorithm
+    measurer: Measurer
     seed: int
-    reuse_sampler_logprobs: bool  # they are the old log-probs, so no forward pass is needed for those
 
     async def plan(self, groups: list[Group], credits: Credits, context: Context) -> list[Update]:
-        """The step's `minibatches x epochs` updates; fewer only if there are fewer traces than minibatches."""
-        lr = learning_rate(self.trainer, context.step, context.limits.horizon)
-        kl_coef = self.kl_coef.at(context.progress)
-        context.log("lr", lr)
-        context.log("kl/coef", kl_coef)
-
-        samples = {trace: _samples(trace, given) for trace, given in credits.items()}
-        minibatches = self._minibatches([[trace for trace in group if samples[trace]] for group in groups], context)
-        if kl_coef:
-            for trace, found in (await self._logprobs("reference", samples)).items():
-                samples[trace] = [replace(s, reference_logprobs=x) for s, x in zip(samples[trace], found, strict=True)]
-
+        """The step's `minibatches x epochs` updates, or one for each trace if that is fewer; then a critic's."""
+        trained = {trace for trace, own in credits.items() if any(len(_targets(credit)) for credit in own)}
+        minibatches = self._minibatches([[trace for trace in group if trace in trained] for group in groups], context)
+        blank = await self._policy_update([trace for trace in credits if trace in trained], context)
         # The first update meets the policy that sampled, so its own forward pass gives the old log-probs.
-        later = {trace: samples[trace] for minibatch in minibatches[1:] for trace in minibatch}
-        for trace, found in (await self._old_logprobs(later)).items():
-            later[trace] = [replace(s, old_logprobs=x) for s, x in zip(later[trace], found, strict=True)]
-        return [
-            Update(await self._weighed([(later if i else samples)[trace] for trace in minibatch], context), lr, kl_coef)
-            for i, minibatch in enumerate(minibatches)
+        later = {trace: None for minibatch in minibatches[1:] for trace in minibatch}
+        await self.measurer.fill(later if blank else [], ["logprobs"])
+        batches = [
+            await self._weighed([_samples(trace, credits[trace], later=index > 0) for trace in minibatch], context)
+            for index, minibatch in enumerate(minibatches)
         ]
+        blanks = [blank, self._critic_update(credits, context)]
+        return [replace(blank, samples=samples) for blank in blanks if blank for samples in batches]
+
+    async def _policy_update(self, traces: list[Trace], context: Context) -> Update | None:
+        """Without its samples. None while a critic warms up."""
+        settings, kl = self.algorithm.settings, self.algorithm.kl
+        training = context.step > settings.critic.warmup_steps
+        lr = learning_rate(self.trainer, context.step, context.limits.horizon) * training
+        kl_coef, entropy_coef = kl.coef(context.progress), settings.entropy.coef.at(context.progress)
+        for name, value in {"lr": lr, "kl/coef": kl_coef, "entropy_coef": entropy_coef}.items():
+            context.log(name, value)
+        if not training:
+            return None
+        if kl_coef:
+            await self.measurer.fill(traces, ["reference_logprobs"])
+        if settings.kl.target and traces:
+            await self.measurer.fill(traces, ["logprobs"])
+            context.log("kl/before_update", measured := kl.mean(traces))
+            kl.adapt(measured, len(traces))
+        corrects = self.algorithm.corrects_mismatch(self.measurer.exact_sampler)
+        return Update([], lr, kl_coef if settings.kl.apply_to == "loss" else 0.0, entropy_coef, corrects)
+
+    def _critic_update(self, credits: Credits, context: Context) -> Update | None:
+        if not self.algorithm.critic:
+            return None
+        critic = self.algorithm.settings.critic
+        own = self.trainer.model_copy(update={"lr": critic.lr, "warmup_steps": critic.lr_warmup_steps})
+        context.log("critic/lr", lr := learning_rate(own, context.step, context.limits.horizon))
+        if credits:
+            values = np.concatenate([trace.sampled("values") for trace in credits])
+            pairs = (pair for trace, given in credits.items() for pair in zip(trace.branches, given, strict=True))
+            targets = np.concatenate([np.asarray(credit.value_targets)[branch.mask] for branch, credit in pairs])
+            context.log("critic/value_mean", values.mean())
+            if not is_flat(targets):
+                context.log("critic/explained_variance", 1 - np.var(targets - values) / np.var(targets))
+        return Update([], lr, model="critic")
 
     def _minibatches(self, groups: list[Group], context: Context) -> list[list[Trace]]:
         """Equal runs of consecutive traces, so that a group and its shared prompt stay together where they can."""
@@ -68,16 +93,6 @@ class UpdatePlanner:
             parts = np.array_split(np.arange(len(traces)), self.trainer.minibatches)
             minibatches += [[traces[index] for index in part] for part in parts if len(part)]
         return minibatches
-
-    async def _old_logprobs(self, samples: Samples) -> dict[Trace, list[Floats]]:
-        if self.reuse_sampler_logprobs:
-            return {trace: [sample.sampler_logprobs for sample in own] for trace, own in samples.items()}
-        return await self._logprobs("policy", samples)
-
-    async def _logprobs(self, model: ModelName, samples: Samples) -> dict[Trace, list[Floats]]:
-        flat = [sample for own in samples.values() for sample in own]
-        found = iter(await self.cluster.score(model, flat) if flat else [])
-        return {trace: [next(found) for _ in own] for trace, own in samples.items()}
 
     async def _weighed(self, traces: list[list[Sample]], context: Context) -> list[Sample]:
         """Give each token its weight in this update. The RL and cross-entropy terms are normalised apart."""
@@ -92,25 +107,38 @@ class UpdatePlanner:
     async def _weights(self, token_counts: list[int], context: Context) -> Floats:
         counts, weights = np.array(token_counts), np.zeros(len(token_counts))
         if (trained := counts > 0).any():
-            result = await self.aggregator.run(counts[trained], context)
-            weights[trained] = returns.numbers(self.aggregator, result, int(trained.sum()), "trace")
+            aggregator = self.algorithm.aggregator
+            result = await aggregator.run(counts[trained], context)
+            weights[trained] = returns.numbers(aggregator, result, int(trained.sum()), "trace")
         return weights
 
 
-def _samples(trace: Trace, credits: list[Credit]) -> list[Sample]:
-    samples = (_sample(branch, credit) for branch, credit in zip(trace.branches, credits, strict=True))
-    return [sample for sample in samples if len(sample.targets)]
+def _targets(credit: Credit) -> NDArray[np.intp]:
+    return np.flatnonzero(credit.mask if credit.ce_weights is None else credit.mask | (credit.ce_weights != 0))
 
 
-def _sample(branch: Branch, credit: Credit) -> Sample:
-    ce_weights = np.zeros(len(branch.tokens)) if credit.ce_weights is None else credit.ce_weights
-    targets = np.flatnonzero(credit.mask | (ce_weights != 0))
+def _samples(trace: Trace, credits: list[Credit], *, later: bool) -> list[Sample]:
+    pairs = zip(trace.branches, credits, strict=True)
+    return [_sample(branch, credit, later, trace.age > 0) for branch, credit in pairs if len(_targets(credit))]
+
+
+def _sample(branch: Branch, credit: Credit, later: bool, replayed: bool) -> Sample:
+    targets = _targets(credit)
+
+    def at(values: Any) -> Any:
+        return None if values is None else values[targets].astype(np.float32)
+
     return Sample(
         tokens=branch.tokens,
         targets=targets,
         sampled=branch.mask[targets],
-        advantages=credit.advantages[targets].astype(np.float32),
-        rl_weights=credit.mask[targets].astype(np.float32),
-        ce_weights=ce_weights[targets].astype(np.float32),
-        sampler_logprobs=branch.logprobs[targets],
+        advantages=at(credit.advantages),
+        rl_weights=at(credit.mask),
+        ce_weights=at(np.zeros(len(branch.tokens)) if credit.ce_weights is None else credit.ce_weights),
+        sampler_logprobs=at(branch.logprobs),
+        old_logprobs=at(branch.logprobs if replayed else branch.measured.get("logprobs") if later else None),
+        reference_logprobs=at(branch.measured.get("reference_logprobs")),
+        old_values=at(branch.measured.get("values")),
+        value_targets=at(credit.value_targets),
+        replayed=replayed,
     )

@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,8 +16,7 @@ from rlkit.core.memory import first_sentences
 from rlkit.core.plugins import load_plugins
 from rlkit.core.protocols import ModelName, Outcome, Sample, Update
 from rlkit.core.trace import Floats
-from rlkit.model.learner import Learner
-from rlkit.model.loading import frozen_copy, load_policy
+from rlkit.model.learners import Learners
 from rlkit.model.policy import Policy
 from rlkit.model.shards import buckets, write_tensors
 from rlkit.model.spec import PolicySpec
@@ -40,42 +40,38 @@ class LearnerActor:
         return hasattr(self, "agreement") and self.agreement.waiting
 
     def load(self, spec: PolicySpec, zero_stage: int) -> str | None:
-        from rlkit.cluster.deepspeed_engine import DeepSpeedEngine
-
-        self.spec, self._tangled = spec, False
+        self.spec, self.stage, self._tangled = spec, zero_stage, False
         with self.agreement.together():
-            policy, note = self._load_policy()
-            reference = frozen_copy(policy) if spec.with_reference else None
-            self.engine = DeepSpeedEngine(policy, spec, zero_stage, self.agreement)
-        self.learner = Learner(policy, reference, self.engine, spec.objective, spec.micro_batch_tokens)
-        return note
+            self._build(spec)
+        return self.learners.note
 
-    def score(self, model: ModelName, samples: list[Sample], micro_batch_tokens: int) -> list[Floats]:
+    def score(self, model: ModelName, samples: list[Sample], with_entropy: bool, budget: int) -> list[Floats]:
         with self._together():
-            self.learner.micro_batch_tokens = micro_batch_tokens
-            return self.learner.score(model, samples)
+            self.learners.resize(budget)
+            return self.learners.score(model, samples, with_entropy)
 
-    def update(self, update: Update, micro_batch_tokens: int) -> Outcome:
+    def update(self, update: Update, budget: int) -> Outcome:
         with self._together():
-            self.learner.micro_batch_tokens = micro_batch_tokens
-            return self.learner.update(update)
+            self.learners.resize(budget)
+            return self.learners.update(update)
 
     def save(self, folder: Path, weights_only: bool) -> None:
         with self._together():
-            self.learner.save(folder, weights_only=weights_only)
+            self.learners.save(folder, weights_only=weights_only)
 
     def restore(self, folder: Path) -> None:
         with self._together():
-            self.learner.restore(folder)
+            self.learners.restore(folder)
 
     def buckets(self) -> list[list[str]]:
-        return buckets(self.learner.policy)
+        return buckets(self.learners.policy.policy)
 
     def write_bucket(self, names: list[str], path: Path) -> None:
         with self._together():
-            parameters = {name: self.learner.policy.model.get_parameter(name) for name in names}
-            with self.engine.gathered(list(parameters.values())):
-                weights = {} if self.engine.rank else {name: p.detach().clone() for name, p in parameters.items()}
+            model, engine = self.learners.policy.policy.model, self.engines[0]
+            parameters = {name: model.get_parameter(name) for name in names}
+            with engine.gathered(list(parameters.values())):
+                weights = {} if engine.rank else {name: p.detach().clone() for name, p in parameters.items()}
             if weights:
                 write_tensors(weights, path)
 
@@ -90,21 +86,23 @@ class LearnerActor:
         self._tangled = False
 
     def _renew(self) -> None:
-        from rlkit.cluster.deepspeed_engine import DeepSpeedEngine
-
         try:
-            share, stage, reference = self.engine.dismantle(), self.engine.stage, self.learner.reference
-            del self.engine, self.learner
+            shares, reference = [engine.dismantle() for engine in self.engines], self.learners.policy.reference
+            del self.engines, self.learners
             gc.collect()
-            policy, _ = self._load_policy()
-            self.engine = DeepSpeedEngine(policy, self.spec, stage, self.agreement)
-            self.engine.take_over(share)
+            self._build(replace(self.spec, with_reference=False))
+            self.learners.policy.reference = reference
+            for engine, share in zip(self.engines, shares, strict=True):
+                engine.take_over(share)
         except Exception as error:
             raise WorkerLost(f"A learner could not recover from a failure ({first_sentences(error)})") from error
-        self.learner = Learner(policy, reference, self.engine, self.spec.objective, self.spec.micro_batch_tokens)
 
-    def _load_policy(self) -> tuple[Policy, str | None]:
-        policy, note = load_policy(self.spec, torch.device("cpu"))
-        for parameter in policy.parameters():  # not the buffers: rotary frequencies need fp32
-            parameter.data = parameter.data.to(policy.dtype)
-        return policy, note
+    def _build(self, spec: PolicySpec) -> None:
+        from rlkit.cluster.deepspeed_engine import DeepSpeedEngine
+
+        def make_engine(policy: Policy) -> DeepSpeedEngine:
+            self.engines.append(DeepSpeedEngine(policy, spec, self.stage, self.agreement))
+            return self.engines[-1]
+
+        self.engines: list[DeepSpeedEngine] = []  # the policy's, then the critic's
+        self.learners = Learners(spec, torch.device("cpu"), make_engine, cast=True)

@@ -23,18 +23,25 @@ class Placement:
     description: str
 
     @property
+    def exact_sampler(self) -> bool:
+        """Whether the sampler's log-probs are the learner's, to single-precision rounding."""
+        return self.backend == "embedded" and self.precision == "fp32"
+
+    @property
     def hardware(self) -> str:
         """What decides whether a chunk of work fits."""
         return f"{self.backend} {self.device} {self.precision} {self.learners} {self.zero_stage}"
 
-    def least_memory(self, parameters: int, *, training: bool, with_reference: bool) -> int:
+    def least_memory(self, parameters: int, *, training: bool, with_reference: bool, with_critic: bool) -> int:
         """Bytes for weights, gradients and Adam's moments alone. Activations and caches come on top."""
         state = 12 if training else 0
         if self.backend == "embedded":
-            return parameters * (4 + state + 4 * with_reference)
+            return parameters * ((4 + state) * (1 + with_critic) + 4 * with_reference)
         width = 4 if self.precision == "fp32" else 2
         # Every rank loads the model whole, and the engine has a copy.
-        return parameters * (4 * self.learners + state + width * (1 + self.learners * with_reference))
+        return parameters * (
+            (4 * self.learners + state) * (1 + with_critic) + width * (1 + self.learners * with_reference)
+        )
 
     def free_memory(self) -> int | None:
         """Bytes that are free on the device, if it says."""

@@ -52,7 +52,6 @@ class RayCluster:
     chunks: Chunks = field(init=False)
     _engine_is_current: bool = True
     _engine_loss: WorkerLost | None = None
-    exact_sampler = False
 
     @classmethod
     @asynccontextmanager
@@ -90,10 +89,10 @@ class RayCluster:
                 await self._refresh_engine()
                 return await self._on_engine("generate", requests, sampling, self.chunks.max_sequences)
 
-    async def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
+    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
         shares = share_out([sample.inputs for sample in samples], len(self.learners))
-        budget = self.chunks.micro_batch_tokens
-        parts = await self._on_each("score", [(model, [samples[i] for i in share], budget) for share in shares])
+        rest = with_entropy, self.chunks.micro_batch_tokens
+        parts = await self._on_each("score", [(model, [samples[i] for i in share], *rest) for share in shares])
         found = {i: x for share, part in zip(shares, parts, strict=True) for i, x in zip(share, part, strict=True)}
         return [found[index] for index in range(len(samples))]
 
@@ -101,7 +100,7 @@ class RayCluster:
         shares = share_out([sample.inputs for sample in update.samples], len(self.learners))
         updates = [replace(update, samples=[update.samples[index] for index in share]) for share in shares]
         outcomes = await self._on_each("update", [(own, self.chunks.micro_batch_tokens) for own in updates])
-        return Outcome(sum((outcome.totals for outcome in outcomes), Totals()), outcomes[0].grad_norm)
+        return Outcome(sum((outcome.totals for outcome in outcomes), Totals()), outcomes[0].grad_norm, update.model)
 
     async def publish(self) -> None:
         """An engine that is found dead is replaced when it is next needed, so the step can end first."""

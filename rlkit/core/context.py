@@ -19,6 +19,7 @@ class Limits:
     group_size: int
     max_prompt_tokens: int
     max_response_tokens: int
+    vocabulary: int | None = None  # None in a `check`, which comes before the model is opened
     first_steps: int | None = None  # `steps` at the first launch of a run that has been resumed
 
     @property

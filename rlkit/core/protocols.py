@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -15,7 +15,8 @@ from rlkit.core.trace import Floats, Tokens
 if TYPE_CHECKING:
     from torch import Tensor
 
-ModelName = Literal["policy", "reference"]
+ModelName = Literal["policy", "reference", "critic"]
+Trained = Literal["policy", "critic"]
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,16 @@ class Sample:
     sampler_logprobs: Floats
     old_logprobs: Floats | None = None  # None while the policy is still the one that sampled
     reference_logprobs: Floats | None = None
+    old_values: Floats | None = None
+    value_targets: Floats | None = None
+    replayed: bool = False
 
     @classmethod
-    def unweighted(cls, tokens: Tokens) -> Sample:
-        """One whose every token but the first is a target, and which adds nothing to any loss or total."""
-        zeros = np.zeros(len(tokens) - 1, dtype=np.float32)
-        return cls(tokens, np.arange(1, len(tokens)), zeros != 0, zeros, zeros, zeros, zeros, zeros, zeros)
+    def unweighted(cls, tokens: Tokens, targets: NDArray[np.intp] | None = None) -> Sample:
+        """One that adds nothing to any loss or total. By default its every token but the first is a target."""
+        targets = np.arange(1, len(tokens)) if targets is None else targets
+        zeros = np.zeros(len(targets), dtype=np.float32)
+        return cls(tokens, targets, zeros != 0, zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros)
 
     @property
     def inputs(self) -> Tokens:
@@ -72,7 +77,10 @@ class Update:
 
     samples: list[Sample]
     lr: float
-    kl_coef: float = 0.0
+    kl_coef: float = 0.0  # of the term in the loss
+    entropy_coef: float = 0.0
+    correct_mismatch: bool = False
+    model: Trained = "policy"
 
 
 @dataclass(frozen=True)
@@ -83,18 +91,21 @@ class Totals:
     loss: float = 0
     kl: float = 0
     entropy: float = 0
-    sampler_gap: float = 0
-    clipped_low: float = 0
-    clipped_high: float = 0
+    fresh_tokens: float = 0  # those that were not replayed
+    sampler_gap: float = 0  # of the fresh tokens
+    counts: dict[str, float] = field(default_factory=dict)  # by the metric that is their mean over the tokens
 
     def __add__(self, other: Totals) -> Totals:
-        return Totals(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        sums = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self) if f.name != "counts"}
+        counts = {name: self.counts.get(name, 0) + other.counts.get(name, 0) for name in self.counts | other.counts}
+        return Totals(**sums, counts=counts)
 
 
 @dataclass(frozen=True)
 class Outcome:
     totals: Totals
     grad_norm: float  # before clipping; if it is not finite, no weight has changed
+    model: Trained = "policy"
 
 
 @dataclass(frozen=True)
@@ -110,23 +121,17 @@ class Objective(Protocol):
     def stateful(self) -> dict[str, Stateful]:
         """Its parts that have state, by name."""
 
-    def __call__(
-        self, logprobs: Tensor, entropy: Tensor, samples: list[Sample], kl_coef: float
-    ) -> tuple[Tensor, Totals]:
-        """A micro-batch's share of the update's loss. The tensors run over the samples' targets, in order."""
+    def __call__(self, outputs: Tensor, entropy: Tensor, update: Update, /) -> tuple[Tensor, Totals]:
+        """A micro-batch's share of the loss. The log-probs, or values, run over the targets of `update.samples`."""
 
 
 class Cluster(Protocol):
     """All that the loop knows of hardware. Log-probs are at the rollout's temperature throughout."""
 
-    @property
-    def exact_sampler(self) -> bool:
-        """Whether the sampler's log-probs are the learner's, to single-precision rounding."""
-
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]: ...
 
-    async def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
-        """The log-probs of each sample's targets."""
+    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
+        """For each sample its targets' log-probs, or the critic's values. With the entropy each is [targets, 2]."""
 
     async def update(self, update: Update) -> Outcome: ...
 

@@ -1,143 +1,102 @@
-"""Registries of components. Built-ins register through the same decorators as a user's plugin."""
+"""The kinds of component, each with its decorator. Built-ins register exactly as a user's plugin does."""
 
-import dataclasses
-import inspect
-import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, create_model
+from pydantic import Field
 
-from rlkit.core.context import Limits
-from rlkit.core.errors import ComponentError, ConfigError, RunError, describe, suggest
-from rlkit.core.state import Stateful
-from rlkit.core.trace import Task, Trace
-from rlkit.core.validation import Strict, validate
+from rlkit.core.components import Check, Registry, T
+from rlkit.core.errors import ConfigError, suggest
+from rlkit.core.trace import Measure, Task, Trace
+from rlkit.core.validation import Strict
 
-T = TypeVar("T", bound=Callable[..., Any])
-Check = Callable[..., None]
 Scope = Literal["rollout", "group", "batch"]
 Term = Literal["rl", "ce"]
 
 
-@dataclass(frozen=True)
-class Component:
-    """A registered function or class, bound to its checked parameters."""
-
-    kind: str
-    name: str
-    parameters: dict[str, Any]
-    traits: dict[str, Any]
-    target: Callable[..., Any]  # a function, or an instance of a class
-    arity: int  # how many positional arguments it declares
-
-    def __call__(self, *arguments: Any) -> Any:
-        """Call it with as many of the arguments as it declares."""
-        return self.target(*arguments[: self.arity], **(self.parameters if inspect.isroutine(self.target) else {}))
-
-    async def run(self, *arguments: Any) -> Any:
-        """The same, for a component that may be `async`, with an exception turned into a message."""
-        try:
-            result = self(*arguments)
-            return await result if inspect.isawaitable(result) else result
-        except RunError:
-            raise
-        except Exception as error:
-            raise ComponentError(f"The {self.kind} '{self.name}' {describe(error)}") from error
-
-    def __str__(self) -> str:
-        shown = ", ".join(f"{key}={value}" for key, value in self.parameters.items() if value is not None)
-        return f"{self.name}({shown})" if shown else self.name
+class FilterOptions(Strict):
+    enforce: bool = True  # false only counts
 
 
-def stateful(components: Iterable[Component]) -> dict[str, Stateful]:
-    """Those with state, by the names under which a checkpoint holds it."""
-    targets: dict[str, object] = {f"{each.kind}.{each.name}": each.target for each in components}
-    return {name: target for name, target in targets.items() if isinstance(target, Stateful)}
+class SourceOptions(Strict):
+    sigma: Annotated[float, Field(ge=0)] = 0.0
+    quantile: Annotated[float, Field(gt=0, le=1)] = 0.95
+    negative_scale: Annotated[float, Field(ge=0)] = 1.0
 
 
-@dataclass(frozen=True)
-class _Entry:
-    source: Callable[..., Any]
-    parameters: type[Strict]
-    check: Check | None
-    traits: dict[str, Any]
-
-
-class Registry:
-    """The components of one kind. Calling it with a name gives the decorator that registers one.
-
-    `check(limits, **parameters)` runs before any weights load, and raises `ValueError` to refuse a config.
-    """
-
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        self.entries: dict[str, _Entry] = {}
-
-    def __call__(self, name: str, *, check: Check | None = None) -> Callable[[T], T]:
-        return self._decorator(name, check, {})
-
-    def _decorator(self, name: str, check: Check | None, traits: dict[str, Any]) -> Callable[[T], T]:
-        if not isinstance(name, str):
-            raise ConfigError(f'@rlkit.{self.kind} needs a name, as in @rlkit.{self.kind}("mine").')
-
-        def register(source: T) -> T:
-            # Running the same definition again, as a notebook does, replaces it.
-            if name in self.entries and _origin(taken := self.entries[name].source) != _origin(source):
-                raise ConfigError(
-                    f"The {self.kind} '{name}' is registered by both {_origin(taken)} and {_origin(source)}. "
-                    "Give one of them another name."
-                )
-            self.entries[name] = _Entry(source, _parameter_model(source), check, traits)
-            return source
-
-        return register
-
-    def build(self, slot: dict[str, Any], key: str, limits: Limits) -> list[Component]:
-        """The components that a slot names; `key` is the slot's place in the config."""
-        return [self._bind(name, given, key, limits) for name, given in slot.items()]
-
-    def require(self, name: str, key: str) -> None:
-        if name not in self.entries:
-            raise ConfigError(
-                f"{key}: unknown {self.kind} '{name}'. {suggest(name, self.entries)} "
-                "One of your own is loaded with plugins=[FILE.py]."
-            )
-
-    def forget(self, module: str) -> None:
-        self.entries = {name: entry for name, entry in self.entries.items() if entry.source.__module__ != module}
-
-    def _bind(self, name: str, given: Any, key: str, limits: Limits) -> Component:
-        self.require(name, key)
-        entry = self.entries[name]
-        checked = validate(entry.parameters, given, f"{key}.{name}")
-        parameters = {str(field.alias): getattr(checked, slot) for slot, field in entry.parameters.model_fields.items()}
-        try:
-            if entry.check:
-                entry.check(limits, **parameters)
-            target = entry.source if inspect.isroutine(entry.source) else _instantiate(entry.source, parameters)
-        except ValueError as error:
-            raise ConfigError(f"{key}.{name}: {error}") from error
-        positional = [p for p in inspect.signature(target).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        # A parameter that lacks its `*` would be handed the context.
-        if stray := [p for i, p in enumerate(positional) if i > 1 or (i == 1 and p.default not in (p.empty, None))]:
-            raise ConfigError(f"{key}.{name}: '{stray[0].name}' must be keyword-only to be config. Put `*,` before it.")
-        return Component(self.kind, name, parameters, entry.traits, target, len(positional))
+def _among(owner: str, trait: str, values: Iterable[str], choices: Any) -> tuple[str, ...]:
+    values = (values,) if isinstance(values, str) else tuple(values)
+    for value in values:
+        if value not in get_args(choices):
+            raise ConfigError(f"The {owner} has the unknown {trait} '{value}'. {suggest(value, get_args(choices))}")
+    return values
 
 
 class AdvantageRegistry(Registry):
-    """`scope` says what an estimator takes; `loss` says which term the plain numbers that it returns are for."""
+    """`scope` says what an estimator takes, and `loss` which term the plain numbers that it returns are for.
+
+    `needs` names what it reads from `branch.measured`. With `nonnegative` it is refused where a reward can be below 0.
+    """
 
     def __call__(
-        self, name: str, *, scope: Scope = "group", loss: Term = "rl", check: Check | None = None
+        self,
+        name: str,
+        *,
+        scope: Scope = "group",
+        loss: Term = "rl",
+        needs: Iterable[Measure] = (),
+        nonnegative: bool = False,
+        check: Check | None = None,
     ) -> Callable[[T], T]:
-        for trait, value, choices in (("scope", scope, get_args(Scope)), ("loss", loss, get_args(Term))):
-            if value not in choices:
-                raise ConfigError(
-                    f"The advantage '{name}' has the unknown {trait} '{value}'. {suggest(value, choices)}"
-                )
-        return self._decorator(name, check, {"scope": scope, "loss": loss})
+        owner = f"advantage '{name}'"
+        _among(owner, "scope", scope, Scope)
+        _among(owner, "loss", loss, Term)
+        traits = {"scope": scope, "loss": loss, "needs": _among(owner, "need", needs, Measure)}
+        return self._decorator(name, check, traits | {"nonnegative": nonnegative})
+
+
+class WeighterRegistry(Registry):
+    """With `scope="batch"` it takes all the step's traces. `needs` names what it reads from `branch.measured`.
+
+    If it `masks`, a factor of 0 takes the token out of every term and of the aggregator's counts.
+    A `source` gives raw weights, which are then smoothed, capped and brought to a mean of 1.
+    """
+
+    def __call__(
+        self,
+        name: str,
+        *,
+        scope: Literal["rollout", "batch"] = "rollout",
+        needs: Iterable[Measure] = (),
+        masks: bool = False,
+        source: bool = False,
+        check: Check | None = None,
+    ) -> Callable[[T], T]:
+        owner = f"weighter '{name}'"
+        _among(owner, "scope", scope, Literal["rollout", "batch"])
+        traits = {"scope": scope, "needs": _among(owner, "need", needs, Measure), "masks": masks, "source": source}
+        return self._decorator(name, check, traits, SourceOptions if source else Strict)
+
+
+class FilterRegistry(Registry):
+    def __call__(self, name: str, *, check: Check | None = None) -> Callable[[T], T]:
+        return self._decorator(name, check, {}, FilterOptions)
+
+
+class ShaperRegistry(Registry):
+    """`negative(**parameters)` says whether it can take a reward below 0."""
+
+    def __call__(
+        self, name: str, *, negative: Callable[..., bool] | None = None, check: Check | None = None
+    ) -> Callable[[T], T]:
+        return self._decorator(name, check, {"negative": negative})
+
+
+class LossRegistry(Registry):
+    """One whose ratio is `against_sampler` gets no further correction for the sampler's mismatch."""
+
+    def __call__(self, name: str, *, against_sampler: bool = False, check: Check | None = None) -> Callable[[T], T]:
+        return self._decorator(name, check, {"against_sampler": against_sampler})
 
 
 class RewardRegistry(Registry):
@@ -148,6 +107,7 @@ class RewardRegistry(Registry):
     `answer` extracts the answer that a trace votes for in majority@k.
     `by_group` rewards take a group and return a list.
     `model` is the parameter that names one of the config's `models`.
+    `negative` says that its score can be below 0.
     """
 
     def __call__(
@@ -160,54 +120,19 @@ class RewardRegistry(Registry):
         answer: Callable[[Trace], str | None] | None = None,
         by_group: bool = False,
         model: str | None = None,
+        negative: bool = False,
     ) -> Callable[[T], T]:
         traits = {"gold": gold, "instruction": instruction, "answer": answer, "by_group": by_group, "model": model}
-        return self._decorator(name, check, traits | {"needs_answer": gold is not False})
-
-
-def _origin(source: Callable[..., Any]) -> str:
-    return f"{source.__module__}.{source.__qualname__}"
-
-
-def _instantiate(source: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
-    if not callable(instance := source(**parameters)):
-        raise ValueError(f"the class {_origin(source)} needs a __call__ method")
-    if hasattr(instance, "state_dict") and not isinstance(instance, Stateful):
-        raise ValueError(f"the class {_origin(source)} has state_dict, so it needs load_state_dict to be resumed")
-    return instance
-
-
-def _parameter_model(source: Any) -> type[Strict]:
-    """A model of a function's keyword-only arguments, or of a class's fields."""
-    is_class = inspect.isclass(source)
-    if is_class and source.__init__ is object.__init__:
-        dataclasses.dataclass(source, kw_only=True, eq=False)  # type: ignore[call-overload]
-    factories = (
-        {f.name: f.default_factory for f in dataclasses.fields(source)} if dataclasses.is_dataclass(source) else {}
-    )
-    namespace = vars(sys.modules[source.__module__]) if is_class else inspect.unwrap(source).__globals__
-    fields: dict[str, Any] = {}
-    for p in inspect.signature(source).parameters.values():
-        if p.kind is p.KEYWORD_ONLY or (is_class and p.kind is p.POSITIONAL_OR_KEYWORD):
-            # Annotations are evaluated one by one, since the others may name types that only a checker imports.
-            kind = eval(p.annotation, namespace) if isinstance(p.annotation, str) else p.annotation
-            default: dict[str, Any] = {} if p.default is p.empty else {"default": p.default}
-            if callable(factory := factories.get(p.name)):
-                default = {"default_factory": factory}
-            if p.default is None and kind is not p.empty:
-                kind = kind | None
-            # The alias lets a parameter have a name that pydantic keeps for itself, such as `schema` or `copy`.
-            fields[f"field_{p.name}"] = (Any if kind is p.empty else kind, Field(alias=p.name, **default))
-    return create_model(source.__name__, __base__=Strict, **fields)
+        return self._decorator(name, check, traits | {"needs_answer": gold is not False, "negative": negative})
 
 
 reward = RewardRegistry("reward")
-shaper = Registry("shaper")
-filter = Registry("filter")
+shaper = ShaperRegistry("shaper")
+filter = FilterRegistry("filter")
 advantage = AdvantageRegistry("advantage")
-weighter = Registry("weighter")
+weighter = WeighterRegistry("weighter")
 aggregator = Registry("aggregator")
-loss = Registry("loss")
+loss = LossRegistry("loss")
 generator = Registry("generator")
 
 BY_SLOT: dict[str, Registry] = {

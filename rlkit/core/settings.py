@@ -144,16 +144,54 @@ class TrainerSettings(Strict):
 
 class KlSettings(Strict):
     coef: Schedule
+    estimator: Literal["k1", "k2", "k3"]
+    apply_to: Literal["loss", "reward"]
+    by_ratio: bool
+    target: Annotated[float, Field(gt=0)] | None
+    horizon: Size
 
     @model_validator(mode="after")
     def _penalises(self) -> Self:
         if min(self.coef.values) < 0:
             raise ValueError("algorithm.kl.coef must not be negative")
+        if self.target and (len(self.coef.points) > 1 or not self.needs_reference):
+            raise ValueError("algorithm.kl.target adapts algorithm.kl.coef, which must then be one number above 0.")
+        if self.by_ratio and self.apply_to == "reward":
+            raise ValueError("algorithm.kl.by_ratio is for the term in the loss, and algorithm.kl.apply_to is reward.")
+        if self.needs_reference and (self.estimator, self.apply_to, self.by_ratio) == ("k1", "loss", False):
+            raise ValueError(
+                "k1 as a plain loss has an expected gradient of 0, so it would hold nothing back. Set "
+                "algorithm.kl.apply_to=reward, algorithm.kl.by_ratio=true, or another algorithm.kl.estimator."
+            )
         return self
 
     @property
     def needs_reference(self) -> bool:
         return any(self.coef.values)
+
+
+class EntropySettings(Strict):
+    coef: Schedule
+
+
+class MismatchSettings(Strict):
+    correction: Literal["auto", "none", "cap", "band"]
+    level: Literal["token", "sequence"]
+    cap: Annotated[float, Field(ge=1)]
+    band: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(gt=1)]]
+
+
+class ReplaySettings(Strict):
+    capacity: Count
+    max_age: Size
+    recompute: bool
+
+
+class CriticSettings(Strict):
+    lr: Amount
+    lr_warmup_steps: Count
+    warmup_steps: Count
+    clip: Annotated[float, Field(gt=0)] | None
 
 
 class AlgorithmSettings(Strict):
@@ -166,6 +204,10 @@ class AlgorithmSettings(Strict):
     shapers: Slot
     weighters: Slot
     kl: KlSettings
+    entropy: EntropySettings
+    mismatch: MismatchSettings
+    replay: ReplaySettings
+    critic: CriticSettings
 
 
 class ClusterSettings(Strict):

@@ -13,6 +13,8 @@ Message = dict[str, Any]
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.floating]
 Stop = Literal["done", "length", "turns", "error"]
+# Of each sampled token, before the step's first update. `values` is the critic's, of the context before the token.
+Measure = Literal["logprobs", "reference_logprobs", "entropy", "values", "kl_penalty"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Branch:
     mask: NDArray[np.bool_]  # sampled in this branch; each sampled token is an action in exactly one
     roles: NDArray[np.uint8]
     logprobs: Floats  # the sampler's, 0 outside the mask
+    measured: dict[Measure, Floats] = field(default_factory=dict)  # what some component needs; 0 outside the mask
 
     @classmethod
     def reply(cls, prompt: ArrayLike, sampled: ArrayLike, logprobs: ArrayLike) -> "Branch":
@@ -74,6 +77,25 @@ class Trace:
     scores: dict[str, float | None] = field(default_factory=dict)  # raw, by reward name
     correctness: float | None = None  # the raw score of the reward that `task.correct` names
     reward: float = math.nan  # weighted and shaped; a number wherever `scored` holds
+    weights: dict[str, float] = field(default_factory=dict)  # of the scores in `reward`, by name
+    age: int = 0  # in steps; above 0 only in replay
+
+    def weigh(self, weights: dict[str, float]) -> None:
+        """Make the reward the weighted sum of the scores. None does not apply, and adds nothing."""
+        self.weights = weights
+        applied = [weights[name] * score for name, score in self.scores.items() if score is not None]
+        self.reward = sum(applied) if applied else math.nan
+
+    def sampled(self, measure: Measure | None = None) -> Floats:
+        """A measure, or else the sampler's log-probs, of the sampled tokens of one branch after another."""
+        return np.concatenate([(b.measured[measure] if measure else b.logprobs)[b.mask] for b in self.branches])
+
+    def spread(self, values: ArrayLike) -> list[Floats]:
+        """From a number for each sampled token to an array for each branch, with 0 elsewhere."""
+        mask = np.concatenate([branch.mask for branch in self.branches])
+        whole = np.zeros(len(mask))
+        whole[mask] = values
+        return np.split(whole, np.cumsum([len(branch.mask) for branch in self.branches])[:-1])
 
     @property
     def scored(self) -> bool:
@@ -106,7 +128,7 @@ class Credit:
     advantages: NDArray[Any]
     mask: NDArray[Any]  # the tokens of the RL term; they must have been sampled in this branch
     ce_weights: NDArray[Any] | None = None  # the cross-entropy term, which may cover any token but the first
-    value_targets: NDArray[Any] | None = None
+    value_targets: NDArray[Any] | None = None  # for the critic, on the tokens of the mask
 
 
 def accuracy(traces: list[Trace]) -> float | None:

@@ -101,7 +101,7 @@ def _check_known(key: str, config: DictConfig) -> None:
     known = _keys(OmegaConf.to_container(config))
     if key not in known:
         last = key.rpartition(".")[2]
-        elsewhere = [name for name in known if name.rpartition(".")[2] == last]
+        elsewhere = sorted((name for name in known if name.rpartition(".")[2] == last), key=lambda n: n.count("."))
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.85) or elsewhere
         raise ConfigError(f"{key}: unknown key. {suggest(nearest[0] if nearest else key, known)}")
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.engine import Engine
 from rlkit.model.policy import Policy
-from rlkit.model.shards import read_shards, write_shards
 
 _FILLER = Sample.unweighted(np.zeros(2, dtype=np.int32))
 
@@ -36,13 +34,13 @@ class Learner:
         try:
             for _, samples in self._micro_batches(update.samples):
                 with self._chunk(samples):
-                    totals += self._accumulate(samples, update.kl_coef)
+                    totals += self._accumulate(replace(update, samples=samples))
             self.engine.most(0)  # no rank changes a weight unless all have their gradients
         except Exception:
             before.load_into(self.objective.stateful)
             raise
         try:
-            return Outcome(totals, self.engine.step(update.lr))
+            return Outcome(totals, self.engine.step(update.lr), update.model)
         except (RuntimeError, MemoryError) as error:
             if not lacks_memory(error):
                 raise
@@ -52,29 +50,21 @@ class Learner:
             ) from None
 
     @torch.no_grad()
-    def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
+    def score(self, model: ModelName, samples: list[Sample], with_entropy: bool) -> list[Floats]:
         forward: Callable[..., tuple[Tensor, Tensor]] | None = (
-            self.engine.forward if model == "policy" else self.reference
+            self.reference if model == "reference" else self.engine.forward
         )
         assert forward is not None, "no reference model was loaded"
         found: dict[int, Floats] = {}
         for indices, batch in self._micro_batches(samples):
             with self._chunk(batch):
-                parts = forward(batch)[0].cpu().split([len(sample.targets) for sample in batch])
+                outputs = torch.stack(forward(batch), 1) if with_entropy else forward(batch)[0]
+                parts = outputs.cpu().split([len(sample.targets) for sample in batch])
             found.update((index, parts[place].numpy()) for place, index in enumerate(indices))
         return [found[index] for index in range(len(samples))]
 
-    def save(self, folder: Path, *, weights_only: bool) -> None:
-        write_shards(folder, self.policy, self.engine, weights_only=weights_only)
-        if self.engine.rank == 0 and not weights_only:
-            Snapshot.of(self.objective.stateful).write(folder, "loss")
-
-    def restore(self, folder: Path) -> None:
-        read_shards(folder, self.policy, self.engine)
-        Snapshot.read(folder, "loss").load_into(self.objective.stateful)
-
-    def _accumulate(self, samples: list[Sample], kl_coef: float) -> Totals:
-        loss, totals = self.objective(*self.engine.forward(samples), samples, kl_coef)
+    def _accumulate(self, update: Update) -> Totals:
+        loss, totals = self.objective(*self.engine.forward(update.samples), update)
         try:
             self.engine.backward(loss)
         except RuntimeError as error:

@@ -43,18 +43,23 @@ class _Logprobs(torch.autograd.Function):
             entropy[targets] = entropy_of(logprobs)[rows[targets] - chunk.start]
         ctx.save_for_backward(hidden, weight, bias, rows, tokens)
         ctx.temperature = temperature
-        ctx.mark_non_differentiable(entropy)
+        ctx.set_materialize_grads(False)  # the entropy usually has none
         return picked, entropy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, rows, tokens = ctx.saved_tensors
-        grad = grad / ctx.temperature
+        grad = rows.new_zeros(len(rows), dtype=torch.float32) if grad is None else grad / ctx.temperature
+        if entropy_grad is not None:
+            entropy_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, entropy_grad / ctx.temperature)
         row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
         d_hidden, d_bias = torch.empty_like(hidden), grad.new_zeros(len(weight))
         for chunk, targets, logprobs in _chunks(hidden, weight, bias, rows, ctx.temperature):
-            # d log p(y) / d logits = onehot(y) - p
-            d_logits = logprobs.exp_().mul_(-row_grad[chunk, None])
+            # d log p(y) / d logits = onehot(y) - p, and d H / d logits = -p (log p + H)
+            factor = row_grad[chunk, None]
+            if entropy_grad is not None:
+                factor = (logprobs + entropy_of(logprobs)[:, None]).mul_(entropy_grad[chunk, None]).add_(factor)
+            d_logits = logprobs.exp_().mul_(-factor)
             d_logits.index_put_((rows[targets] - chunk.start, tokens[targets]), grad[targets], accumulate=True)
             if bias is not None:
                 d_bias += d_logits.sum(0)

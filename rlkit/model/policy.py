@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlkit.core.protocols import Sample
 from rlkit.core.trace import Tokens
 from rlkit.model.attention import Attend, TreeAttention
-from rlkit.model.logprobs import LogprobHead, entropy_of
+from rlkit.model.logprobs import LogprobHead
 from rlkit.model.packing import Indices, PrefixTree, pack, packed_batches, padded_batches
 
 
@@ -52,15 +52,12 @@ class Policy(nn.Module):
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy at every target, sample after sample. Both are [targets]."""
-        with self.autocast():
-            states, paths = self._states([sample.inputs for sample in samples])
-        predictors = np.concatenate([path[s.targets - 1] for path, s in zip(paths, samples, strict=True)])
-        needed, rows = (self.tensor(x) for x in np.unique(predictors, return_inverse=True))
+        states, rows = self._predictors(samples)
         tokens = self.tensor(np.concatenate([sample.tokens[sample.targets] for sample in samples]))
         if self.layout is not Layout.STOCK:
-            return self.head(states[needed], rows, tokens, self.temperature, self.dtype)
-        logprobs = (states[needed].float() / self.temperature).log_softmax(-1)
-        return logprobs[rows, tokens], entropy_of(logprobs.detach())[rows]
+            return self.head(states, rows, tokens, self.temperature, self.dtype)
+        logprobs = (states.float() / self.temperature).log_softmax(-1)
+        return logprobs[rows, tokens], -torch.linalg.vecdot(logprobs.exp(), logprobs)[rows]
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The last hidden states, with attention done by `attend`. For the packed layout only."""
@@ -71,6 +68,14 @@ class Policy(nn.Module):
 
     def tensor(self, indices: Any) -> Tensor:
         return torch.as_tensor(indices, dtype=torch.int64, device=self.device)
+
+    def _predictors(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+        """The distinct states that come before a target, and for each target its row among them."""
+        with self.autocast():
+            states, paths = self._states([sample.inputs for sample in samples])
+        predictors = np.concatenate([path[s.targets - 1] for path, s in zip(paths, samples, strict=True)])
+        needed, rows = (self.tensor(x) for x in np.unique(predictors, return_inverse=True))
+        return states[needed], rows
 
     def _states(self, sequences: list[Tokens]) -> tuple[Tensor, list[Indices]]:
         """Hidden states (or logits) as [places, width], and for each sequence the places of its tokens."""

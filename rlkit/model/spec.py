@@ -26,6 +26,7 @@ class PolicySpec(SamplerSpec):
     weight_decay: float
     max_grad_norm: float  # 0 clips nothing
     with_reference: bool
+    critic: Objective | None = None
 
     def for_sampler(self) -> SamplerSpec:
         """Without the objective, whose loss may come from a plugin that an engine has not imported."""

@@ -39,7 +39,8 @@ def step_metrics(report: StepReport) -> Metrics:
             "rollout/refills": report.refills,
             "rollout/unscored_traces": sum(not trace.scored for trace in traces),
             "rollout/staleness_max": 0,  # every step samples from the weights that the step before published
-            **_update_metrics(report.outcomes, with_kl=bool(report.logged.get("kl/coef"))),
+            **_update_metrics([outcome for outcome in report.outcomes if outcome.model == "policy"], report.logged),
+            **_critic_metrics([outcome for outcome in report.outcomes if outcome.model == "critic"]),
             **{f"time/{phase}": taken for phase, taken in report.seconds.items()},
             "time/step": seconds,
             "time/tokens_per_second": sum(trace.length for trace in traces) / seconds,
@@ -80,7 +81,7 @@ def _trace_metrics(traces: list[Trace]) -> dict[str, Any]:
     }
 
 
-def _update_metrics(outcomes: list[Outcome], with_kl: bool) -> dict[str, Any]:
+def _update_metrics(outcomes: list[Outcome], logged: Metrics) -> dict[str, Any]:
     applied = [outcome for outcome in outcomes if math.isfinite(outcome.grad_norm)]
     counts = {"updates": len(applied), "updates_skipped": len(outcomes) - len(applied)}
     if not outcomes:  # the loss and the gradient of an empty batch are 0, and nothing was clipped
@@ -91,10 +92,22 @@ def _update_metrics(outcomes: list[Outcome], with_kl: bool) -> dict[str, Any]:
         "loss/total": _mean(outcome.totals.loss for outcome in applied),
         "grad_norm": _mean(outcome.grad_norm for outcome in applied),
         "entropy": totals.entropy / tokens,
-        "kl/mean": totals.kl / tokens if with_kl else None,
-        "clip/low_fraction": totals.clipped_low / tokens,
-        "clip/high_fraction": totals.clipped_high / tokens,
-        "sampler/logprob_gap": first.sampler_gap / (first.tokens or math.nan),
+        "kl/mean": logged.get("kl/mean", totals.kl / tokens if logged.get("kl/coef") else None),
+        "clip/low_fraction": 0.0,
+        "clip/high_fraction": 0.0,
+        **{name: count / tokens for name, count in totals.counts.items()},
+        "sampler/logprob_gap": first.sampler_gap / (first.fresh_tokens or math.nan),
+    }
+
+
+def _critic_metrics(outcomes: list[Outcome]) -> dict[str, Any]:
+    applied = [outcome for outcome in outcomes if math.isfinite(outcome.grad_norm)]
+    totals = sum((outcome.totals for outcome in applied), Totals())
+    return {
+        "critic/loss": _mean(outcome.totals.loss for outcome in applied),
+        "critic/grad_norm": _mean(outcome.grad_norm for outcome in applied),
+        "critic/updates_skipped": len(outcomes) - len(applied) if outcomes else None,
+        **{name: count / (totals.tokens or math.nan) for name, count in totals.counts.items()},
     }
 
 

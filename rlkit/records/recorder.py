@@ -41,7 +41,7 @@ class Recorder:
 
     def step(self, step: int, report: StepReport) -> None:
         self._line |= (metrics := step_metrics(report))
-        self.folder.write_rollouts(step, report.sampled, report.credits)
+        self.folder.write_rollouts(step, report.sampled + [g for g in report.kept if g[0].age], report.credits)
         self.terminal.step(step, self.limits.steps, metrics)
         if len(report.kept) < self.limits.prompts_per_step:
             causes = ", ".join(f"{cause}: {count}" for cause, count in report.dropped.items())

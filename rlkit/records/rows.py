@@ -35,6 +35,8 @@ def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bo
         "reward": trace.reward if trace.scored else None,
         "kept": credits is not None,
     }
+    if trace.age:
+        row["replay_age"] = trace.age
     if with_tokens:
         row["branches"] = [
             {

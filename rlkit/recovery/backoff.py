@@ -22,15 +22,16 @@ class BackingOff:
 
     def __init__(self, cluster: Cluster, chunks: Chunks, hardware: str, warn: Callable[[str], None]) -> None:
         self.cluster, self.chunks, self.warn = cluster, chunks, warn
-        self.exact_sampler = cluster.exact_sampler
         self.updates = 0  # that may have changed the weights
         self._setting = {"hardware": hardware, **asdict(chunks)}
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         return await self._retrying("generation", "max_sequences", lambda: self.cluster.generate(requests, sampling))
 
-    async def score(self, model: ModelName, samples: list[Sample]) -> list[Floats]:
-        return await self._retrying("scoring", "micro_batch_tokens", lambda: self.cluster.score(model, samples))
+    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
+        return await self._retrying(
+            "scoring", "micro_batch_tokens", lambda: self.cluster.score(model, samples, with_entropy)
+        )
 
     async def update(self, update: Update) -> Outcome:
         outcome = await self._retrying("training", "micro_batch_tokens", lambda: self.cluster.update(update))

@@ -57,7 +57,8 @@ class Checkpoints:
                 files = dict(zip(names, pool.map(_describe, [partial / name for name in names]), strict=True))
             (partial / MANIFEST).write_text(json.dumps({"format": FORMAT, "step": step, "files": files}, indent=1))
             sync(partial / MANIFEST)
-            sync(partial)
+            for folder in {(partial / name).parent for name in names} | {partial}:
+                sync(folder)
             partial.rename(self.path(step))
             sync(self.root)
         finally:

@@ -29,12 +29,14 @@ class IdleGuard:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._skipped: list[str] = []  # for each update in a row, the evidence
+        self._critic_skipped: list[str] = []
         self._accuracies: list[float | None] = []
         self._causes: Counter[str] = Counter()
 
     def observe(self, rollout: Rollout, updates: list[Update], outcomes: list[Outcome]) -> None:
         for update, outcome in zip(updates, outcomes, strict=True):
-            self._skipped = [] if math.isfinite(outcome.grad_norm) else [*self._skipped, _evidence(update, outcome)]
+            streak = self._skipped if update.model == "policy" else self._critic_skipped
+            streak[:] = [] if math.isfinite(outcome.grad_norm) else [*streak, _evidence(update, outcome)]
         if has_credit(updates):
             self._accuracies, self._causes = [], Counter()
         elif self.limit:
@@ -44,12 +46,12 @@ class IdleGuard:
     @property
     def skipping(self) -> bool:
         """Whether the last update was skipped, so that the weights may be beyond saving."""
-        return bool(self._skipped)
+        return bool(self._skipped or self._critic_skipped)
 
     def verdict(self) -> Halt | None:
-        if (skipped := len(self._skipped)) >= MAX_SKIPPED_UPDATES:
-            reason = f"The last {skipped} updates had gradients that were not finite, and changed no weight."
-            return Halt(RunError(f"{reason} {self._skipped[-1]}"))
+        if len(streak := max(self._skipped, self._critic_skipped, key=len)) >= MAX_SKIPPED_UPDATES:
+            reason = f"The last {len(streak)} updates had gradients that were not finite, and changed no weight."
+            return Halt(RunError(f"{reason} {streak[-1]}"))
         if not 0 < self.limit <= (idle := len(self._accuracies)):
             return None
         causes = ", ".join(f"{cause}: {count}" for cause, count in self._causes.items())
@@ -57,12 +59,19 @@ class IdleGuard:
         return Halt(RunError(reason), solved=set(self._accuracies) == {1})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skipped": self._skipped, "accuracies": self._accuracies, "causes": self._causes}
+        return {
+            "skipped": self._skipped,
+            "critic_skipped": self._critic_skipped,
+            "accuracies": self._accuracies,
+            "causes": self._causes,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skipped, self._accuracies, self._causes = state["skipped"], state["accuracies"], state["causes"]
-        if len(self._skipped) >= MAX_SKIPPED_UPDATES:  # the remedy may be in a plugin's code, so try again
-            self._skipped = []
+        self._critic_skipped = state.get("critic_skipped", [])
+        for streak in self._skipped, self._critic_skipped:
+            if len(streak) >= MAX_SKIPPED_UPDATES:  # the remedy may be in a plugin's code, so try again
+                streak.clear()
 
     def _diagnosis(self) -> str:
         if set(self._accuracies) == {1}:
@@ -77,6 +86,8 @@ class IdleGuard:
 
 def _evidence(update: Update, outcome: Outcome) -> str:
     """The first stage at which the numbers went wrong."""
+    if update.model == "critic":
+        return f"They were the critic's, whose loss was {outcome.totals.loss:.3g}. Lower algorithm.critic.lr."
     largest = max(float(abs(sample.advantages).max()) for sample in update.samples)
     if not math.isfinite(outcome.totals.sampler_gap):
         return "The model's log-probs were not finite: it has diverged. Go back a checkpoint, with a lower trainer.lr."

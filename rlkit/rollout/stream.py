@@ -19,7 +19,7 @@ UNSCORED = "having no score"
 @dataclass
 class Rollout:
     sampled: list[Group] = field(default_factory=list)  # all of them, in launch order
-    kept: list[Group] = field(default_factory=list)  # the step's batch, without traces that no reward could score
+    kept: list[Group] = field(default_factory=list)  # the step's batch, less unscored and filtered traces, with replay
     dropped: Counter[str] = field(default_factory=Counter)  # groups, by the filter that took them
     refills: int = 0
 
@@ -29,6 +29,7 @@ class GroupStream(Generic[P]):
     order: DataOrder[P]
     play: Callable[[Sequence[P], np.random.Generator, Context], Awaitable[list[Group]]]
     judge: Callable[[Group, Context], Awaitable[str | None]]
+    top_up: Callable[[list[Group], Context], Awaitable[list[Group]]]
     max_refills: int
     seed: int
 
@@ -47,6 +48,7 @@ class GroupStream(Generic[P]):
                     rollout.kept.append(scored)
             if len(rollout.kept) == wanted or rollout.refills == self.max_refills:
                 context.log("rollout/overlong_prompts", self.order.skipped - skipped)
+                rollout.kept = await self.top_up(rollout.kept, context)
                 return rollout
             rollout.refills += 1
 

@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 
 from rlkit.core import registry
+from rlkit.core.components import Component
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
-from rlkit.core.registry import Component
 from rlkit.core.settings import Settings, SourceSettings, TaskSettings
 from rlkit.core.trace import Task
 from rlkit.tasks.data import loading, sources

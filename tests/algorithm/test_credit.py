@@ -56,7 +56,7 @@ def averaged(tokens):
 
 
 def advantages(groups, *overrides):
-    credits = wait(build.algorithm(*overrides).credit(groups, build.context()))
+    credits = build.credits(groups, *overrides)
     return [credit.advantages.tolist() for (credit,) in credits.values()]
 
 
@@ -73,15 +73,15 @@ def test_weighters_multiply_in_turn():
 
 @pytest.mark.parametrize(("order", "reward"), [("[plus,doubled]", 4), ("[doubled,plus]", 3)])
 def test_shapers_apply_in_the_order_given(order, reward):
-    group = [build.trace(1)]
-    assert wait(build.algorithm(f"algorithm.shapers={order}").judge(group, build.context())) == "dynamic_sampling"
-    assert group[0].reward == reward
+    trace = build.trace(1)
+    assert wait(build.algorithm(f"algorithm.shapers={order}").judge([trace], build.context())) == "dynamic_sampling"
+    assert trace.reward == reward
 
 
 def test_a_cross_entropy_estimator_trains_no_rl_term():
     overrides = ["algorithm.advantage=imitate", "trainer.minibatches=1"]
     (update,) = build.updates(None, [[build.trace(), build.trace(response=[7])]], *overrides)
-    loss, _ = build.algorithm().objective(torch.tensor([-1.0, -2, -6]), torch.zeros(3), update.samples, 0)
+    loss, _ = build.algorithm().objective(torch.tensor([-1.0, -2, -6]), torch.zeros(3), update)
     assert loss.item() == pytest.approx(3)
 
 
@@ -89,7 +89,7 @@ def test_the_rl_and_cross_entropy_terms_are_normalised_apart():
     RETURNED["advantage"] = [[rlkit.Credit([9, 9, 9, 3, 5], [0, 0, 0, 1, 1], ce_weights=[0, 0.1, 0, 0, 0])]]
     (update,) = build.updates(None, [[build.trace(prompt=[4, 5, 6])]], "algorithm.advantage=canned")
     assert update.samples[0].targets.tolist() == [1, 3, 4]
-    loss, _ = build.algorithm().objective(torch.tensor([-2.0, -1, -1]), torch.zeros(3), update.samples, 0)
+    loss, _ = build.algorithm().objective(torch.tensor([-2.0, -1, -1]), torch.zeros(3), update)
     assert loss.item() == pytest.approx(0.1 * 2 - (3 + 5) / 2)
 
 
@@ -119,7 +119,7 @@ def test_a_filter_that_returns_nothing_is_not_taken_for_a_no():
 def test_a_loss_that_averages_is_refused():
     update = build.updates(None, [[build.trace(0), build.trace(1)]])[0]
     with pytest.raises(rlkit.ConfigError, match=r"'averaged'.*one value for each token"):
-        build.algorithm("algorithm.loss=averaged").objective(torch.zeros(2), torch.zeros(2), update.samples, 0)
+        build.algorithm("algorithm.loss=averaged").objective(torch.zeros(2), torch.zeros(2), update)
 
 
 def test_each_epoch_covers_every_trace_once_and_each_update_is_normalised_by_itself():
@@ -136,5 +136,6 @@ def test_clipped_tokens_are_counted_on_each_side():
     group = [build.trace(1, response=[7, 7, 7]), build.trace(0, response=[7, 7, 7])]
     update = build.updates(None, [group], "trainer.minibatches=1", "trainer.epochs=2")[1]
     ratios = torch.tensor([1.3, 1.25, 0.5, 0.5, 0.7, 1.5])
-    _, totals = build.algorithm().objective(ratios.log(), torch.zeros(6), update.samples, 0)
-    assert (totals.clipped_high, totals.clipped_low, totals.tokens) == (1, 2, 6)
+    _, totals = build.algorithm().objective(ratios.log(), torch.zeros(6), update)
+    assert totals.counts == {"clip/high_fraction": 1, "clip/low_fraction": 2, "clip/dual_fraction": 0}
+    assert totals.tokens == 6

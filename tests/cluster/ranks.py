@@ -16,12 +16,13 @@ def on_ranks(cluster, function):
     return ray.get([actor.__ray_call__.remote(function) for actor in cluster.learners], timeout=120)
 
 
-def optimizer_state(actor, key):
+def optimizer_state(actor, key, model="policy"):
     """Adam's first moments ("exp_avg") or the fp32 master weights ("master"), whole."""
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
-    named, optimizer = dict(actor.learner.policy.model.named_parameters()), actor.engine.optimizer
-    if actor.engine.engine.zero_optimization_stage() == 0:
+    learner = actor.learners.by_name[model]
+    named, optimizer = dict(learner.policy.model.named_parameters()), learner.engine.optimizer
+    if learner.engine.engine.zero_optimization_stage() == 0:
         held = zip(named, optimizer.param_groups[0]["params"], strict=True)
         return {name: (p if key == "master" else optimizer.state[p][key]).detach().clone() for name, p in held}
     read = safe_get_full_fp32_param if key == "master" else lambda p: safe_get_full_optimizer_state(p, key)
@@ -41,7 +42,9 @@ def checker(cluster, folder, stage, with_reference=False, **spec):
     if with_reference:
         reference = tiny.load(folder)
         reference.get_input_embeddings().weight.data *= 1.2
-        on_ranks(cluster, lambda actor: actor.learner.reference.model.get_input_embeddings().weight.data.mul_(1.2))
+        on_ranks(
+            cluster, lambda actor: actor.learners.policy.reference.model.get_input_embeddings().weight.data.mul_(1.2)
+        )
     return gradients.GradientCheck(
         cluster, lambda: on_ranks(cluster, lambda actor: optimizer_state(actor, "exp_avg"))[0], folder, reference
     )

@@ -6,7 +6,7 @@ import torch
 
 from rlkit.core.protocols import Chunks
 from rlkit.model.packing import packed_batches
-from tests.cluster.ranks import STAGES, checker, masters, on_ranks
+from tests.cluster.ranks import STAGES, checker, masters, on_ranks, optimizer_state
 from tests.support import build, gradients, naive, tiny
 from tests.support.build import wait
 
@@ -24,9 +24,22 @@ def test_the_gradient_is_the_naive_one_as_the_number_of_micro_batches_changes(re
         check.check(aggregator, seed=seed)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "stage"), [*((recipe, 3) for recipe in gradients.RECIPES), ("ppo", 0), ("ppo", 1), ("ppo", 2)]
+)
+def test_every_presets_gradient_on_two_ranks_is_the_embedded_one(two_ranks, llama, moved_llama, recipe, stage):
+    def moments(model):
+        return on_ranks(two_ranks, lambda actor: optimizer_state(actor, "exp_avg", model))[0]
+
+    wait(two_ranks.load(gradients.recipe_spec(llama, recipe, 280), stage))
+    found = gradients.recipe_moments(two_ranks, llama, recipe, moved_llama, moments)
+    for model, expected in gradients.embedded_moments(llama, recipe, moved_llama).items():
+        naive.assert_same_gradient(found[model], expected, 1e-4)
+
+
 def test_stage_3_really_shards(two_ranks, llama):
     wait(two_ranks.load(build.spec(llama), 3))
-    assert on_ranks(two_ranks, lambda actor: actor.learner.policy.head.weight.numel()) == [0, 0]
+    assert on_ranks(two_ranks, lambda actor: actor.learners.policy.policy.head.weight.numel()) == [0, 0]
 
 
 class Lopsided:
@@ -89,5 +102,5 @@ def test_a_non_finite_step_changes_no_weight_and_the_next_at_1e_6_moves_them(two
     error = naive.norm({name: found[name] - grad for name, grad in expected.items()}) / naive.norm(expected)
     assert error < (1e-4 if precision == "fp32" else 0.3)
     assert (masters(two_ranks) != before).float().mean() > 0.99
-    rotary = on_ranks(two_ranks, lambda actor: actor.learner.policy.model.model.rotary_emb.inv_freq)[0]
+    rotary = on_ranks(two_ranks, lambda actor: actor.learners.policy.policy.model.model.rotary_emb.inv_freq)[0]
     assert torch.equal(rotary, check.model.model.rotary_emb.inv_freq)

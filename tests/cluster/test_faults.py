@@ -69,13 +69,35 @@ def test_a_checkpoint_crosses_back_ends_and_the_next_update_is_the_same(
     assert (found - expected).abs().max() < 1e-5 and (found - expected).norm() < 1e-4 * (expected - before).norm()
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_critic_outlives_a_lack_of_memory_on_one_rank_and_is_saved(two_ranks, llama, moved_llama, tmp_path, stage):
+    spec, sample = gradients.recipe_spec(llama, "ppo", 100), build.sample(range(20))
+    wait(two_ranks.load(spec, stage))
+    embedded, restored, warnings = EmbeddedCluster(spec, "cpu"), EmbeddedCluster(spec, "cpu"), []
+    for cluster in embedded, two_ranks:
+        wait(cluster.restore(moved_llama))
+    groups = gradients.hard_batch(tiny.load(llama), **EVEN)[0]
+    *_, first, second = build.updates(embedded, groups, "algorithm=ppo", "algorithm.critic.lr=1e-3")
+    for cluster in embedded, faults.backing_off(two_ranks, warnings, 64, 100):
+        wait(cluster.update(first))
+        if cluster is not embedded:
+            inside(two_ranks.learners[1], lambda a: faults.fail_once(a.learners.by_name["critic"].policy, "backward"))
+        wait(cluster.update(second))
+    wait(two_ranks.save(tmp_path))
+    wait(restored.restore(tmp_path))
+    (found,), (expected,) = (wait(cluster.score("critic", [sample])) for cluster in (restored, embedded))
+    assert found == pytest.approx(expected, abs=1e-3) and len(warnings) == 1
+
+
 @STAGES
 def test_in_bf16_a_checkpoint_holds_the_fp32_masters_and_restores_exactly(two_ranks, llama, tmp_path, stage):
     spec, (first, second, _) = build.spec(llama, precision="bf16"), fixed_updates(llama)
     wait(two_ranks.load(spec, stage))
     wait(two_ranks.update(first))
     wait(two_ranks.save(tmp_path))
-    assert on_ranks(two_ranks, lambda actor: actor.engine.read(actor.learner.policy.head.weight, "step").item()) == [
+    assert on_ranks(
+        two_ranks, lambda actor: actor.engines[0].read(actor.learners.policy.policy.head.weight, "step").item()
+    ) == [
         1,
         1,
     ]
@@ -96,7 +118,7 @@ def test_out_of_memory_on_any_rank_gives_the_undisturbed_gradient(two_ranks, lla
     check.cluster = faults.backing_off(two_ranks, warnings := [], 64, 100)
     check.check("token_mean", **EVEN)  # Adam's moments from this one must outlive the failure
     for rank in ranks:
-        inside(two_ranks.learners[rank], lambda actor: faults.fail_once(actor.learner.policy, site, after))
+        inside(two_ranks.learners[rank], lambda actor: faults.fail_once(actor.learners.policy.policy, site, after))
     check.check("token_mean", seed=1, **EVEN)
     assert len(warnings) == 1 and two_ranks.chunks.micro_batch_tokens <= 50
 
@@ -107,7 +129,7 @@ def test_out_of_memory_in_scoring_on_one_rank_keeps_the_trained_weights(two_rank
     cluster, samples = faults.backing_off(two_ranks, warnings := []), fixed_updates(llama)[0].samples
     wait(cluster.update(fixed_updates(llama)[0]))
     expected = wait(cluster.score("policy", samples))
-    inside(two_ranks.learners[1], lambda actor: faults.fail_once(actor.learner.policy, "forward"))
+    inside(two_ranks.learners[1], lambda actor: faults.fail_once(actor.learners.policy.policy, "forward"))
     for found, logprobs in zip(wait(cluster.score("policy", samples)), expected, strict=True):
         assert found == pytest.approx(logprobs, abs=1e-5)
     assert len(warnings) == 1
@@ -149,7 +171,9 @@ def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, 
 def test_a_stalled_rank_is_named_and_not_the_one_that_waits_for_it(private_ray, llama):
     with started(llama, 2, deadline=3) as cluster:
         processes = [psutil.Process(pid) for pid in on_ranks(cluster, lambda _: os.getpid())]
-        inside(cluster.learners[1], lambda actor: setattr(actor.learner, "objective", lambda *_: time.sleep(600)))
+        inside(
+            cluster.learners[1], lambda actor: setattr(actor.learners.policy, "objective", lambda *_: time.sleep(600))
+        )
         with pytest.raises(WorkerLost, match=rf"^Learner rank 1 \(process {processes[1].pid}\) stalled for 3 s"):
             wait(cluster.update(fixed_updates(llama)[0]))
     assert runs.survivors(processes) == []

@@ -21,7 +21,7 @@ def test_a_mistake_exits_with_status_2_and_one_message(tmp_path, mistake):
 
 
 def test_help_lists_the_groups(tmp_path):
-    assert "algorithm: dapo, grpo" in runs.cli("--help", cwd=tmp_path).stdout
+    assert "algorithm: cispo, dapo, " in runs.cli("--help", cwd=tmp_path).stdout
 
 
 def test_a_sweep_gives_independent_runs_that_equal_those_made_alone(job, tmp_path):

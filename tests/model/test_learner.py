@@ -28,26 +28,20 @@ def checker(folder, with_reference=False, device="cpu", **spec):
     cluster, reference = EmbeddedCluster(spec, device), None
     if with_reference:  # one that differs from the policy, or the KL term would have no gradient
         reference = tiny.load(folder)
-        for model in (reference, cluster.learner.reference.model):
+        for model in (reference, cluster.learners.policy.reference.model):
             model.get_input_embeddings().weight.data *= 1.2
-
-    def moments():
-        state = cluster.learner.engine.optimizer.state
-        named = cluster.learner.policy.model.named_parameters()
-        return {name: state[parameter]["exp_avg"].cpu().clone() for name, parameter in named}
-
-    return gradients.GradientCheck(cluster, moments, folder, reference)
+    return gradients.GradientCheck(cluster, gradients.moments_of(cluster), folder, reference)
 
 
 def weights(cluster):
-    return torch.cat([parameter.detach().flatten() for parameter in cluster.learner.policy.model.parameters()])
+    return torch.cat([parameter.detach().flatten() for parameter in cluster.learners.policy.policy.model.parameters()])
 
 
 @pytest.mark.parametrize("aggregator", gradients.AGGREGATORS)
 @pytest.mark.parametrize("budget", [1, 60, 280, 4096])
 def test_the_gradient_is_the_naive_one_at_any_budget(llama, aggregator, budget):
     totals = checker(llama, micro_batch_tokens=budget).check(aggregator).totals
-    assert totals.clipped_low > 0 and totals.clipped_high > 0
+    assert totals.counts["clip/low_fraction"] > 0 and totals.counts["clip/high_fraction"] > 0
 
 
 @pytest.mark.parametrize("budget", [1, 4096])
@@ -67,7 +61,7 @@ def test_the_gradient_on_an_accelerator_is_the_naive_one(qwen):
 def test_every_architecture_trains_and_samples_exactly_and_says_if_it_cannot_pack(tmp_path, family):
     config, layout = ARCHITECTURES[family]
     check = checker(tiny.make_model(tmp_path, family, **config), micro_batch_tokens=300)
-    assert check.cluster.learner.policy.layout is layout
+    assert check.cluster.learners.policy.policy.layout is layout
     assert check.cluster.note is None if layout is Layout.PACKED else "padded rows" in check.cluster.note
     check.check("token_mean")
 
@@ -81,7 +75,7 @@ def test_every_architecture_trains_and_samples_exactly_and_says_if_it_cannot_pac
 
 def test_a_shared_token_goes_through_the_model_once_and_only_targets_reach_the_head(llama):
     cluster = EmbeddedCluster(build.spec(llama), "cpu")
-    policy, embedded, headed = cluster.learner.policy, [], []
+    policy, embedded, headed = cluster.learners.policy.policy, [], []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, args, __: embedded.append(args[0].numel()))
     policy.head.register_forward_hook(lambda _, args, __: headed.append(len(args[0])))
     group = [build.trace(i, prompt=range(50), response=[100 + i] * 5) for i in range(8)]
@@ -113,7 +107,7 @@ def test_a_non_finite_step_changes_no_weight_and_leaves_nothing_behind(llama):
 def test_under_bf16_the_gradient_is_close_and_a_rate_of_1e_6_moves_the_weights(llama):
     check = checker(llama, precision="bf16")
     before, seen = weights(check.cluster), []
-    check.cluster.learner.policy.model.model.layers[0].mlp.register_forward_hook(
+    check.cluster.learners.policy.policy.model.model.layers[0].mlp.register_forward_hook(
         lambda *args: seen.append(args[2].dtype)
     )
     groups, rows = gradients.hard_batch(check.model)

@@ -36,7 +36,7 @@ class TestSamplerOnAnAccelerator(SamplerContract):
 
 def test_a_prompt_is_prefilled_once_and_a_finished_row_costs_nothing(toy):
     cluster, fed = EmbeddedCluster(build.spec(toy), "cpu"), []
-    embeddings = cluster.learner.policy.model.get_input_embeddings()
+    embeddings = cluster.learners.policy.policy.model.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, args, __: fed.append(args[0].numel()))
     requests = [build.request([5] * 30 + [6, 7], range(8)), build.request([5] * 30 + [8], range(8, 13))]
     lengths = [len(each.tokens) for group in wait(cluster.generate(requests, Sampling(20, 1.0))) for each in group]
@@ -47,6 +47,6 @@ def test_a_prompt_is_prefilled_once_and_a_finished_row_costs_nothing(toy):
 
 def test_a_diverged_model_is_named(toy):
     cluster = EmbeddedCluster(build.spec(toy), "cpu")
-    cluster.learner.policy.model.model.norm.weight.data.fill_(torch.nan)
+    cluster.learners.policy.policy.model.model.norm.weight.data.fill_(torch.nan)
     with pytest.raises(RunError, match="logits are not finite"):
         wait(cluster.generate([build.request([5], [0])], Sampling(4, 1.0)))

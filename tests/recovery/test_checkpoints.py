@@ -137,7 +137,7 @@ def test_many_shards_restore_exactly(request, tmp_path, monkeypatch, family):
     assert len(list(tmp_path.glob("optimizer-*"))) > 5
     wait(second.restore(tmp_path))
     assert wait(first.update(update)) == wait(second.update(update))
-    assert all(map(torch.equal, first.learner.policy.parameters(), second.learner.policy.parameters()))
+    assert all(map(torch.equal, first.learners.policy.policy.parameters(), second.learners.policy.policy.parameters()))
 
 
 def test_a_checkpoint_of_another_shape_is_refused(llama, qwen, tmp_path):

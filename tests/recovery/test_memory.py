@@ -20,7 +20,7 @@ REQUESTS = [build.request([5, 6, 7], range(6)), build.request([5, 9], range(6, 1
 
 def checker(folder, warnings, budget):
     embedded = EmbeddedCluster(build.spec(folder, temperature=gradients.TEMPERATURE), "cpu")
-    learner = embedded.learner
+    learner = embedded.learners.policy
 
     def moments():
         return {name: learner.engine.read(p, "exp_avg").clone() for name, p in learner.policy.model.named_parameters()}

@@ -18,7 +18,11 @@ def collect(verdicts, max_refills=3, scores=(0.0, 1.0)):
     async def judge(group, context):
         return None if next(remaining) == "y" else "picky"
 
-    return build.wait(GroupStream(DataOrder([range(100)], 0), play, judge, max_refills, 0).collect(CONTEXT)), rounds
+    async def as_it_is(groups, context):
+        return groups
+
+    stream = GroupStream(DataOrder([range(100)], 0), play, judge, as_it_is, max_refills, 0)
+    return build.wait(stream.collect(CONTEXT)), rounds
 
 
 def test_a_full_batch_needs_no_refill():

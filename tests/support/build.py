@@ -1,10 +1,12 @@
 """Short ways to make rlkit's own objects."""
 
 import asyncio
+import functools
 
 import numpy as np
 
 import rlkit
+from rlkit.algorithm.measuring import Measurer
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.core.protocols import Request, Sample
@@ -14,10 +16,13 @@ from rlkit.launch.entry import compose
 from rlkit.model.spec import PolicySpec
 from tests.support.tiny import END, EOS
 
-LIMITS = rlkit.Limits(steps=10, prompts_per_step=2, group_size=4, max_prompt_tokens=400, max_response_tokens=300)
+LIMITS = rlkit.Limits(
+    steps=10, prompts_per_step=2, group_size=4, max_prompt_tokens=400, max_response_tokens=300, vocabulary=100
+)
 wait = asyncio.run
 
 
+@functools.cache
 def settings(*overrides):
     return validate(Settings, compose(overrides))
 
@@ -35,7 +40,9 @@ def trace(reward=0.0, prompt=(5, 6), response=(7, 8), logprobs=None, correct=Non
     task = rlkit.Task([{"role": "user", "content": "question"}], answer)
     score = reward if correct is None else correct
     total = float("nan") if reward is None else reward
-    return rlkit.Trace(task, "", [], text, [branch], "done", scores={"s": score}, correctness=score, reward=total)
+    return rlkit.Trace(
+        task, "", [], text, [branch], "done", scores={"s": score}, weights={"s": 1.0}, correctness=score, reward=total
+    )
 
 
 def request(prompt, seeds):
@@ -63,9 +70,27 @@ def spec(folder, **changes):
     return PolicySpec(**{**defaults, **changes})
 
 
+def measured(made, **measures):
+    """The trace, with these values for its sampled tokens, as if a model had been run."""
+    for name, values in measures.items():
+        (made.branches[0].measured[name],) = made.spread(values)
+    return made
+
+
+def credits(groups, *overrides, logged=None):
+    return wait(algorithm(*overrides).credit(groups, logged or context(), Measurer(None, True)))
+
+
+def advantages(groups, *overrides, logged=None):
+    """Those of the sampled tokens of one trace after another."""
+    found = credits(groups, *overrides, logged=logged).items()
+    return [value for made, (credit,) in found for value in credit.advantages[made.branches[0].mask].tolist()]
+
+
 def updates(cluster, groups, *overrides, reuse_sampler_logprobs=True):
     """The updates that a step with these scored groups makes."""
     config = settings(*overrides)
     built = Algorithm.build(config.algorithm, LIMITS)
-    planner = UpdatePlanner(config.trainer, built.aggregator, built.kl_coef, cluster, 0, reuse_sampler_logprobs)
-    return wait(planner.plan(groups, wait(built.credit(groups, context())), context()))
+    measurer = Measurer(cluster, reuse_sampler_logprobs)
+    credits = wait(built.credit(groups, context(), measurer))
+    return wait(UpdatePlanner(config.trainer, built, measurer, 0).plan(groups, credits, context()))

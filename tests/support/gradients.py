@@ -6,11 +6,21 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import build, naive, tiny
+from rlkit.cluster.embedded import EmbeddedCluster
+from tests.support import build, naive, runs, tiny
 
 AGGREGATORS = ["token_mean", "sequence_mean", "constant", "sequence_sum"]
 TEMPERATURE = 0.7
 BETA = 0.3
+PRESETS = sorted(path.stem for path in (runs.ROOT / "conf/algorithm").glob("*.yaml"))
+RECIPES = {preset: [f"algorithm={preset}"] for preset in PRESETS} | {
+    "stabilised": [
+        "algorithm.weighters={top_entropy:{fraction:0.5},entropy:{sigma:1}}",
+        "algorithm.entropy.coef=0.1",
+        "algorithm.kl.coef=0.3",
+        "algorithm.mismatch.level=sequence",
+    ]
+}
 
 
 def hard_batch(model, seed=0, lengths=((1, 2, 230, 17), (3, 3, 60, 9), (5, 1))):
@@ -45,6 +55,13 @@ def off_policy_update(cluster, groups, aggregator="token_mean", beta=0.0):
     )[1]
 
 
+def moments_of(embedded, model="policy"):
+    """A function that reads Adam's first moments."""
+    learner = embedded.learners.by_name[model]
+    named, state = dict(learner.policy.model.named_parameters()), learner.engine.optimizer.state
+    return lambda: {name: state[parameter]["exp_avg"].cpu().clone() for name, parameter in named.items()}
+
+
 class GradientCheck:
     """Reads the gradient that the optimizer really consumed, from the change in Adam's first moment."""
 
@@ -76,3 +93,36 @@ class GradientCheck:
         assert outcome.totals.loss == pytest.approx(loss.item(), rel=tolerance, abs=1e-6)
         assert outcome.grad_norm == pytest.approx(naive.norm(expected), rel=tolerance)
         return outcome
+
+
+def recipe_spec(folder, recipe, budget=4096):
+    algorithm = build.algorithm(*RECIPES[recipe])
+    parts = {"objective": algorithm.objective, "critic": algorithm.critic}
+    return build.spec(folder, temperature=TEMPERATURE, with_reference=True, micro_batch_tokens=budget, **parts)
+
+
+def recipe_moments(cluster, folder, recipe, start, moments):
+    """By model, Adam's first moments after a step from the checkpoint `start`, whose learning rates are 0."""
+    build.wait(cluster.restore(start))
+    groups, overrides = hard_batch(tiny.load(folder), 1)[0], [*RECIPES[recipe], "trainer.minibatches=1"]
+    updates = build.updates(cluster, groups, *overrides, reuse_sampler_logprobs=False)
+    for update in updates:
+        off_policy = [replace(sample, old_logprobs=sample.sampler_logprobs * 0.9) for sample in update.samples]
+        build.wait(cluster.update(replace(update, samples=off_policy, lr=0)))
+    return {update.model: moments(update.model) for update in updates}
+
+
+def embedded_moments(folder, recipe, start, budget=4096):
+    cluster = EmbeddedCluster(recipe_spec(folder, recipe, budget), "cpu")
+    return recipe_moments(cluster, folder, recipe, start, lambda model: moments_of(cluster, model)())
+
+
+def make_start(folder, start):
+    """A checkpoint whose policy is not the reference, whose critic's head is not 0, and whose moments are 0."""
+    cluster = EmbeddedCluster(recipe_spec(folder, "ppo"), "cpu")
+    torch.manual_seed(0)
+    for learner in cluster.learners.by_name.values():
+        for parameter in learner.policy.parameters():
+            parameter.data += 0.02 * torch.randn_like(parameter)
+    build.wait(cluster.save(start))
+    return start

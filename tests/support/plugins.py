@@ -164,3 +164,8 @@ class BreaksLater(Counting):
     def __call__(self, tokens, clip):
         self.calls += 1
         return scaled_ppo(tokens, clip) * (1 / (self.calls != 6))
+
+
+@rlkit.weighter("flipped")
+def flipped(trace):
+    return [np.full(len(branch.tokens), -1.0) for branch in trace.branches]

@@ -102,13 +102,13 @@ def format(trace: Trace, *, think: bool = False) -> float:
     return float(final_answer(text) is not None and (thought or not think))
 
 
-@registry.reward("length", gold=False)
+@registry.reward("length", gold=False, negative=True)
 def length(trace: Trace, context: Context, *, target: Annotated[int, Field(ge=0)] = 0) -> float:
     """-|L - target| / rollout.max_response_tokens, for L sampled tokens."""
     return -abs(trace.length - target) / context.limits.max_response_tokens
 
 
-@registry.reward("reward_model", gold=False, by_group=True, model="model")
+@registry.reward("reward_model", gold=False, by_group=True, model="model", negative=True)
 def reward_model(group: Group, *, model: str = "reward", label: str | int | None = None) -> list[float]:
     """The logit that the sequence classifier `models.MODEL` gives the conversation, for `label` if it has several."""
     return group[0].models[model].classify([trace.messages for trace in group], label)

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
+from rlkit.core.components import Component
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.core.plugins import import_plugin
-from rlkit.core.registry import Component, RewardRegistry
+from rlkit.core.registry import RewardRegistry
 from rlkit.core.trace import Group, Task, Trace
 from rlkit.tasks.data.rows import canonical
 from rlkit.tasks.rewards.running import DEFAULT_THREADS

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.core.components import Component
 from rlkit.core.context import Context
 from rlkit.core.errors import ComponentError, describe
-from rlkit.core.registry import Component
 from rlkit.core.schedule import Schedule
 from rlkit.core.trace import Group, Trace
 from rlkit.tasks.rewards.signals import NeedsMainThread, off_main_thread

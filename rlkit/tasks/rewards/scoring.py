@@ -75,8 +75,13 @@ class Scorer:
             return extract(trace)
         return marked_answer(trace) or trace.response.strip()
 
+    def weights(self, context: Context) -> dict[str, float]:
+        return {reward.name: reward.weight.at(context.progress) for reward in self.rewards}
+
     async def score(self, groups: list[Group], context: Context) -> None:
         """Fill in each trace's scores and reward. The rewards run alongside each other."""
+        for name, weight in self.weights(context).items():
+            context.log(f"weight/{name}", weight)
         apart = [replace(context, rng=rng) for rng in context.rng.spawn(len(self.rewards))]
         with watching_signals():
             columns = await asyncio.gather(*(r.scores(groups, own) for r, own in zip(self.rewards, apart, strict=True)))
@@ -98,10 +103,8 @@ class Scorer:
             self.warn(f"{errors[name]} Such traces are left out, and counted in score/{name}/error_fraction.")
         trace.scores = {name: None if isinstance(score, ComponentError) else score for name, score in scores.items()}
         trace.correctness = trace.scores[self.correct.name]
-        # None does not apply, and adds nothing. A failure leaves the sum unknown, so the trace stays out of training.
-        applied = [(r.weight, score) for r in self.rewards if (score := trace.scores[r.name]) is not None]
-        if applied and not errors:
-            trace.reward = sum(weight.at(context.progress) * score for weight, score in applied)
+        if not errors:  # a failure leaves the sum unknown, so the trace stays out of training
+            trace.weigh(self.weights(context))
 
 
 def _reward(key: str, entry: Any, limits: Limits) -> Reward:

@@ -1,0 +1,44 @@
+"""Parts of an algorithm that cannot work together."""
+
+from collections.abc import Iterator
+
+from rlkit.algorithm.kl import MAX_ERROR
+from rlkit.algorithm.pipeline import Algorithm
+from rlkit.core.components import Component
+from rlkit.core.context import Limits
+from rlkit.core.schedule import Schedule
+
+
+def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[tuple[Component, Schedule]]) -> Iterator[str]:
+    """The reason for each. `rewards` come with their weights."""
+    settings = algorithm.settings
+    advantage, loss, kl = algorithm.advantage, algorithm.objective.loss, settings.kl
+    if advantage.traits["nonnegative"]:
+        need = f"algorithm.advantage: '{advantage.name}' needs rewards of 0 or more, and"
+        for shaper in algorithm.shapers:
+            if shaper.traits["negative"] and shaper.traits["negative"](**shaper.parameters):
+                yield f"{need} the shaper '{shaper.name}' can go below. Take it out of algorithm.shapers."
+        if kl.needs_reference and kl.apply_to == "reward":
+            yield f"{need} a KL in the reward can go below. Set algorithm.kl.apply_to=loss."
+        for reward, weight in rewards:
+            if min(weight.values) < 0:
+                yield f"{need} task.rewards.{reward.name} has a negative weight."
+            elif reward.traits.get("negative") and any(weight.values):
+                yield f"{need} the reward '{reward.name}' can go below. Take it out of task.rewards."
+    if loss.traits["against_sampler"] and settings.mismatch.correction in ("cap", "band"):
+        yield (
+            f"algorithm.mismatch.correction: the ratio of the loss '{loss.name}' is already against the sampler, so "
+            "this would correct for it twice. Leave it at auto."
+        )
+    for part in algorithm.weighters:
+        if "values" in part.traits["needs"] and not algorithm.critic:
+            yield f"algorithm.weighters: '{part.name}' needs values, and '{advantage.name}' trains no critic."
+    for part in (advantage, *algorithm.weighters):
+        if "reference_logprobs" in part.traits["needs"] and not kl.needs_reference:
+            yield f"The {part.kind} '{part.name}' needs the reference model, which algorithm.kl.coef=0 does not load."
+    if settings.critic.warmup_steps and not algorithm.critic:
+        yield f"algorithm.critic.warmup_steps: the advantage '{advantage.name}' has no critic to warm up. Set it to 0."
+    if settings.replay.capacity and limits.group_size < 2:
+        yield "algorithm.replay.capacity: replay keeps groups whose rewards differ. Raise rollout.group_size."
+    if kl.target and kl.horizon <= (least := MAX_ERROR * limits.prompts_per_step * limits.group_size):
+        yield f"algorithm.kl.horizon: one step would take the coefficient to 0 or below. Raise it above {least:g}."

@@ -1,0 +1,44 @@
+"""The passes over a step's traces that come before its updates. None is made twice, or unless something needs it."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlkit.core.errors import Unsound
+from rlkit.core.protocols import Cluster, ModelName, Sample
+from rlkit.core.trace import Branch, Measure, Trace
+
+
+@dataclass(frozen=True)
+class Measurer:
+    cluster: Cluster
+    exact_sampler: bool  # its log-probs are the learner's, so those need no pass
+
+    async def fill(self, traces: Collection[Trace], needs: Iterable[Measure]) -> None:
+        """A replayed trace's `logprobs` are those that it was sampled with, so that no loss takes it for on-policy."""
+        needs, branches = set(needs), [branch for trace in traces for branch in trace.branches]
+        for trace in traces:
+            for branch in trace.branches if self.exact_sampler or trace.age else ():
+                branch.measured.setdefault("logprobs", branch.logprobs)
+        if "entropy" in needs:
+            await self._pass("policy", branches, "logprobs", "entropy")
+        if "logprobs" in needs:
+            await self._pass("policy", branches, "logprobs")
+        if "reference_logprobs" in needs:
+            await self._pass("reference", branches, "reference_logprobs")
+        if "values" in needs:
+            await self._pass("critic", branches, "values")
+
+    async def _pass(self, model: ModelName, branches: list[Branch], *measures: Measure) -> None:
+        wanted = [branch for branch in branches if measures[-1] not in branch.measured]
+        samples = [Sample.unweighted(b.tokens, np.flatnonzero(b.mask)) for b in wanted if b.mask.any()]
+        found = iter(await self.cluster.score(model, samples, len(measures) > 1) if samples else [])
+        for branch in wanted:
+            columns = np.zeros((len(branch.tokens), len(measures)), dtype=np.float32)
+            if branch.mask.any():
+                columns[branch.mask] = next(found).reshape(-1, len(measures))
+            if not np.isfinite(columns).all():
+                raise Unsound(f"The {model}'s outputs are not finite: it has diverged, or its weights are damaged.")
+            for measure, column in zip(measures, columns.T, strict=True):
+                branch.measured.setdefault(measure, column)

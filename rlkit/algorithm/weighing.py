@@ -1,0 +1,67 @@
+"""Applying a weighter to a step's credit."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlkit.algorithm import returns
+from rlkit.algorithm.credit import Credits
+from rlkit.core.components import Component
+from rlkit.core.context import Context
+from rlkit.core.errors import ConfigError
+from rlkit.core.trace import Credit, Floats
+
+
+async def reweigh(weighter: Component, credits: Credits, context: Context) -> Credits:
+    if weighter.traits["scope"] == "batch" and credits:
+        answers = returns.items(weighter, await weighter.run(list(credits), context), len(credits), "trace")
+    else:
+        answers = [await weighter.run(trace, context) for trace in credits]
+    weighed, applied = {}, [np.zeros(0)]
+    for (trace, own), answer in zip(credits.items(), answers, strict=True):
+        pairs = list(zip(own, _factors(weighter, own, answer), strict=True))
+        weighed[trace] = [_scaled(credit, factors, weighter.traits["masks"]) for credit, factors in pairs]
+        applied += [factors[credit.mask] for credit, factors in pairs]
+    if len(everything := np.concatenate(applied)):
+        figures = {"mean": everything.mean(), "max": everything.max(), "masked_fraction": (everything == 0).mean()}
+        for name, figure in figures.items():
+            context.log(f"weighter/{weighter.name}/{name}", figure)
+    return weighed
+
+
+def token_weights(raw: Floats, advantages: Floats, *, sigma: float, quantile: float, negative_scale: float) -> Floats:
+    """A source's weights for a trace's trained tokens: smooth, cap, bring to a mean of 1, and scale where A < 0."""
+    if sigma:
+        radius = math.ceil(3 * sigma)
+        kernel = np.exp(-((np.arange(-radius, radius + 1) / sigma) ** 2) / 2)
+        raw = np.convolve(np.pad(raw, radius, mode="edge"), kernel / kernel.sum(), mode="valid")
+    capped = np.minimum(raw, np.quantile(raw, quantile))
+    weights = capped / capped.mean() if capped.any() else np.ones(len(raw))
+    return np.where(advantages < 0, negative_scale * weights, weights)
+
+
+def _factors(weighter: Component, credits: list[Credit], answer: Any) -> list[Floats]:
+    by_branch = zip(credits, returns.items(weighter, answer, len(credits), "branch"), strict=True)
+    factors: list[Floats] = [
+        returns.numbers(weighter, own, len(credit.mask), "token of the branch") for credit, own in by_branch
+    ]
+    if not weighter.traits["source"]:
+        return factors
+    raw, mask = np.concatenate(factors), np.concatenate([credit.mask for credit in credits])
+    if (raw[mask] < 0).any():
+        raise ConfigError(f"The weighter '{weighter.name}' is a source, so it must return weights of 0 or more.")
+    weights, advantages = np.ones(len(raw)), np.concatenate([credit.advantages for credit in credits])
+    if mask.any():
+        weights[mask] = token_weights(raw[mask], advantages[mask], **weighter.options)
+    return np.split(weights, np.cumsum([len(own) for own in factors])[:-1])
+
+
+def _scaled(credit: Credit, factors: Floats, masks: bool) -> Credit:
+    return replace(
+        credit,
+        advantages=credit.advantages * factors,
+        mask=credit.mask & (factors != 0) if masks else credit.mask,
+        ce_weights=None if credit.ce_weights is None else credit.ce_weights * factors,
+    )

@@ -1,0 +1,28 @@
+"""Weighters: a factor on the credit of each token."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from rlkit.core import registry
+from rlkit.core.trace import Floats, Trace
+
+
+@registry.weighter("overlong_filter", masks=True)
+def overlong_filter(trace: Trace) -> list[Floats]:
+    """No loss on a trace that was cut off at the length limit. Its reward still counts in its group's baseline."""
+    return [np.full(len(branch.tokens), float(trace.stop != "length")) for branch in trace.branches]
+
+
+@registry.weighter("top_entropy", scope="batch", needs=["entropy"])
+def top_entropy(traces: list[Trace], *, fraction: Annotated[float, Field(gt=0, le=1)] = 0.2) -> list[list[Floats]]:
+    """Keep the advantage of this fraction of the batch's tokens, those of highest entropy. Counts do not change."""
+    least = np.quantile(np.concatenate([trace.sampled("entropy") for trace in traces]), 1 - fraction)
+    return [trace.spread(trace.sampled("entropy") >= least) for trace in traces]
+
+
+@registry.weighter("entropy", needs=["entropy"], source=True)
+def entropy(trace: Trace) -> list[Floats]:
+    """Weigh each token by the policy's entropy there."""
+    return [branch.measured["entropy"].clip(min=0) for branch in trace.branches]

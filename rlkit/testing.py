@@ -1,0 +1,172 @@
+"""The contract of each slot, for the tests of a plugin: `rlkit.testing.check("advantage", "mine", scale=2)`."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlkit.algorithm import returns
+from rlkit.algorithm.credit import estimate
+from rlkit.algorithm.loss_inputs import ClipRange, LossInputs
+from rlkit.algorithm.weighing import reweigh
+from rlkit.core.components import Component, stateful
+from rlkit.core.context import Context, Limits
+from rlkit.core.errors import ConfigError, RunError, suggest
+from rlkit.core.registry import BY_SLOT
+from rlkit.core.schedule import Schedule
+from rlkit.core.state import Snapshot
+from rlkit.core.trace import Branch, Credit, Group, Message, Task, Trace
+from rlkit.tasks.rewards.running import Reward
+
+LIMITS = Limits(10, 3, 4, max_prompt_tokens=64, max_response_tokens=16, vocabulary=100)
+TASK = Task([{"role": "user", "content": "What is 2 + 2?"}], "4")
+_RESPONSES = ("", "4", "<think>", "\\boxed{ {0} %s \x00 \u202e" * 50)
+
+
+def check(kind: str, name: str, /, task: Task = TASK, **parameters: Any) -> None:
+    """Raise `AssertionError` unless the registered component keeps the contract of its kind.
+
+    Every kind returns finite values of the right shape on awkward input, leaves its input as it was, draws only from
+    `context.rng`, and goes on from its `state_dict` as it would have. `task` is the one that the traces answer.
+    """
+    slots = {registry.kind: slot for slot, registry in BY_SLOT.items()}
+    if kind not in slots:
+        raise ConfigError(f"There is no kind of component '{kind}'. {suggest(kind, slots)}")
+
+    def built() -> Component:
+        return BY_SLOT[slots[kind]].build({name: parameters}, slots[kind], LIMITS)[0]
+
+    def answers(component: Component) -> Any:
+        groups, context = _groups(task), Context(1, LIMITS, np.random.default_rng(0))
+        before = _plain(groups)
+        try:
+            found = _plain(asyncio.run(_CONTRACTS[kind](component, groups, context)))
+        except RunError as error:
+            raise AssertionError(str(error)) from error
+        _require(_plain(groups) == before, component, "must not change the traces that it is given")
+        return found
+
+    first, second, resumed = built(), built(), built()
+    _require(answers(first) == answers(second), first, "must repeat itself; draw from context.rng alone")
+    Snapshot.of(stateful([first])).load_into(stateful([resumed]))
+    _require(answers(resumed) == answers(first), first, "has state that state_dict and load_state_dict do not carry")
+
+
+async def _reward(component: Component, groups: list[Group], context: Context) -> Any:
+    scores = list((await Reward(component, Schedule.parse(1), 0).scores(groups, context)).values())
+    for error in (score for score in scores if isinstance(score, RunError)):
+        raise error
+    return scores
+
+
+async def _shaper(component: Component, groups: list[Group], context: Context) -> Any:
+    return [returns.numbers(component, await component.run(group, context), len(group), "trace") for group in groups]
+
+
+async def _filter(component: Component, groups: list[Group], context: Context) -> Any:
+    return [returns.verdicts(component, await component.run(group, context), len(group)) for group in groups]
+
+
+async def _advantage(component: Component, groups: list[Group], context: Context) -> Any:
+    return [list((await estimate(component, batch, context)).values()) for batch in (groups, groups[1:2], groups[2:])]
+
+
+async def _weighter(component: Component, groups: list[Group], context: Context) -> Any:
+    credits = {t: [Credit(b.mask * (t.reward - 0.5), b.mask) for b in t.branches] for group in groups for t in group}
+    return list((await reweigh(component, credits, context)).values())
+
+
+async def _aggregator(component: Component, groups: list[Group], context: Context) -> Any:
+    async def weights(*counts: int) -> Any:
+        return returns.numbers(component, await component.run(np.array(counts), context), len(counts), "trace")
+
+    found = [await weights(1), await weights(1, 16, 5), await weights(5, 16, 1)]
+    _require(
+        all((own >= 0).all() and own.any() for own in found), component, "must give weights of 0 or more, not all 0"
+    )
+    _require(np.allclose(found[1], found[2][::-1]), component, "must not depend on the order of the traces")
+    return found
+
+
+async def _loss(component: Component, groups: list[Group], context: Context) -> Any:
+    import torch
+
+    new = torch.tensor([-1.0, -1, -1, -0.1, -2, -200, -0.01, -1, -3])
+    old = torch.tensor([-1.0, -1, -1, -2, -0.1, -0.01, -200, -1.2, -2])
+    advantages, sequences = torch.tensor([1.0, 1, -1, 2, 2, -1, -1, 0, 0]), torch.tensor([0, 0, 1, 2, 2, 3, 3, 4, 4])
+
+    async def evaluated(loss: Component, part: slice) -> Any:
+        logprobs = new[part].clone().requires_grad_()
+        tokens = LossInputs(logprobs, old[part], old[part], advantages[part], sequences[part] - sequences[part][0])
+        losses = await loss.run(tokens, ClipRange(0.2, 0.2))
+        _require(getattr(losses, "shape", None) == logprobs.shape, loss, "must return one value for each token")
+        _require(losses.requires_grad, loss, "must have a gradient")
+        return torch.stack([losses.detach(), *torch.autograd.grad(losses.sum(), logprobs)])
+
+    parts = [await evaluated(copy.deepcopy(component), part) for part in (slice(5), slice(5, None))]
+    whole = await evaluated(component, slice(None))
+    _require(whole.isfinite().all(), component, "must stay finite, its gradient too, far from the old policy")
+    _require(torch.allclose(whole, torch.cat(parts, 1)), component, "must not depend on which sequences share a batch")
+    _require(
+        (whole[1, :3] * advantages[:3] < 0).all(), component, "must move log p the way of the advantage, on-policy"
+    )
+    return whole.numpy()
+
+
+async def _generator(component: Component, groups: list[Group], context: Context) -> Any:
+    splits = [list(await component.run(split)) for split in ("train", "eval")]
+    _require(all(own and all(isinstance(t, Task) for t in own) for own in splits), component, "must return some Tasks")
+    return [[(task.messages, task.answer) for task in own] for own in splits]
+
+
+_CONTRACTS: dict[str, Callable[[Component, list[Group], Context], Coroutine[Any, Any, Any]]] = {
+    contract.__name__[1:]: contract
+    for contract in (_reward, _shaper, _filter, _advantage, _weighter, _aggregator, _loss, _generator)
+}
+
+
+class _Models(dict[str, Any]):
+    """In place of any of the config's `models`."""
+
+    def __missing__(self, name: str) -> "_Models":
+        return self
+
+    def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
+        return [0.0] * len(conversations)
+
+
+def _groups(task: Task) -> list[Group]:
+    """One whose rewards differ, a flat one, and one of a single trace, as is left when the rest could not be scored."""
+    rng = np.random.default_rng(0)
+
+    def trace(score: float, response: str, length: int) -> Trace:
+        branch = Branch.reply([1, 2, 3], rng.integers(100, size=length), -rng.exponential(size=length))
+        measures = {"logprobs": -1, "reference_logprobs": -1, "entropy": 1, "values": 1, "kl_penalty": 0.01}
+        measured: Any = {name: sign * rng.random(len(branch.mask)) * branch.mask for name, sign in measures.items()}
+        messages = [*task.messages, {"role": "assistant", "content": response}]
+        made = Trace(task, "prompt", messages, response, [replace(branch, measured=measured)], "done", models=_Models())
+        made.scores, made.correctness = {"score": score, "other": None}, score
+        made.stop = "length" if length == LIMITS.max_response_tokens else "done"
+        made.weigh({"score": 1.0, "other": 0.5})
+        return made
+
+    rewards = ([1.0, 0.0, 0.25, 0.0], [0.0] * 4, [1.0])
+    return [[trace(*facts) for facts in zip(own, _RESPONSES, (1, 16, 5, 9), strict=False)] for own in rewards]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Trace | Branch | Credit):
+        return _plain(vars(value))
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _require(holds: Any, component: Component, duty: str) -> None:
+    if not holds:
+        raise AssertionError(f"The {component.kind} '{component.name}' {duty}.")
