@@ -85,13 +85,13 @@ def assemble(
     train, held_out = plan.material.of("train"), plan.material.evaluation_sets()
     weights = [source.settings.weight for source in train if source.settings.weight]
     order: DataOrder[Prompt] = DataOrder(list(train.values()), seed, weights)
-    guard = IdleGuard(trainer.max_idle_steps)
+    guard = IdleGuard(trainer.max_idle_steps, algorithm.whitens_noise)
 
     own: dict[str, Stateful] = {"order": order, "guard": guard, "chunks": cluster, "records": recorder}
     own |= algorithm.own_state
     store, tokenizer = Checkpoints.of(recorder.folder.path), plan.pretrained.tokenizer
     measurer = Measurer(cluster, plan.exact_sampler)
-    top_up = partial(algorithm.top_up, plan.scorer.weights)
+    top_up = partial(algorithm.top_up, plan.scorer.weights, models)
     return Loop(
         cluster=cluster,
         groups=GroupStream(order, player.play, algorithm.judge, top_up, rollout.max_refills, seed),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from rlkit.algorithm.combinations import conflicts
+from rlkit.algorithm.combinations import cautions, conflicts
 from rlkit.algorithm.description import describe
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.cluster.placement import Placement, find_device, place
@@ -64,6 +64,7 @@ class Plan:
         wording = Wording(task.system_prompt, task.prompt_template, task.instruction, scorer.instruction)
         material = Material(settings, Splits.build(settings, scorer, limits))
         plan = cls(settings, limits, algorithm, scorer, material, warnings=_cautions(settings))
+        plan.warnings += cautions(algorithm, trainer) if trainer.steps else []
         plan.placement = place(settings.cluster, settings.model.dtype)
         with quiet_libraries():
             plan._open_named_models()
@@ -191,27 +192,18 @@ class Plan:
 
 def _cautions(settings: Settings) -> list[str]:
     """Settings that are allowed, but may not do what was meant."""
-    trainer, cautions = settings.trainer, []
+    trainer, found = settings.trainer, []
     if settings.task.eval and settings.eval.samples > 1 and settings.eval.temperature == 0:
-        cautions.append(
-            "With eval.temperature=0 all of eval.samples are the same, so pass@k and majority@k say nothing."
-        )
+        found.append("With eval.temperature=0 all of eval.samples are the same, so pass@k and majority@k say nothing.")
     if not trainer.steps:
-        return cautions
-    if trainer.minibatches * trainer.epochs == 1:
-        cautions.append(
-            "With one update for each rollout the ratio is always 1, so the clip range cannot bind. "
-            "Raise trainer.minibatches or trainer.epochs for it to matter."
-        )
+        return found
     if settings.rollout.top_p < 1:
-        cautions.append(
+        found.append(
             "With rollout.top_p below 1 some tokens are never sampled, which no correction of the loss makes up for: "
             "the gradient is biased, and sampler/logprob_gap shows by how much the two distributions differ."
         )
-    if settings.algorithm.critic.warmup_steps >= trainer.steps:
-        cautions.append("algorithm.critic.warmup_steps takes up all of trainer.steps, so the policy will not change.")
     if trainer.lr == 0:
-        cautions.append("trainer.lr is 0, so no weight will change.")
+        found.append("trainer.lr is 0, so no weight will change.")
     if trainer.warmup_steps > trainer.steps:
-        cautions.append("trainer.warmup_steps is above trainer.steps, so the run never reaches trainer.lr.")
-    return cautions
+        found.append("trainer.warmup_steps is above trainer.steps, so the run never reaches trainer.lr.")
+    return found

@@ -136,6 +136,8 @@ def test_replayed_groups_are_in_the_rollout_log_with_todays_weights(job, tmp_pat
         (["algorithm=max_rl", "algorithm.kl.coef=0.1", "algorithm.kl.apply_to=reward"], "a KL in the reward"),
         (["algorithm=max_rl", "task.rewards.checksum.weight=-1"], "negative weight"),
         (["algorithm=max_rl", "task.rewards=[checksum,length]"], "the reward 'length' can go below"),
+        (["algorithm=gdpo", "algorithm.kl.coef=0.1", "algorithm.kl.apply_to=reward"], "would have no effect"),
+        (["algorithm.filters.repetition.tokens=9"], "above rollout.max_response_tokens"),
         (["algorithm=dppo", "algorithm.mismatch.correction=cap"], "twice"),
         (["algorithm=rloo", "rollout.group_size=1"], "group_size must be 2 or more"),
         (["algorithm=ppo", "rollout.group_size=1", "algorithm.replay.capacity=4"], "Raise rollout.group_size"),
@@ -156,3 +158,16 @@ def test_what_cannot_work_is_refused_before_launch_with_the_reason(job, override
 @pytest.mark.parametrize("preset", ["ppo", "reinforce_pp"])
 def test_an_estimator_without_a_group_baseline_takes_one_sample_a_prompt(job, preset):
     assert rlkit.train([*job, f"algorithm={preset}", "rollout.group_size=1"]).metrics[-1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("preset", ["ppo", "reinforce_pp"])
+def test_a_critics_error_or_a_kl_does_not_hide_that_the_task_is_out_of_reach(job, preset):
+    with pytest.raises(rlkit.RunError, match=r"3 steps in a row.*out of reach"):
+        rlkit.train(
+            [*job, f"algorithm={preset}", "task.rewards=constant", "trainer.steps=5", "trainer.max_idle_steps=3"]
+        )
+
+
+def test_a_loss_without_a_clip_range_says_so(job, capsys):
+    rlkit.train([*job, "algorithm=sapo", "algorithm.clip_high=0.5", "dry_run=true"])
+    assert "'sapo' takes no clip range" in capsys.readouterr().out

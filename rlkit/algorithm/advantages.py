@@ -54,7 +54,7 @@ def max_rl(group: Group) -> Floats:
     return _centred(rewards) / (rewards.mean() or 1)
 
 
-@registry.advantage("gdpo", scope="batch", check=_needs_a_group)
+@registry.advantage("gdpo", scope="batch", rescales=True, check=_needs_a_group)
 def gdpo(groups: list[Group]) -> Floats:
     """The weighted sum of each reward's z-score in the group, standardised over the batch.
 

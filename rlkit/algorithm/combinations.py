@@ -1,4 +1,4 @@
-"""Parts of an algorithm that cannot work together."""
+"""Parts of an algorithm that cannot work together, or that may not do what was meant."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from rlkit.algorithm.pipeline import Algorithm
 from rlkit.core.components import Component
 from rlkit.core.context import Limits
 from rlkit.core.schedule import Schedule
+from rlkit.core.settings import TrainerSettings
 
 
 def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[tuple[Component, Schedule]]) -> Iterator[str]:
@@ -16,7 +17,7 @@ def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[tuple[Componen
     if advantage.traits["nonnegative"]:
         need = f"algorithm.advantage: '{advantage.name}' needs rewards of 0 or more, and"
         for shaper in algorithm.shapers:
-            if shaper.traits["negative"] and shaper.traits["negative"](**shaper.parameters):
+            if shaper.traits["negative"](**shaper.parameters):
                 yield f"{need} the shaper '{shaper.name}' can go below. Take it out of algorithm.shapers."
         if kl.needs_reference and kl.apply_to == "reward":
             yield f"{need} a KL in the reward can go below. Set algorithm.kl.apply_to=loss."
@@ -25,6 +26,11 @@ def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[tuple[Componen
                 yield f"{need} task.rewards.{reward.name} has a negative weight."
             elif reward.traits.get("negative") and any(weight.values):
                 yield f"{need} the reward '{reward.name}' can go below. Take it out of task.rewards."
+    if advantage.traits["rescales"] and kl.needs_reference and kl.apply_to == "reward":
+        yield (
+            f"algorithm.kl.apply_to: '{advantage.name}' standardises each part of the reward, so algorithm.kl.coef "
+            "would have no effect. Set it to loss."
+        )
     if loss.traits["against_sampler"] and settings.mismatch.correction in ("cap", "band"):
         yield (
             f"algorithm.mismatch.correction: the ratio of the loss '{loss.name}' is already against the sampler, so "
@@ -42,3 +48,16 @@ def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[tuple[Componen
         yield "algorithm.replay.capacity: replay keeps groups whose rewards differ. Raise rollout.group_size."
     if kl.target and kl.horizon <= (least := MAX_ERROR * limits.prompts_per_step * limits.group_size):
         yield f"algorithm.kl.horizon: one step would take the coefficient to 0 or below. Raise it above {least:g}."
+
+
+def cautions(algorithm: Algorithm, trainer: TrainerSettings) -> Iterator[str]:
+    settings, loss = algorithm.settings, algorithm.objective.loss
+    if loss.arity == 1:
+        yield f"The loss '{loss.name}' takes no clip range, so algorithm.clip_low and clip_high have no effect."
+    elif trainer.minibatches * trainer.epochs == 1 and not algorithm.replay:
+        yield (
+            "With one update for each rollout the ratio is always 1, so the clip range cannot bind. "
+            "Raise trainer.minibatches or trainer.epochs for it to matter."
+        )
+    if settings.critic.warmup_steps >= trainer.steps:
+        yield "algorithm.critic.warmup_steps takes up all of trainer.steps, so the policy will not change."

@@ -31,11 +31,21 @@ def zero_advantage(group: Group) -> bool:
     return not is_flat([trace.reward for trace in group])
 
 
-@registry.filter("repetition")
+def _run_fits(limits: Limits, *, tokens: int | None, **_: object) -> None:
+    if tokens and tokens > limits.max_response_tokens:
+        raise ValueError(f"tokens is above rollout.max_response_tokens ({limits.max_response_tokens}). Lower it.")
+
+
+@registry.filter("repetition", check=_run_fits)
 def repetition(
-    group: Group, *, tokens: Annotated[int, Field(ge=1)] = 500, probability: Annotated[float, Field(gt=0, lt=1)] = 0.99
+    group: Group,
+    context: Context,
+    *,
+    tokens: Annotated[int, Field(ge=1)] | None = None,
+    probability: Annotated[float, Field(gt=0, lt=1)] = 0.99,
 ) -> list[bool]:
-    """Drop a trace with this many tokens in a row that were each sampled with more than this probability."""
+    """Drop a trace with `tokens` in a row (500, or the length limit if that is less) each above this probability."""
+    tokens = tokens or min(500, context.limits.max_response_tokens)
     doubts = (np.flatnonzero(np.r_[True, trace.sampled() <= math.log(probability), True]) for trace in group)
     return [bool(np.diff(places).max() - 1 < tokens) for places in doubts]
 

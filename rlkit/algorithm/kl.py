@@ -8,7 +8,7 @@ import numpy as np
 
 from rlkit.algorithm.loss_inputs import bounded
 from rlkit.core.settings import KlSettings
-from rlkit.core.trace import Floats, Trace
+from rlkit.core.trace import Floats, Trace, log_ratios
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,8 +34,8 @@ class KlControl:
         """For each sampled token of a trace that has been measured."""
         import torch
 
-        new, reference = torch.tensor(trace.sampled("logprobs")), torch.tensor(trace.sampled("reference_logprobs"))
-        return divergence(self.settings.estimator, new.double(), reference.double()).numpy()
+        d = torch.tensor(log_ratios(trace.sampled("logprobs"), trace.sampled("reference_logprobs")))
+        return divergence(self.settings.estimator, d, torch.zeros_like(d)).numpy()
 
     def mean(self, traces: list[Trace]) -> float:
         return float(np.concatenate([self.of(trace) for trace in traces]).mean())

@@ -16,10 +16,9 @@ class Measurer:
     exact_sampler: bool  # its log-probs are the learner's, so those need no pass
 
     async def fill(self, traces: Collection[Trace], needs: Iterable[Measure]) -> None:
-        """A replayed trace's `logprobs` are those that it was sampled with, so that no loss takes it for on-policy."""
         needs, branches = set(needs), [branch for trace in traces for branch in trace.branches]
         for trace in traces:
-            for branch in trace.branches if self.exact_sampler or trace.age else ():
+            for branch in trace.branches if self.exact_sampler and not trace.age else ():
                 branch.measured.setdefault("logprobs", branch.logprobs)
         if "entropy" in needs:
             await self._pass("policy", branches, "logprobs", "entropy")

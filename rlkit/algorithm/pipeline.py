@@ -1,6 +1,6 @@
 """An algorithm's components, and the order in which they apply: shapers, filters, replay, advantage, weighters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +18,7 @@ from rlkit.core.components import Component, stateful
 from rlkit.core.context import Context, Limits
 from rlkit.core.settings import AlgorithmSettings
 from rlkit.core.state import Stateful
-from rlkit.core.trace import Group, Trace
+from rlkit.core.trace import Group, NamedModel, Trace
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Algorithm:
             settings=settings,
             shapers=registry.shaper.build(settings.shapers, "algorithm.shapers", limits),
             filters=registry.filter.build(settings.filters, "algorithm.filters", limits),
-            replay=Replay(settings.replay) if settings.replay.capacity else None,
+            replay=Replay(settings.replay, str(advantage)) if settings.replay.capacity else None,
             advantage=advantage,
             weighters=registry.weighter.build(settings.weighters, "algorithm.weighters", limits),
             aggregator=aggregator,
@@ -61,6 +61,12 @@ class Algorithm:
     @property
     def own_state(self) -> dict[str, Stateful]:
         return {"kl": self.kl, "replay": self.replay} if self.replay else {"kl": self.kl}
+
+    @property
+    def whitens_noise(self) -> bool:
+        """Whether a KL or a critic's error gives it advantages where the rewards are all the same."""
+        kl = self.settings.kl
+        return bool(self.critic) or (kl.needs_reference and kl.apply_to == "reward")
 
     def corrects_mismatch(self, exact_sampler: bool) -> bool:
         if self.settings.mismatch.correction == "auto":
@@ -81,18 +87,23 @@ class Algorithm:
         return None
 
     async def top_up(
-        self, weights: Callable[[Context], dict[str, float]], groups: list[Group], context: Context
+        self,
+        weights: Callable[[Context], dict[str, float]],
+        models: Mapping[str, NamedModel],
+        groups: list[Group],
+        context: Context,
     ) -> list[Group]:
         """With replayed groups, whose stored scores are weighed and shaped as this step's are."""
-        if not self.replay:
-            return groups
-        groups = self.replay.top_up(groups, context)
-        for group in groups:
-            if group[0].age and self.replay.settings.recompute:
+
+        async def renew(group: Group) -> None:
+            for trace in group:
+                trace.models = models
+            if self.settings.replay.recompute:
                 for trace in group:
                     trace.weigh({name: weights(context).get(name, 0.0) for name in trace.scores})
                 await self._shape(group, context)
-        return groups
+
+        return await self.replay.top_up(groups, context, renew) if self.replay else groups
 
     async def credit(self, groups: list[Group], context: Context, measurer: Measurer) -> Credits:
         traces = [trace for group in groups for trace in group]

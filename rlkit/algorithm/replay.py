@@ -1,6 +1,7 @@
 """A store of earlier groups, which stand in for those of a step that have nothing to teach."""
 
 import json
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
@@ -16,26 +17,34 @@ _BRANCH = ("tokens", "mask", "roles", "logprobs")
 
 
 class Replay:
-    def __init__(self, settings: ReplaySettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: ReplaySettings, estimator: str) -> None:
+        self.settings, self.estimator = settings, estimator
         self._store: list[Stored] = []  # oldest first
         self.stored_credits: Credits = {}  # of the traces drawn for this step
 
-    def top_up(self, groups: list[Group], context: Context) -> list[Group]:
-        """The batch, with stored groups in its empty places and then in those of its flat groups, while they last."""
+    async def top_up(
+        self, groups: list[Group], context: Context, renew: Callable[[Group], Awaitable[None]]
+    ) -> list[Group]:
+        """The batch, with stored groups in its empty places and then in those of its flat groups, while they last.
+
+        A group whose rewards `renew` leaves flat is dropped from the store.
+        """
         self._store = [each for each in self._store if context.step - each["step"] <= self.settings.max_age]
         self.stored_credits = {}
         flat = [index for index, group in enumerate(groups) if is_flat([trace.reward for trace in group])]
-        places = [*range(len(groups), context.limits.prompts_per_step), *flat][: len(self._store)]
-        batch = dict(enumerate(groups))
-        if places:
-            priorities = np.array([each["priority"] for each in self._store])
-            (rng,) = context.rng.spawn(1)
-            drawn = rng.choice(len(priorities), len(places), replace=False, p=priorities / priorities.sum())
-            for place, index in zip(places, drawn, strict=True):
-                batch[place] = self._revived(self._store[index], context.step)
-                context.log("replay/age_mean", batch[place][0].age)
-        context.log("replay/fraction", len(places) / max(len(batch), 1))
+        places, batch = [*range(len(groups), context.limits.prompts_per_step), *flat], dict(enumerate(groups))
+        (rng,) = context.rng.spawn(1)
+        # In a race of exponentials, the order of arrival is a draw by priority without replacement.
+        for stored in sorted(self._store, key=lambda each: rng.exponential() / each["priority"]):
+            if not places:
+                break
+            await renew(group := self._revived(stored, context.step))
+            if is_flat([trace.reward for trace in group]):
+                self._store = [each for each in self._store if each is not stored]
+            else:
+                batch[places.pop(0)] = group
+                context.log("replay/age_mean", group[0].age)
+        context.log("replay/fraction", sum(group[0].age > 0 for group in batch.values()) / max(len(batch), 1))
         context.log("replay/stored_groups", len(self._store))
         return list(batch.values())
 
@@ -45,18 +54,16 @@ class Replay:
             if group[0].age or is_flat(rewards := [trace.reward for trace in group]):
                 continue
             if priority := sum(_size(credits[trace]) for trace in group) * float(np.std(rewards, ddof=1)):
-                task, traces = group[0].task, [_stored(trace, credits[trace]) for trace in group]
-                asked = {
-                    name: _plain(getattr(task, name)) for name in ("messages", "answer", "info", "options", "place")
-                }
+                traces, asked = [_stored(trace, credits[trace]) for trace in group], _plain(vars(group[0].task))
                 self._store.append({"step": step, "priority": priority, "task": asked, "traces": traces})
         del self._store[: -self.settings.capacity]
 
-    def state_dict(self) -> list[Stored]:
-        return self._store
+    def state_dict(self) -> dict[str, Any]:
+        return {"estimator": self.estimator, "groups": self._store}
 
-    def load_state_dict(self, state: list[Stored]) -> None:
-        self._store = state[-self.settings.capacity :]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Another estimator's priorities and advantages are of no use."""
+        self._store = state["groups"][-self.settings.capacity :] if state["estimator"] == self.estimator else []
 
     def _revived(self, stored: Stored, step: int) -> Group:
         task, group = Task(**stored["task"] | {"options": tuple(stored["task"]["options"])}), []

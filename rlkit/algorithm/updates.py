@@ -40,7 +40,7 @@ class UpdatePlanner:
         minibatches = self._minibatches([[trace for trace in group if trace in trained] for group in groups], context)
         blank = await self._policy_update([trace for trace in credits if trace in trained], context)
         # The first update meets the policy that sampled, so its own forward pass gives the old log-probs.
-        later = {trace: None for minibatch in minibatches[1:] for trace in minibatch}
+        later = {trace: None for minibatch in minibatches[1:] for trace in minibatch if not trace.age}
         await self.measurer.fill(later if blank else [], ["logprobs"])
         batches = [
             await self._weighed([_samples(trace, credits[trace], later=index > 0) for trace in minibatch], context)
@@ -55,7 +55,8 @@ class UpdatePlanner:
         training = context.step > settings.critic.warmup_steps
         lr = learning_rate(self.trainer, context.step, context.limits.horizon) * training
         kl_coef, entropy_coef = kl.coef(context.progress), settings.entropy.coef.at(context.progress)
-        for name, value in {"lr": lr, "kl/coef": kl_coef, "entropy_coef": entropy_coef}.items():
+        applied = training or settings.kl.apply_to == "reward"
+        for name, value in {"lr": lr, "kl/coef": kl_coef * applied, "entropy_coef": entropy_coef * training}.items():
             context.log(name, value)
         if not training:
             return None

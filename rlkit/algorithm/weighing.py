@@ -15,12 +15,15 @@ from rlkit.core.trace import Credit, Floats
 
 
 async def reweigh(weighter: Component, credits: Credits, context: Context) -> Credits:
-    if weighter.traits["scope"] == "batch" and credits:
-        answers = returns.items(weighter, await weighter.run(list(credits), context), len(credits), "trace")
+    """It sees the traces that still have a token to train on."""
+    live = [trace for trace, own in credits.items() if any(c.mask.any() or c.ce_weights is not None for c in own)]
+    if weighter.traits["scope"] == "batch" and live:
+        answers = returns.items(weighter, await weighter.run(live, context), len(live), "trace")
     else:
-        answers = [await weighter.run(trace, context) for trace in credits]
-    weighed, applied = {}, [np.zeros(0)]
-    for (trace, own), answer in zip(credits.items(), answers, strict=True):
+        answers = [await weighter.run(trace, context) for trace in live]
+    weighed, applied = dict(credits), [np.zeros(0)]
+    for trace, answer in zip(live, answers, strict=True):
+        own = credits[trace]
         pairs = list(zip(own, _factors(weighter, own, answer), strict=True))
         weighed[trace] = [_scaled(credit, factors, weighter.traits["masks"]) for credit, factors in pairs]
         applied += [factors[credit.mask] for credit, factors in pairs]

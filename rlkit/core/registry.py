@@ -36,6 +36,7 @@ class AdvantageRegistry(Registry):
     """`scope` says what an estimator takes, and `loss` which term the plain numbers that it returns are for.
 
     `needs` names what it reads from `branch.measured`. With `nonnegative` it is refused where a reward can be below 0.
+    One that `rescales` each part of the reward is refused beside a KL in the reward, whose coefficient it would undo.
     """
 
     def __call__(
@@ -46,13 +47,14 @@ class AdvantageRegistry(Registry):
         loss: Term = "rl",
         needs: Iterable[Measure] = (),
         nonnegative: bool = False,
+        rescales: bool = False,
         check: Check | None = None,
     ) -> Callable[[T], T]:
         owner = f"advantage '{name}'"
         _among(owner, "scope", scope, Scope)
         _among(owner, "loss", loss, Term)
         traits = {"scope": scope, "loss": loss, "needs": _among(owner, "need", needs, Measure)}
-        return self._decorator(name, check, traits | {"nonnegative": nonnegative})
+        return self._decorator(name, check, traits | {"nonnegative": nonnegative, "rescales": rescales})
 
 
 class WeighterRegistry(Registry):
@@ -84,12 +86,12 @@ class FilterRegistry(Registry):
 
 
 class ShaperRegistry(Registry):
-    """`negative(**parameters)` says whether it can take a reward below 0."""
+    """`negative`, which may be a function of its parameters, says whether it can take a reward below 0."""
 
     def __call__(
-        self, name: str, *, negative: Callable[..., bool] | None = None, check: Check | None = None
+        self, name: str, *, negative: Callable[..., bool] | bool = False, check: Check | None = None
     ) -> Callable[[T], T]:
-        return self._decorator(name, check, {"negative": negative})
+        return self._decorator(name, check, {"negative": negative if callable(negative) else lambda **_: negative})
 
 
 class LossRegistry(Registry):

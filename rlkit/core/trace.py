@@ -141,3 +141,9 @@ def is_flat(values: ArrayLike) -> bool:
     """Whether the values differ by no more than single-precision rounding, which must not pass for a signal."""
     array = np.asarray(values, dtype=np.float64)
     return array.size < 2 or bool(np.ptp(array) <= 1e-12 + 5e-7 * np.abs(array).max())
+
+
+def log_ratios(logprobs: Floats, others: Floats) -> Floats:
+    """Their differences in float64, or exact zeros where all are so small that the two models must be the same."""
+    differences = logprobs.astype(np.float64) - others
+    return differences * (np.abs(differences).max(initial=0) > 1e-4)

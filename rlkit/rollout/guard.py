@@ -8,11 +8,12 @@ from typing import Any
 
 from rlkit.core.errors import RunError
 from rlkit.core.protocols import Outcome, Update
-from rlkit.core.trace import accuracy
+from rlkit.core.trace import accuracy, is_flat
 from rlkit.rollout.stream import Rollout
 
 MAX_SKIPPED_UPDATES = 4  # in a row
 HUGE_ADVANTAGE = 1e6
+WEIGHED_OUT = "the advantage or the weighters"
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,13 @@ class Halt:
 
 
 class IdleGuard:
-    """Halts a run after `limit` steps in a row in which no token had any credit. A limit of 0 never does."""
+    """Halts a run after `limit` steps in a row in which no token had any credit. A limit of 0 never does.
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    With `by_rewards`, credit does not count while every reward stays the same.
+    """
+
+    def __init__(self, limit: int, by_rewards: bool = False) -> None:
+        self.limit, self.by_rewards = limit, by_rewards
         self._skipped: list[str] = []  # for each update in a row, the evidence
         self._critic_skipped: list[str] = []
         self._accuracies: list[float | None] = []
@@ -37,11 +41,14 @@ class IdleGuard:
         for update, outcome in zip(updates, outcomes, strict=True):
             streak = self._skipped if update.model == "policy" else self._critic_skipped
             streak[:] = [] if math.isfinite(outcome.grad_norm) else [*streak, _evidence(update, outcome)]
-        if has_credit(updates):
+        flat = [is_flat([trace.reward for trace in group]) for group in rollout.kept]
+        share = accuracy([trace for group in rollout.sampled for trace in group])
+        level = self.by_rewards and is_flat([trace.reward for group in rollout.kept for trace in group])
+        if has_credit(updates) and not (level and self._accuracies[-1:] in ([], [share])):
             self._accuracies, self._causes = [], Counter()
         elif self.limit:
-            self._accuracies.append(accuracy([trace for group in rollout.sampled for trace in group]))
-            self._causes += rollout.dropped + Counter({"zero advantage": len(rollout.kept)})
+            self._accuracies.append(share)
+            self._causes += rollout.dropped + Counter({"zero advantage": sum(flat), WEIGHED_OUT: flat.count(False)})
 
     @property
     def skipping(self) -> bool:
@@ -81,7 +88,10 @@ class IdleGuard:
                 "Every answer was wrong: the task is out of reach. Read the responses in rollouts/, then raise "
                 "rollout.max_response_tokens or rollout.group_size, or try easier data or a stronger model."
             )
-        return "The samples of a prompt never differed in reward. Check task.rewards, or raise rollout.temperature."
+        return (
+            "If the samples of a prompt never differ in reward, check task.rewards or raise rollout.temperature. "
+            "Otherwise loosen what took the groups."
+        )
 
 
 def _evidence(update: Update, outcome: Outcome) -> str:

@@ -125,6 +125,6 @@ def test_a_group_estimator_sees_the_kl_in_each_traces_reward_and_the_log_does_no
     assert context.metrics["kl/mean"] == pytest.approx(1.6 / 3)
 
 
-def test_gdpo_takes_a_kl_in_the_reward_for_one_more_reward():
-    group = [drifted(0, [0.2]), drifted(0, [0.4]), drifted(0, [0.6])]
-    assert build.advantages([group], "algorithm=gdpo", *K1_IN_THE_REWARD) == whitened([1, 0, -1])
+def test_a_kl_that_is_only_rounding_is_not_whitened_into_an_advantage():
+    group = [drifted(0, [2e-6, -1e-6]), drifted(0, [5e-6])]
+    assert build.advantages([group], "algorithm=reinforce_pp") == [0.0] * 3

@@ -22,7 +22,12 @@ def test_zero_advantage_reads_the_shaped_reward():
 
 def test_repetition_needs_an_unbroken_run():
     runs = [[1, 1, 0.9, 1, 1], [0.5, 1, 0.995, 1], [1, 1, 1, 0.5], [1, 1]]
-    assert filters.repetition([sampled_with(*run) for run in runs], tokens=3) == [True, False, False, True]
+    assert filters.repetition([sampled_with(*run) for run in runs], build.context(), tokens=3) == [
+        True,
+        False,
+        False,
+        True,
+    ]
 
 
 def test_gibberish_is_far_less_likely_than_uniform():

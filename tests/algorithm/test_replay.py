@@ -7,7 +7,8 @@ import pytest
 import rlkit
 from rlkit.algorithm.measuring import Measurer
 from rlkit.algorithm.updates import UpdatePlanner
-from tests.support import build
+from rlkit.cluster.embedded import EmbeddedCluster
+from tests.support import build, naive, tiny
 from tests.support.build import wait
 
 MEASURER = Measurer(None, True)
@@ -24,7 +25,7 @@ def replaying(*overrides):
 def step(algorithm, number, groups, weight=1.0, seed=0, wanted=2):
     """The step's batch, its credit, and what it logged."""
     context = rlkit.Context(number, replace(build.LIMITS, prompts_per_step=wanted), np.random.default_rng(seed))
-    batch = wait(algorithm.top_up(lambda _: {"s": weight}, groups, context))
+    batch = wait(algorithm.top_up(lambda _: {"s": weight}, {}, groups, context))
     return batch, wait(algorithm.credit(batch, context, MEASURER)), context.metrics
 
 
@@ -56,6 +57,22 @@ def test_recomputing_weighs_the_stored_scores_by_todays_schedule(recompute, expe
     step(algorithm, 1, [group(1, 1, 0)])
     credits = step(algorithm, 2, [], weight=3.0)[1]
     assert [credit.advantages[-1] for (credit,) in credits.values()] == expected
+
+
+def test_a_group_that_todays_weights_make_flat_is_dropped():
+    algorithm = replaying()
+    step(algorithm, 1, [group(1, 1, 0)])
+    batch, _, logged = step(algorithm, 2, [], weight=0.0)
+    assert (batch, logged) == ([], {"replay/fraction": 0, "replay/stored_groups": 0})
+
+
+def test_the_kl_of_a_replayed_trace_is_the_present_policys(llama):
+    algorithm = replaying()
+    step(algorithm, 1, [group(1, 1, 0)])
+    ((trace, _),), _, _ = step(algorithm, 2, [])
+    wait(Measurer(EmbeddedCluster(build.spec(llama), "cpu"), True).fill([trace], ["logprobs"]))
+    (expected,) = naive.logprobs(tiny.load(llama), [naive.Row([1], [7, 8])])
+    assert trace.sampled("logprobs") == pytest.approx(expected.tolist(), abs=1e-5)
 
 
 def test_shapers_apply_once_to_a_replayed_group():

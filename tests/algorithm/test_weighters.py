@@ -40,6 +40,13 @@ def test_top_entropy_takes_its_quantile_over_the_batch_and_leaves_the_denominato
     assert np.concatenate([sample.rl_weights for sample in update.samples]) == pytest.approx([0.1] * 10)
 
 
+def test_top_entropy_leaves_out_what_an_earlier_weighter_masked():
+    group = [uncertain(1, [1, 2]), uncertain(0, [8, 9])]
+    group[1].stop = "length"
+    slot = "algorithm.weighters={overlong_filter:{},top_entropy:{fraction:0.5}}"
+    assert build.advantages([group], *PLAIN, slot) == [0, 1, 0, 0]
+
+
 def test_a_sources_weights_have_a_mean_of_1_over_each_traces_trained_tokens():
     group = [build.trace(1, prompt=[90] * 5, response=[1, 3]), build.trace(0, response=[2, 2, 8])]
     found = build.advantages([group], *PLAIN, "algorithm.weighters.by_token_id.quantile=1")
