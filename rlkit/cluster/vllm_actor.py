@@ -23,7 +23,7 @@ class VllmActor:
 
     async def load(self, spec: SamplerSpec, threads: int, last_words: Path) -> None:
         os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-        os.environ.update(OMP_NUM_THREADS=str(threads))
+        os.environ.update(OMP_NUM_THREADS=str(threads), TORCHINDUCTOR_CACHE_DIR=_compile_cache())
         from vllm import AsyncEngineArgs
         from vllm.config import WeightTransferConfig
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
@@ -126,6 +126,17 @@ class VllmActor:
         tokens = list(output.token_ids)
         logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
         return Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), tokens[-1] in self.stop_ids)
+
+
+def _compile_cache() -> str:
+    """A folder for each instruction set, since torch.compile's cache does not tell them apart.
+
+    With one that came from an AVX-512 machine, vLLM's log-softmax on an AVX2 one sums half the vocabulary.
+    """
+    import torch
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return str(Path(cache_dir(), torch.backends.cpu.get_cpu_capability()))
 
 
 def _cache_bytes(spec: SamplerSpec) -> int:

@@ -19,7 +19,7 @@ def private_ray():
 
 
 @contextmanager
-def started(folder, learners, *, cores=0, deadline=120, restarts=1000):
+def started(folder, learners, *, cores=0, deadline=120, restarts=3):
     """Unless it is told to, it reserves no core, because the two ranks may have them all."""
     from rlkit.cluster.ray_cluster import Layout, RayCluster
 

@@ -171,9 +171,7 @@ def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, 
 def test_a_stalled_rank_is_named_and_not_the_one_that_waits_for_it(private_ray, llama):
     with started(llama, 2, deadline=3) as cluster:
         processes = [psutil.Process(pid) for pid in on_ranks(cluster, lambda _: os.getpid())]
-        inside(
-            cluster.learners[1], lambda actor: setattr(actor.learners.policy, "objective", lambda *_: time.sleep(600))
-        )
+        inside(cluster.learners[1], lambda actor: setattr(actor.engines[0], "forward", lambda _: time.sleep(600)))
         with pytest.raises(WorkerLost, match=rf"^Learner rank 1 \(process {processes[1].pid}\) stalled for 3 s"):
             wait(cluster.update(fixed_updates(llama)[0]))
     assert runs.survivors(processes) == []
