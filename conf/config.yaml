@@ -10,8 +10,8 @@ seed: 0
 dry_run: false                # check everything, show the plan, load no weights
 output_dir: null              # null is a dated folder, and an earlier run's resumes it; under -m it is the sweep's
 plugins: []                   # modules or .py files to import
-actor: policy                 # who samples; in this version only the policy can
-models: {}                    # by name, each with `path` and `device`; `reward_model` uses them
+actor: policy                 # who samples in training: the policy, or one of `models`
+models: {}                    # by name, as in +models.teacher.path=PATH; docs/distillation.md has their keys
 
 model:
   path: ???                   # a folder, or a name on the hub
@@ -24,6 +24,9 @@ task:
   train: null                 # a file, folder, glob, hub data set or `generated`; several as a list or by name
   eval: null                  # the same; null turns evaluation off
   generator: {}               # slot: what makes the `generated` tasks
+  environment: tool_loop      # slot: what plays an episode; this one is a single turn unless there are tools
+  tools: {}                   # slot; each entry also takes `timeout`
+  tool_format: auto           # hermes or plain; auto is hermes if the chat template asks for it
   prompt_key: null            # null detects the column; a dotted name reaches into a nested one
   answer_key: null
   deduplicate: false          # keep only the first row of each prompt
@@ -36,6 +39,7 @@ task:
   rewards: {}                 # slot; each entry also takes `weight` (a number or a schedule) and `threads`
   correct: null               # the reward that says what is correct; null is the first
   on_reward_error: stop       # or count, which leaves the trace out and goes on
+  on_environment_error: stop  # or count, which ends the episode with stop=error and goes on
 
 algorithm:
   clip_low: 0.2               # the ratio is held to [1 - clip_low, 1 + clip_high]
@@ -73,7 +77,10 @@ algorithm:
 rollout:
   group_size: 8               # samples for each prompt
   max_prompt_tokens: 1024     # after templating
-  max_response_tokens: 256
+  max_response_tokens: 256    # sampled, over all the turns of an episode
+  max_turns: 8
+  max_observation_tokens: 2048  # room in an episode's context for what the environment and the template add
+  max_tool_tokens: 512        # of one result; the rest is cut off
   temperature: 1.0
   top_p: 1.0
   max_refills: 3              # further rounds of sampling in a step, in place of the groups that filters drop

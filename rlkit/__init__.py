@@ -6,15 +6,28 @@ import rlkit.algorithm  # noqa: F401  (registers the built-in components, as rlk
 from rlkit.algorithm.loss_inputs import ClipRange, LossInputs
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ConfigError, RunError
-from rlkit.core.registry import advantage, aggregator, filter, generator, loss, reward, shaper, weighter
+from rlkit.core.registry import (
+    advantage,
+    aggregator,
+    environment,
+    filter,
+    generator,
+    loss,
+    reward,
+    shaper,
+    tool,
+    weighter,
+)
 from rlkit.core.schedule import Schedule
 from rlkit.core.trace import Branch, Credit, Role, Task, Trace
 from rlkit.records.result import Result
 from rlkit.tasks.data.loading import load_tasks
+from rlkit.tasks.episodes.chat import Chat
 from rlkit.tasks.rewards.verify import verify_math
 
 __all__ = [
     "Branch",
+    "Chat",
     "ClipRange",
     "ConfigError",
     "Context",
@@ -29,12 +42,14 @@ __all__ = [
     "Trace",
     "advantage",
     "aggregator",
+    "environment",
     "filter",
     "generator",
     "load_tasks",
     "loss",
     "reward",
     "shaper",
+    "tool",
     "train",
     "verify_math",
     "weighter",

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rlkit.algorithm.updates import learning_rate
-from rlkit.assembly import assemble, named_model, plugged_state, started_cluster
+from rlkit.assembly import assemble, plugged_state
 from rlkit.cluster.restarts import Restarts
 from rlkit.core.errors import Interrupted, RunError, Unsound, WorkerLost
 from rlkit.core.files import cause_of, is_full_disk
@@ -22,6 +22,7 @@ from rlkit.recovery.keeper import GlobalRandomness, Keeper, best_step
 from rlkit.recovery.resume import Start, find_start
 from rlkit.recovery.stopping import Stop
 from rlkit.rollout.guard import Halt
+from rlkit.starting import started
 
 
 class Job:
@@ -52,7 +53,6 @@ class Job:
         plan, restarts = self.plan, Restarts(self.plan.settings.cluster.max_restarts, self.terminal.warn)
         self._announce(start)
         self.terminal.working_on("loading the model")
-        self.models = {name: named_model(plan, name) for name in plan.named}
         GlobalRandomness().seed(plan.settings.seed)
         plugged = plugged_state(plan) | plan.algorithm.own_state
         initial = Snapshot.of(plugged | plan.algorithm.objective.stateful)
@@ -71,9 +71,9 @@ class Job:
     async def _attempt(self, start: Start, restarts: Restarts) -> Halt | None:
         with self.folder.staging() as staging:
             with self.stop.cancelling():
-                async with started_cluster(self.plan, restarts, self.terminal) as cluster:
+                async with started(self.plan, restarts, self.terminal) as running:
                     with self._tidied(start):
-                        loop = assemble(self.plan, cluster, self.models, self.recorder, start, self.stop)
+                        loop = assemble(self.plan, running, self.recorder, start, self.stop)
                         halt = await self._train(loop)
                         weights = await self._final_weights(loop.keeper, staging / "weights")
             if weights:  # the cluster's memory is free by now

@@ -16,8 +16,8 @@ from rlkit.recovery.keeper import Keeper
 from rlkit.recovery.stopping import Stop
 from rlkit.rollout.guard import Halt, IdleGuard
 from rlkit.rollout.stream import GroupStream
-from rlkit.tasks.chat import Prompt
 from rlkit.tasks.evaluation import Evaluator
+from rlkit.tasks.rendering import Prompt
 
 
 @dataclass(frozen=True)

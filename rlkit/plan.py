@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from rlkit.algorithm.combinations import cautions, conflicts
 from rlkit.algorithm.description import describe
 from rlkit.algorithm.pipeline import Algorithm
-from rlkit.cluster.placement import Placement, find_device, place
+from rlkit.cast import Cast
+from rlkit.cluster.placement import Placement, place
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
 from rlkit.core.plugins import load_plugins
 from rlkit.core.registry import BY_SLOT
 from rlkit.core.settings import Settings
-from rlkit.model.classifier import label_index
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import Terminal, quiet_libraries
-from rlkit.tasks.chat import Chat
+from rlkit.tasks.episodes.chat import Rules
+from rlkit.tasks.episodes.setting import Setting
 from rlkit.tasks.material import Material
 from rlkit.tasks.rewards.scoring import Scorer
 from rlkit.tasks.splits import Splits
@@ -33,10 +34,11 @@ class Plan:
     algorithm: Algorithm
     scorer: Scorer
     material: Material
+    setting: Setting
+    cast: Cast
     placement: Placement = field(init=False)
     pretrained: Pretrained | None = None  # None only in a dry run that could not fetch it
-    chat: Chat = field(init=False)  # set with `pretrained`
-    named: dict[str, Pretrained] = field(default_factory=dict)
+    rules: Rules = field(init=False)  # set with `pretrained`
     memory: str = ""
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
@@ -59,15 +61,20 @@ class Plan:
         algorithm, task = Algorithm.build(settings.algorithm, limits), settings.task
         scorer = Scorer.build(task, limits, terminal.warn)
         rewards = [(reward.component, reward.weight) for reward in scorer.rewards]
-        if trainer.steps and (reasons := list(conflicts(algorithm, limits, rewards))):
+        setting = Setting.build(settings, limits)
+        cast = Cast(settings, algorithm, [*(part for part, _ in rewards), *setting.components, *algorithm.components])
+        reasons = list(conflicts(algorithm, limits, rewards, setting.environment)) if trainer.steps else []
+        if reasons := [*reasons, *cast.conflicts()]:
             raise ConfigError("\n".join(reasons))
         wording = Wording(task.system_prompt, task.prompt_template, task.instruction, scorer.instruction)
         material = Material(settings, Splits.build(settings, scorer, limits))
-        plan = cls(settings, limits, algorithm, scorer, material, warnings=_cautions(settings))
-        plan.warnings += cautions(algorithm, trainer) if trainer.steps else []
+        plan = cls(settings, limits, algorithm, scorer, material, setting, cast, warnings=_cautions(settings))
+        if trainer.steps:
+            own_samples = settings.actor == "policy"
+            plan.warnings += cautions(algorithm, trainer, single_turn=setting.single_turn, own_samples=own_samples)
         plan.placement = place(settings.cluster, settings.model.dtype)
         with quiet_libraries():
-            plan._open_named_models()
+            cast.open(plan.placement, plan._unless_unavailable)
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
                 plan.pretrained = Pretrained.open(settings.model.path)
                 plan._check_memory(plan.pretrained)
@@ -76,8 +83,10 @@ class Plan:
             for source in material.splits.sources:
                 with plan._unless_unavailable("the data's rows"):
                     material.load(source, plan.warnings.append)
+            material.check_training_tasks(algorithm.advantage)
             if plan.pretrained:
                 plan._render_prompts(plan.pretrained, wording)
+                cast.check_against(plan.pretrained, plan.max_length)
         return plan
 
     @property
@@ -85,9 +94,15 @@ class Plan:
         return self.placement.exact_sampler and self.settings.rollout.top_p == 1
 
     @property
+    def max_length(self) -> int:
+        """Of any context with its reply."""
+        most = self.material.max_length + self.setting.room
+        return min(most, (self.pretrained and self.pretrained.max_positions) or most)
+
+    @property
     def models(self) -> dict[str, Pretrained]:
-        """By config key."""
-        return {model.key: model for model in (self.pretrained, *self.named.values()) if model}
+        """Those whose weights are loaded, by config key."""
+        return {model.key: model for model in (self.pretrained, *self.cast.with_weights().values()) if model}
 
     def fingerprints(self) -> dict[str, str]:
         """By config key, of the files that it names. The weights must have been fetched."""
@@ -107,9 +122,12 @@ class Plan:
         need = self.placement.least_memory(
             pretrained.parameters,
             training=training,
-            with_reference=training and self.settings.algorithm.kl.needs_reference,
+            with_reference=self.cast.copies_the_policy,
             with_critic=training and bool(self.algorithm.critic),
         )
+        for name, model in self.cast.with_weights().items():
+            if name != "critic" and self.cast.device(name, self.placement) == self.placement.device:
+                need += model.parameters * (4 if self.placement.precision == "fp32" else 2)
         free = self.placement.free_memory()
         self.memory = f"at least {need / GIB:.1f} GiB before activations" + (
             f"; {free / GIB:.1f} GiB free" if free else ""
@@ -123,27 +141,11 @@ class Plan:
                 raise ConfigError(problem)
             self.warnings.append(problem)
 
-    def _open_named_models(self) -> None:
-        defined, users = self.settings.models, self.scorer.models
-        if undefined := users.keys() - defined.keys():
-            name = min(undefined)
-            raise ConfigError(f"The reward '{users[name].name}' uses the model '{name}'. Add +models.{name}.path=PATH.")
-        for name, model in defined.items():
-            if name not in users:
-                raise ConfigError(
-                    f"models.{name}: nothing uses it. A reward does with task.rewards.reward_model.model."
-                )
-            find_device(model.device, f"models.{name}.device")
-            with self._unless_unavailable(f"the model '{name}'"):
-                self.named[name] = Pretrained.open(model.path, f"models.{name}.path", classifier=True)
-                label_index(self.named[name], users[name].component.parameters.get("label"))
-
     def _render_prompts(self, pretrained: Pretrained, wording: Wording) -> None:
-        raw = self.settings.task.raw_prompts
-        self.chat = Chat(pretrained.tokenizer, self.settings.model.chat_template_kwargs, wording, raw=raw)
-        if self.chat.raw and not raw:
+        self.rules = self.setting.rules(pretrained.tokenizer, wording, pretrained.max_positions)
+        if self.rules.renderer.raw and not self.settings.task.raw_prompts:
             self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")
-        self.material.render(self.chat, pretrained.max_positions, self.warnings.append)
+        self.material.render(self.rules.renderer, pretrained.max_positions, self.warnings.append)
         if pretrained.max_positions and self.material.max_length > pretrained.max_positions:
             raise ConfigError(
                 f"A prompt and its response may come to {self.material.max_length} tokens, and the model has "
@@ -165,9 +167,14 @@ class Plan:
         size = f", {self.pretrained.parameters:,} parameters" if self.pretrained else ""
         template = "".join(f", {key}={value}" for key, value in settings.model.chat_template_kwargs.items())
         yield "model", f"{settings.model.path}{size}, {self.placement.precision}{template}"
+        yield from self.cast.rows()
         yield "cluster", self.placement.description
         yield "memory", self.memory
         yield from self.material.rows()
+        if not self.setting.single_turn:
+            yield "episodes", f"{self.setting.environment}, up to {rollout.max_turns} turns"
+            style = f", in the {self.rules.toolbox.format} format" if self.pretrained and self.setting.tools else ""
+            yield "tools", ", ".join(str(tool.component) for tool in self.setting.tools.values()) + style
         yield "rewards", ", ".join(f"{reward.component} x {reward.weight}" for reward in self.scorer.rewards)
         if not trainer.steps:
             return

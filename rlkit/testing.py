@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
@@ -14,15 +15,20 @@ from rlkit.algorithm.loss_inputs import ClipRange, LossInputs
 from rlkit.algorithm.weighing import reweigh
 from rlkit.core.components import Component, stateful
 from rlkit.core.context import Context, Limits
-from rlkit.core.errors import ConfigError, RunError, suggest
+from rlkit.core.errors import ConfigError, RunError, describe, suggest
+from rlkit.core.protocols import Completion
 from rlkit.core.registry import BY_SLOT
 from rlkit.core.schedule import Schedule
 from rlkit.core.state import Snapshot
-from rlkit.core.trace import Branch, Credit, Group, Message, Task, Trace
+from rlkit.core.trace import Branch, Credit, Group, Message, NamedModel, Task, Trace
+from rlkit.tasks.episodes.chat import Episode, Rules
+from rlkit.tasks.episodes.player import run_episode
+from rlkit.tasks.episodes.tools import Tool, Toolbox
+from rlkit.tasks.rendering import Renderer
 from rlkit.tasks.rewards.running import Reward
 
 LIMITS = Limits(10, 3, 4, max_prompt_tokens=64, max_response_tokens=16, vocabulary=100)
-TASK = Task([{"role": "user", "content": "What is 2 + 2?"}], "4")
+TASK = Task([{"role": "user", "content": "What is 2 + 2?"}], "4", {"demonstration": "2 + 2 = 4"})
 _RESPONSES = ("", "4", "<think>", "\\boxed{ {0} %s \x00 \u202e" * 50)
 
 
@@ -122,20 +128,69 @@ async def _generator(component: Component, groups: list[Group], context: Context
     return [[(task.messages, task.answer) for task in own] for own in splits]
 
 
+async def _tool(component: Component, groups: list[Group], context: Context) -> Any:
+    _require((tool := Tool.of(component)).description, component, "must have a docstring, which the model is told")
+    typed = all(schema.keys() - {"default"} for schema in tool.parameters["properties"].values())
+    _require(typed, component, "must give each argument a type")
+    return tool.parameters
+
+
+async def _environment(component: Component, groups: list[Group], context: Context) -> Any:
+    _require(component.is_async and component.arity == 2, component, "must be an `async def` of a task and a chat")
+    rules = Rules(Renderer(_byte_tokenizer(), {}), Toolbox({}, "plain"), component.traits["forks"], 8, 64, 4096, None)
+    prompt, found = rules.renderer.prompt(groups[0][0].task), []
+    for response in _RESPONSES:
+        tokens = np.array([*rules.renderer.tokenizer.encode(response[:40]), 0], np.int32)
+
+        async def sample(*_: Any, tokens: Any = tokens) -> Completion:
+            return Completion(tokens, np.zeros(len(tokens), np.float32), True)
+
+        episode = Episode(rules, prompt, 0, 1024, context, sample)
+        trace, errors = await run_episode(component, episode)
+        _require(not errors, component, f"must take any reply, and {errors and describe(errors[0])}")
+        found.append((trace.messages, trace.info))
+    return found
+
+
+def _byte_tokenizer() -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}assistant:"
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template)
+
+
 _CONTRACTS: dict[str, Callable[[Component, list[Group], Context], Coroutine[Any, Any, Any]]] = {
     contract.__name__[1:]: contract
-    for contract in (_reward, _shaper, _filter, _advantage, _weighter, _aggregator, _loss, _generator)
+    for contract in (
+        _reward,
+        _shaper,
+        _filter,
+        _advantage,
+        _weighter,
+        _aggregator,
+        _loss,
+        _generator,
+        _tool,
+        _environment,
+    )
 }
 
 
-class _Models(dict[str, Any]):
+class _Model(NamedModel):
     """In place of any of the config's `models`."""
-
-    def __missing__(self, name: str) -> "_Models":
-        return self
 
     def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
         return [0.0] * len(conversations)
+
+    async def logprobs(self, trace: Trace, prompt: list[Message] | None = None) -> list[Any]:
+        return [-1.0 * branch.mask for branch in trace.branches]
+
+    async def values(self, trace: Trace) -> list[Any]:
+        return await self.logprobs(trace)
 
 
 def _groups(task: Task) -> list[Group]:
@@ -147,7 +202,9 @@ def _groups(task: Task) -> list[Group]:
         measures = {"logprobs": -1, "reference_logprobs": -1, "entropy": 1, "values": 1, "kl_penalty": 0.01}
         measured: Any = {name: sign * rng.random(len(branch.mask)) * branch.mask for name, sign in measures.items()}
         messages = [*task.messages, {"role": "assistant", "content": response}]
-        made = Trace(task, "prompt", messages, response, [replace(branch, measured=measured)], "done", models=_Models())
+        made = Trace(
+            task, "prompt", messages, response, [replace(branch, measured=measured)], "done", models=defaultdict(_Model)
+        )
         made.scores, made.correctness = {"score": score, "other": None}, score
         made.stop = "length" if length == LIMITS.max_response_tokens else "done"
         made.weigh({"score": 1.0, "other": 0.5})
@@ -159,7 +216,7 @@ def _groups(task: Task) -> list[Group]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Trace | Branch | Credit):
-        return _plain(vars(value))
+        return _plain({name: part for name, part in vars(value).items() if name != "models"})
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -63,6 +63,12 @@ def toy(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    """Another model with the toy's tokenizer."""
+    return tiny.make_model(tmp_path_factory.mktemp("teacher"), tokenizer=tiny.make_tokenizer(list("abu:1234")), seed=1)
+
+
+@pytest.fixture(scope="session")
 def digits(tmp_path_factory):
     rows = [{"prompt": digit, "answer": digit, "row": row} for row, digit in enumerate("1234")]
     return runs.write_lines(tmp_path_factory.mktemp("data") / "digits.jsonl", rows)

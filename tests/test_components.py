@@ -25,6 +25,10 @@ def test_every_component_keeps_the_contract_of_its_slot(kind, name):
     assert check(kind, name, **REQUIRED.get(name, {})) is None
 
 
+async def trusting(task, chat):
+    chat.info["guess"] = int(await chat.reply())
+
+
 class Forgetful:
     calls = 0
 
@@ -48,6 +52,8 @@ class Forgetful:
         ("loss", lambda tokens: -tokens.advantages * (tokens.logprobs - tokens.old_logprobs).exp(), "finite"),
         ("loss", lambda tokens: -tokens.advantages * tokens.ratio / len(tokens.ratio), "share a batch"),
         ("loss", lambda tokens: -tokens.advantages, "have a gradient"),
+        ("tool", lambda text: text, "docstring"),
+        ("environment", trusting, "must take any reply.*ValueError"),
         ("generator", lambda split: ["What is 2 + 2?"], "Tasks"),
     ],
 )

@@ -110,7 +110,7 @@ def test_a_reward_model_that_cannot_work_is_refused_before_launch(job, judge, to
         r"Add \+models.reward.path": ["task.rewards=reward_model"],
         "is not a sequence classifier": ["task.rewards=reward_model", f"+models.reward.path={toy}"],
         "has 2 labels": ["task.rewards=reward_model", f"+models.reward.path={tmp_path / 'judge'}"],
-        "nothing uses it": [f"+models.spare.path={tmp_path / 'judge'}"],
+        "nothing uses it": [f"+models.spare.path={tmp_path / 'judge'}", "task.rewards=length"],
     }
     for message, overrides in mistakes.items():
         with pytest.raises(rlkit.ConfigError, match=message):

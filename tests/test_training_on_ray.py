@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 import rlkit
-from tests.support import runs
+from tests.support import runs, tiny
+from tests.support.distilling import logprobs
 
 pytestmark = pytest.mark.cluster
 
@@ -54,10 +55,17 @@ def test_a_run_outlives_its_engine_and_a_learner_and_stops_cleanly(job, toy, tmp
     runs.assert_equals_naive_training(tmp_path / "run", toy, rates=[4e-3] * 6)
 
 
-def test_ppo_trains_its_critic_and_the_mismatch_is_corrected_by_default(job, tmp_path):
+def test_ppo_over_three_turns_with_its_reference_on_a_second_engine(job, toy, teacher, tmp_path):
     overrides = ["algorithm=ppo", "algorithm.critic.lr=3e-3", "task.rewards={constant:{value:1}}", "trainer.steps=4"]
-    done = runs.cli(*job, *overrides, "cluster=ray_cpu", cwd=tmp_path)
+    overrides += [f"+models.reference={{path:{teacher},backend:vllm}}", "task.environment=interview", "log.tokens=true"]
+    done = runs.cli(*job, *overrides, "rollout.max_response_tokens=20", "cluster=ray_cpu", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     first, *_, last = runs.lines(tmp_path / "run/metrics.jsonl")
     assert first["critic/value_mean"] == 0 and last["critic/loss"] < first["critic/loss"] / 2
     assert last["mismatch/weight_mean"] == pytest.approx(1, abs=1e-3) and last["sampler/logprob_gap"] < 1e-3
+
+    ours, theirs = tiny.load(toy), tiny.load(teacher)
+    branches = [branch for row in runs.rollouts(tmp_path / "run", 1) for branch in row["branches"]]
+    total = sum((logprobs(ours, own["tokens"]) - logprobs(theirs, own["tokens"])) @ own["mask"] for own in branches)
+    assert first["kl/mean"] == pytest.approx(total / sum(sum(own["mask"]) for own in branches), abs=1e-4)
+    assert first["episode/turns_mean"] > 1 and left_in(tmp_path) == []

@@ -15,12 +15,12 @@ EPSILON = 1e-6
 Discount = Annotated[float, Field(ge=0, le=1)]
 
 
-def _needs_a_group(limits: Limits, *, baseline: bool = True, **_: object) -> None:
+def needs_a_group(limits: Limits, *, baseline: bool = True, **_: object) -> None:
     if baseline and limits.steps and limits.group_size < 2:
         raise ValueError("compares the samples of one prompt, so rollout.group_size must be 2 or more.")
 
 
-@registry.advantage("grpo", scope="batch", check=_needs_a_group)
+@registry.advantage("grpo", scope="batch", check=needs_a_group)
 def grpo(
     groups: list[Group],
     *,
@@ -36,13 +36,13 @@ def grpo(
     return [_centred(own) / divisor for own in rewards]
 
 
-@registry.advantage("rloo", check=_needs_a_group)
+@registry.advantage("rloo", check=needs_a_group)
 def rloo(group: Group) -> Floats:
     """R - the mean of the group's other rewards."""
     return _centred(_rewards(group)) * len(group) / max(len(group) - 1, 1)
 
 
-@registry.advantage("max_rl", nonnegative=True, check=_needs_a_group)
+@registry.advantage("max_rl", nonnegative=True, check=needs_a_group)
 def max_rl(group: Group) -> Floats:
     """(R - mean) / mean within the group, for rewards of 0 or more."""
     rewards = _rewards(group)
@@ -54,7 +54,7 @@ def max_rl(group: Group) -> Floats:
     return _centred(rewards) / (rewards.mean() or 1)
 
 
-@registry.advantage("gdpo", scope="batch", rescales=True, check=_needs_a_group)
+@registry.advantage("gdpo", scope="batch", rescales=True, check=needs_a_group)
 def gdpo(groups: list[Group]) -> Floats:
     """The weighted sum of each reward's z-score in the group, standardised over the batch.
 
@@ -74,7 +74,7 @@ def gdpo(groups: list[Group]) -> Floats:
     return everything / (everything.std(ddof=1) + EPSILON) if everything.any() else everything
 
 
-@registry.advantage("reinforce_pp", scope="batch", needs=["kl_penalty"], check=_needs_a_group)
+@registry.advantage("reinforce_pp", scope="batch", needs=["kl_penalty"], sequential=True, check=needs_a_group)
 def reinforce_pp(groups: list[Group], *, baseline: bool = False, gamma: Discount = 1.0) -> list[list[list[Credit]]]:
     """Each token's return, whitened over the batch's tokens. With `baseline`, R is first centred in its group."""
     finals = [_centred(_rewards(group)) if baseline else _rewards(group) for group in groups]

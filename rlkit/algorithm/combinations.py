@@ -10,7 +10,9 @@ from rlkit.core.schedule import Schedule
 from rlkit.core.settings import TrainerSettings
 
 
-def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[tuple[Component, Schedule]]) -> Iterator[str]:
+def conflicts(
+    algorithm: Algorithm, limits: Limits, rewards: list[tuple[Component, Schedule]], environment: Component
+) -> Iterator[str]:
     """The reason for each. `rewards` come with their weights."""
     settings = algorithm.settings
     advantage, loss, kl = algorithm.advantage, algorithm.objective.loss, settings.kl
@@ -26,6 +28,15 @@ def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[tuple[Componen
                 yield f"{need} task.rewards.{reward.name} has a negative weight."
             elif reward.traits.get("negative") and any(weight.values):
                 yield f"{need} the reward '{reward.name}' can go below. Take it out of task.rewards."
+    if advantage.traits["sequential"] and environment.traits["forks"]:
+        yield (
+            f"algorithm.advantage: '{advantage.name}' follows one line of tokens to the reward, and the environment "
+            f"'{environment.name}' forks. Use an estimator that gives a trace one advantage, such as grpo."
+        )
+    if advantage.traits["distils"] and kl.needs_reference and kl.apply_to == "reward":
+        yield f"algorithm.kl.apply_to: '{advantage.name}' does not read the reward. Set it to loss."
+    if advantage.traits["distils"] and settings.replay.capacity:
+        yield f"algorithm.replay.capacity: replay picks by reward, which '{advantage.name}' does not read. Set it to 0."
     if advantage.traits["rescales"] and kl.needs_reference and kl.apply_to == "reward":
         yield (
             f"algorithm.kl.apply_to: '{advantage.name}' standardises each part of the reward, so algorithm.kl.coef "
@@ -50,11 +61,21 @@ def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[tuple[Componen
         yield f"algorithm.kl.horizon: one step would take the coefficient to 0 or below. Raise it above {least:g}."
 
 
-def cautions(algorithm: Algorithm, trainer: TrainerSettings) -> Iterator[str]:
+def cautions(algorithm: Algorithm, trainer: TrainerSettings, *, single_turn: bool, own_samples: bool) -> Iterator[str]:
     settings, loss = algorithm.settings, algorithm.objective.loss
-    if loss.arity == 1:
+    advantage = algorithm.advantage
+    if advantage.traits["observes"] and single_turn:
+        yield (
+            f"The task has no tools or observations, so '{advantage.name}' has only its RL term, which is plain GRPO."
+        )
+    if advantage.traits["loss"] == "ce":
+        if settings.kl.needs_reference or any(settings.entropy.coef.values):
+            yield f"The KL and the entropy bonus are part of the RL term, which '{advantage.name}' does not train."
+        if own_samples and not (algorithm.filters or algorithm.weighters):
+            yield f"With '{advantage.name}' and no filter, the policy imitates itself. Set `actor` to a teacher."
+    elif loss.arity == 1:
         yield f"The loss '{loss.name}' takes no clip range, so algorithm.clip_low and clip_high have no effect."
-    elif trainer.minibatches * trainer.epochs == 1 and not algorithm.replay:
+    elif trainer.minibatches * trainer.epochs == 1 and own_samples and not algorithm.replay:
         yield (
             "With one update for each rollout the ratio is always 1, so the clip range cannot bind. "
             "Raise trainer.minibatches or trainer.epochs for it to matter."

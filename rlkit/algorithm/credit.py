@@ -1,11 +1,11 @@
 """From an estimator's answers to the credit of every token."""
 
-import asyncio
 from typing import Any
 
 import numpy as np
 
 from rlkit.algorithm import returns
+from rlkit.core.batching import all_of
 from rlkit.core.components import Component
 from rlkit.core.context import Context
 from rlkit.core.errors import ConfigError
@@ -20,9 +20,9 @@ async def estimate(estimator: Component, groups: list[Group], context: Context) 
     if not traces:
         return {}
     if estimator.traits["scope"] == "rollout":
-        answers = await asyncio.gather(*(estimator.run(trace, context) for trace in traces))
+        answers = await all_of(estimator.run(trace, context) for trace in traces)
     elif estimator.traits["scope"] == "group":
-        by_group = await asyncio.gather(*(estimator.run(group, context) for group in groups))
+        by_group = await all_of(estimator.run(group, context) for group in groups)
         answers = _flatten(estimator, by_group, groups)
     else:
         result = await estimator.run(groups, context)

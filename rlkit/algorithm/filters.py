@@ -36,7 +36,7 @@ def _run_fits(limits: Limits, *, tokens: int | None, **_: object) -> None:
         raise ValueError(f"tokens is above rollout.max_response_tokens ({limits.max_response_tokens}). Lower it.")
 
 
-@registry.filter("repetition", check=_run_fits)
+@registry.filter("repetition", reads_logprobs=True, check=_run_fits)
 def repetition(
     group: Group,
     context: Context,
@@ -50,7 +50,7 @@ def repetition(
     return [bool(np.diff(places).max() - 1 < tokens) for places in doubts]
 
 
-@registry.filter("gibberish")
+@registry.filter("gibberish", reads_logprobs=True)
 def gibberish(
     group: Group,
     context: Context,

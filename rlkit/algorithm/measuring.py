@@ -1,24 +1,25 @@
 """The passes over a step's traces that come before its updates. None is made twice, or unless something needs it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlkit.core.errors import Unsound
 from rlkit.core.protocols import Cluster, ModelName, Sample
-from rlkit.core.trace import Branch, Measure, Trace
+from rlkit.core.trace import Branch, Floats, Measure, Trace
 
 
 @dataclass(frozen=True)
 class Measurer:
     cluster: Cluster
     exact_sampler: bool  # its log-probs are the learner's, so those need no pass
+    reference: Callable[[list[Sample]], Awaitable[list[Floats]]] | None = None  # if it is not the cluster's
 
     async def fill(self, traces: Collection[Trace], needs: Iterable[Measure]) -> None:
         needs, branches = set(needs), [branch for trace in traces for branch in trace.branches]
         for trace in traces:
-            for branch in trace.branches if self.exact_sampler and not trace.age else ():
+            for branch in trace.branches if self.exact_sampler and not trace.off_policy else ():
                 branch.measured.setdefault("logprobs", branch.logprobs)
         if "entropy" in needs:
             await self._pass("policy", branches, "logprobs", "entropy")
@@ -32,7 +33,7 @@ class Measurer:
     async def _pass(self, model: ModelName, branches: list[Branch], *measures: Measure) -> None:
         wanted = [branch for branch in branches if measures[-1] not in branch.measured]
         samples = [Sample.unweighted(b.tokens, np.flatnonzero(b.mask)) for b in wanted if b.mask.any()]
-        found = iter(await self.cluster.score(model, samples, len(measures) > 1) if samples else [])
+        found = iter(await self._score(model, samples, len(measures) > 1) if samples else [])
         for branch in wanted:
             columns = np.zeros((len(branch.tokens), len(measures)), dtype=np.float32)
             if branch.mask.any():
@@ -41,3 +42,8 @@ class Measurer:
                 raise Unsound(f"The {model}'s outputs are not finite: it has diverged, or its weights are damaged.")
             for measure, column in zip(measures, columns.T, strict=True):
                 branch.measured.setdefault(measure, column)
+
+    async def _score(self, model: ModelName, samples: list[Sample], with_entropy: bool) -> list[Floats]:
+        if model == "reference" and self.reference:
+            return await self.reference(samples)
+        return await self.cluster.score(model, samples, with_entropy)

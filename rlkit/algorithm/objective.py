@@ -13,7 +13,7 @@ from rlkit.algorithm.loss_inputs import ClipRange, LossInputs, bounded
 from rlkit.core.components import Component, stateful
 from rlkit.core.errors import ComponentError, ConfigError, RunError, describe
 from rlkit.core.memory import lacks_memory
-from rlkit.core.protocols import Totals, Update
+from rlkit.core.protocols import Totals, Update, sequences_of
 from rlkit.core.settings import KlSettings, MismatchSettings
 from rlkit.core.state import Stateful
 
@@ -47,7 +47,8 @@ class PolicyObjective:
         sampler, rl = joined(s.sampler_logprobs for s in samples), weights != 0
         given = joined(s.sampler_logprobs if s.old_logprobs is None else s.old_logprobs for s in samples)
         old = logprobs.detach().where(each(s.old_logprobs is None for s in samples).bool(), given)
-        advantages, sequences = joined(s.advantages for s in samples), each(range(len(samples)))
+        numbers = {index: number for number, own in enumerate(sequences_of(samples)) for index in own}
+        advantages, sequences = joined(s.advantages for s in samples), each(map(numbers.__getitem__, sorted(numbers)))
         tokens = LossInputs(logprobs[rl], old[rl], sampler[rl], advantages[rl], sequences[rl])
 
         total, kl = -(joined(s.ce_weights for s in samples) * logprobs).sum(), 0.0
@@ -67,7 +68,7 @@ class PolicyObjective:
                 losses = losses - update.entropy_coef * entropy[rl]
             total = total + (weights[rl] * losses).sum()
 
-        fresh = sampled & each(not s.replayed for s in samples).bool()
+        fresh = sampled & each(not s.off_policy for s in samples).bool()
         return total, Totals(
             tokens=sampled.sum().item(),
             loss=total.item(),

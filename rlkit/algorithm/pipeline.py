@@ -14,7 +14,7 @@ from rlkit.algorithm.objective import CriticObjective, PolicyObjective
 from rlkit.algorithm.replay import Replay
 from rlkit.algorithm.weighing import reweigh
 from rlkit.core import registry
-from rlkit.core.components import Component, stateful
+from rlkit.core.components import Component
 from rlkit.core.context import Context, Limits
 from rlkit.core.settings import AlgorithmSettings
 from rlkit.core.state import Stateful
@@ -54,9 +54,9 @@ class Algorithm:
         )
 
     @property
-    def components(self) -> dict[str, Stateful]:
-        """Those with state, on the driver."""
-        return stateful([*self.shapers, *self.filters, self.advantage, *self.weighters, self.aggregator])
+    def components(self) -> list[Component]:
+        """Those that run on the driver."""
+        return [*self.shapers, *self.filters, self.advantage, *self.weighters, self.aggregator]
 
     @property
     def own_state(self) -> dict[str, Stateful]:

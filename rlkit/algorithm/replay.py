@@ -12,8 +12,21 @@ from rlkit.core.settings import ReplaySettings
 from rlkit.core.trace import Branch, Credit, Group, Task, Trace, is_flat
 
 Stored = dict[str, Any]  # plain data, so that a checkpoint holds exactly what an unbroken run does
-_TRACE = ("prompt", "messages", "response", "stop", "actor", "scores", "correctness", "reward", "weights")
-_BRANCH = ("tokens", "mask", "roles", "logprobs")
+_TRACE = (
+    "prompt",
+    "messages",
+    "response",
+    "stop",
+    "actor",
+    "scores",
+    "correctness",
+    "reward",
+    "weights",
+    "info",
+    "turns",
+    "forked_tokens",
+)
+_BRANCH = ("tokens", "mask", "roles", "logprobs", "observed")
 
 
 class Replay:

@@ -29,4 +29,5 @@ def soft_overlong(
     cache = max(1, limit // 4) if cache is None else cache
     if cache == 0:
         return [trace.reward for trace in group]
-    return [trace.reward - factor * np.clip((trace.length - (limit - cache)) / cache, 0, 1) for trace in group]
+    lengths = np.array([trace.length - trace.forked_tokens for trace in group])
+    return list([trace.reward for trace in group] - factor * np.clip((lengths - (limit - cache)) / cache, 0, 1))

@@ -40,7 +40,7 @@ class UpdatePlanner:
         minibatches = self._minibatches([[trace for trace in group if trace in trained] for group in groups], context)
         blank = await self._policy_update([trace for trace in credits if trace in trained], context)
         # The first update meets the policy that sampled, so its own forward pass gives the old log-probs.
-        later = {trace: None for minibatch in minibatches[1:] for trace in minibatch if not trace.age}
+        later = {trace: None for minibatch in minibatches[1:] for trace in minibatch if not trace.off_policy}
         await self.measurer.fill(later if blank else [], ["logprobs"])
         batches = [
             await self._weighed([_samples(trace, credits[trace], later=index > 0) for trace in minibatch], context)
@@ -100,9 +100,9 @@ class UpdatePlanner:
         rl = await self._weights([sum(int(np.count_nonzero(s.rl_weights)) for s in own) for own in traces], context)
         ce = await self._weights([sum(int(np.count_nonzero(s.ce_weights)) for s in own) for own in traces], context)
         return [
-            replace(sample, rl_weights=sample.rl_weights * float(rl[i]), ce_weights=sample.ce_weights * float(ce[i]))
+            replace(s, rl_weights=s.rl_weights * float(rl[i]), ce_weights=s.ce_weights * float(ce[i]), trace=i)
             for i, own in enumerate(traces)
-            for sample in own
+            for s in own
         ]
 
     async def _weights(self, token_counts: list[int], context: Context) -> Floats:
@@ -120,10 +120,10 @@ def _targets(credit: Credit) -> NDArray[np.intp]:
 
 def _samples(trace: Trace, credits: list[Credit], *, later: bool) -> list[Sample]:
     pairs = zip(trace.branches, credits, strict=True)
-    return [_sample(branch, credit, later, trace.age > 0) for branch, credit in pairs if len(_targets(credit))]
+    return [_sample(branch, credit, later, trace.off_policy) for branch, credit in pairs if len(_targets(credit))]
 
 
-def _sample(branch: Branch, credit: Credit, later: bool, replayed: bool) -> Sample:
+def _sample(branch: Branch, credit: Credit, later: bool, off_policy: bool) -> Sample:
     targets = _targets(credit)
 
     def at(values: Any) -> Any:
@@ -137,9 +137,9 @@ def _sample(branch: Branch, credit: Credit, later: bool, replayed: bool) -> Samp
         rl_weights=at(credit.mask),
         ce_weights=at(np.zeros(len(branch.tokens)) if credit.ce_weights is None else credit.ce_weights),
         sampler_logprobs=at(branch.logprobs),
-        old_logprobs=at(branch.logprobs if replayed else branch.measured.get("logprobs") if later else None),
+        old_logprobs=at(branch.logprobs if off_policy else branch.measured.get("logprobs") if later else None),
         reference_logprobs=at(branch.measured.get("reference_logprobs")),
         old_values=at(branch.measured.get("values")),
         value_targets=at(credit.value_targets),
-        replayed=replayed,
+        off_policy=off_policy,
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from rlkit.cluster.process import keep_freed_memory, release_freed_memory
+from rlkit.core.errors import OutOfMemory
 from rlkit.core.protocols import Chunks, Completion, ModelName, Outcome, Request, Sample, Sampling, Update
 from rlkit.core.trace import Floats
 from rlkit.model.engine import LocalEngine
@@ -18,17 +19,22 @@ class EmbeddedCluster:
     def __init__(self, spec: PolicySpec, device: str) -> None:
         if device == "cpu":
             keep_freed_memory()
-        self.learners = Learners(spec, torch.device(device), lambda policy: LocalEngine(policy, spec))
+        self.learners = Learners(spec, torch.device(device), lambda policy: LocalEngine(policy, spec), cast=spec.frozen)
         policy, self.note = self.learners.policy.policy, self.learners.note
         self.sampler = Sampler(policy, spec.stop_ids, spec.max_sequences, spec.micro_batch_tokens)
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        return self.sampler.generate(requests, sampling)
+        try:
+            return await self.sampler.generate(requests, sampling)
+        except OutOfMemory:
+            self.sampler.histories.clear()
+            raise
 
     async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
         return self.learners.score(model, samples, with_entropy)
 
     async def update(self, update: Update) -> Outcome:
+        self.sampler.histories.clear()
         try:
             return self.learners.update(update)
         finally:
@@ -46,6 +52,7 @@ class EmbeddedCluster:
         self.learners.save(folder, weights_only=weights_only)
 
     async def restore(self, folder: Path) -> None:
+        self.sampler.histories.clear()
         self.learners.restore(folder)
 
     def close(self) -> None:

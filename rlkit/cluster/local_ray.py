@@ -15,7 +15,7 @@ import psutil
 
 from rlkit.cluster.process import environment, kill_all, usable_cores, with_descendants
 
-_PRIVATE = {
+PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node on 127.0.0.1
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -30,7 +30,7 @@ _PRIVATE = {
 @contextmanager
 def local_ray() -> Iterator[None]:
     """A new Ray on loopback, whatever RAY_ADDRESS says. A Ray that this process has already joined is used as it is."""
-    with environment(_PRIVATE):
+    with environment(PRIVATE):
         import ray
         from ray._private import ray_constants
 
@@ -49,7 +49,7 @@ def local_ray() -> Iterator[None]:
         others, on_sigterm = set(psutil.Process().children()), signal.getsignal(signal.SIGTERM)
         daemons: set[psutil.Process] = set()
         try:
-            with environment({**_PRIVATE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+            with environment({**PRIVATE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
                 ray.init(
                     address="local",
                     num_cpus=usable_cores(),

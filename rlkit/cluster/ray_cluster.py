@@ -1,11 +1,11 @@
 """The back end on Ray: DeepSpeed ranks that learn, and a vLLM engine that samples.
 
-An engine holds nothing that the learners lack, so a dead one is replaced here. A dead learner raises `WorkerLost`.
+A dead learner raises `WorkerLost`.
 """
 
 import tempfile
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
@@ -16,15 +16,24 @@ import ray
 from rlkit.cluster.learner_actor import LearnerActor
 from rlkit.cluster.process import usable_cores
 from rlkit.cluster.restarts import Restarts
-from rlkit.cluster.vllm_actor import VllmActor
+from rlkit.cluster.vllm_engine import VllmEngine
 from rlkit.cluster.workers import START_SECONDS, Workers
-from rlkit.core.errors import ConfigError, OutOfMemory, WorkerLost
-from rlkit.core.protocols import Chunks, Completion, ModelName, Outcome, Request, Sample, Sampling, Totals, Update
+from rlkit.core.errors import ConfigError
+from rlkit.core.protocols import (
+    Chunks,
+    Completion,
+    ModelName,
+    Outcome,
+    Request,
+    Sample,
+    Sampling,
+    Totals,
+    Update,
+    sequences_of,
+)
 from rlkit.core.trace import Floats
 from rlkit.model.packing import share_out
 from rlkit.model.spec import PolicySpec, SamplerSpec
-
-SHUTDOWN_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -36,26 +45,21 @@ class Layout:
     cores: int = 1  # that each learner reserves
 
 
-class _EngineLost(WorkerLost):
-    pass
-
-
 @dataclass
 class RayCluster:
     workers: Workers
-    restarts: Restarts
     scratch: Path
-    sampler_spec: SamplerSpec
     learners: list[Any]
-    engine: Any = None
-    note: str | None = None
+    engine: VllmEngine = field(init=False)
+    named: dict[str, VllmEngine] = field(init=False)  # further engines, whose weights never change
     chunks: Chunks = field(init=False)
-    _engine_is_current: bool = True
-    _engine_loss: WorkerLost | None = None
+    note: str | None = None
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, spec: PolicySpec, layout: Layout, restarts: Restarts) -> AsyncIterator["RayCluster"]:
+    async def start(
+        cls, spec: PolicySpec, layout: Layout, restarts: Restarts, named: dict[str, SamplerSpec] | None = None
+    ) -> AsyncIterator["RayCluster"]:
         """Start the actors on the running Ray, and end them afterwards."""
         if (need := layout.learners * layout.cores) > (cores := int(ray.cluster_resources()["CPU"])):
             raise ConfigError(
@@ -64,30 +68,31 @@ class RayCluster:
         with tempfile.TemporaryDirectory(prefix="rlkit-") as scratch:
             workers = Workers(layout.deadline)
             learners = [workers.spawn(LearnerActor, f"Learner rank {n}", layout.cores) for n in range(layout.learners)]
-            cluster = cls(workers, restarts, Path(scratch), spec.for_sampler(), learners)
+            cluster = cls(workers, Path(scratch), learners)
+            shared = workers, restarts, cluster.scratch
+            cluster.engine = VllmEngine("The vLLM engine", spec.for_sampler(), *shared, cluster._send_weights)
+            cluster.named = {n: VllmEngine(f"The engine of '{n}'", own, *shared) for n, own in (named or {}).items()}
+            engines = [cluster.engine, *cluster.named.values()]
             try:
-                loading = cluster._launch_engine()
+                for engine in engines:
+                    engine.launch()
                 await cluster._join(layout)
                 await cluster.load(spec, layout.zero_stage)
-                await cluster._await_engine(loading)
+                for engine in engines:
+                    await engine.ready()
                 yield cluster
             finally:
-                cluster._end_engine(SHUTDOWN_SECONDS)
+                for engine in engines:
+                    engine.end()
                 for actor in learners:
                     workers.kill(actor)
 
     async def load(self, spec: PolicySpec, zero_stage: int) -> None:
-        self.chunks = Chunks(spec.max_sequences, spec.micro_batch_tokens)
+        await self.resize(Chunks(spec.max_sequences, spec.micro_batch_tokens))
         self.note, *_ = await self._on_all("load", spec, zero_stage, starting=True)
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        while True:
-            if self._engine_loss:
-                self.restarts.spend(self._engine_loss, "Starting another, with the present weights")
-                self._engine_loss = None
-            with self._surviving_the_engine():
-                await self._refresh_engine()
-                return await self._on_engine("generate", requests, sampling, self.chunks.max_sequences)
+        return await self.engine.generate(requests, sampling)
 
     async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
         shares = share_out([sample.inputs for sample in samples], len(self.learners))
@@ -97,20 +102,19 @@ class RayCluster:
         return [found[index] for index in range(len(samples))]
 
     async def update(self, update: Update) -> Outcome:
-        shares = share_out([sample.inputs for sample in update.samples], len(self.learners))
+        traces = sequences_of(update.samples)
+        longest = [max((update.samples[index].inputs for index in own), key=len) for own in traces]
+        shares = [[i for trace in share for i in traces[trace]] for share in share_out(longest, len(self.learners))]
         updates = [replace(update, samples=[update.samples[index] for index in share]) for share in shares]
         outcomes = await self._on_each("update", [(own, self.chunks.micro_batch_tokens) for own in updates])
         return Outcome(sum((outcome.totals for outcome in outcomes), Totals()), outcomes[0].grad_norm, update.model)
 
     async def publish(self) -> None:
-        """An engine that is found dead is replaced when it is next needed, so the step can end first."""
-        self._engine_is_current = False
-        with self._surviving_the_engine():
-            if self.engine:
-                await self._refresh_engine()
+        await self.engine.publish()
 
     async def resize(self, chunks: Chunks) -> None:
         self.chunks = chunks
+        await self.engine.resize(chunks)
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
         await self._on_all("save", folder.absolute(), weights_only)
@@ -127,53 +131,16 @@ class RayCluster:
         rest = size, max(1, usable_cores() // size), layout.plugins, timeout
         await self._on_each("join", [(rendezvous, rank, *rest) for rank in range(size)], starting=True)
 
-    def _launch_engine(self) -> Any:
-        # It reserves no core: it samples while the learners wait, and waits while they learn.
-        self.engine = self.workers.spawn(VllmActor, "The vLLM engine", 0)
-        return self.engine.load.remote(self.sampler_spec, usable_cores(), self.scratch / "last-words")
-
-    async def _await_engine(self, loading: Any) -> None:
-        with _of_the_engine():
-            await self.workers.results({self.engine: loading}, starting=True)
-            await self.workers.adopt(self.engine)
-
-    def _end_engine(self, patience: float = 0) -> None:
-        if self.engine:
-            with suppress(ray.exceptions.RayError):  # one that is dead or stuck is killed all the same
-                ray.get(self.engine.shutdown.remote(), timeout=patience)
-            self.workers.kill(self.engine)
-        self.engine, self._engine_is_current = None, False
-
-    async def _refresh_engine(self) -> None:
-        if not self.engine:
-            await self._await_engine(self._launch_engine())
-        if self._engine_is_current:
-            return
+    async def _send_weights(self) -> None:
         (buckets,) = await self.workers.results({self.learners[0]: self.learners[0].buckets.remote()})
-        await self._on_engine("start_update")
+        await self.engine.call("start_update")
         # vLLM may hold a bucket's tensors, mapped from its file, until the rest of their layer arrives.
         for index, names in enumerate(buckets):
             bucket = self.scratch / f"bucket-{index}.safetensors"
             await self._on_all("write_bucket", names, bucket)
-            await self._on_engine("receive", bucket)
+            await self.engine.call("receive", bucket)
             bucket.unlink()
-        await self._on_engine("finish_update")
-        self._engine_is_current = True
-
-    @contextmanager
-    def _surviving_the_engine(self) -> Iterator[None]:
-        try:
-            yield
-        except OutOfMemory:  # it spends no restart, since halving has an end of its own
-            self._end_engine()
-            raise
-        except _EngineLost as loss:
-            self._end_engine()
-            self._engine_loss = loss
-
-    async def _on_engine(self, method: str, *arguments: Any) -> Any:
-        with _of_the_engine():
-            return (await self.workers.results({self.engine: getattr(self.engine, method).remote(*arguments)}))[0]
+        await self.engine.call("finish_update")
 
     async def _on_all(self, method: str, *arguments: Any, starting: bool = False) -> list[Any]:
         return await self._on_each(method, [arguments] * len(self.learners), starting=starting)
@@ -181,11 +148,3 @@ class RayCluster:
     async def _on_each(self, method: str, arguments: list[Any], *, starting: bool = False) -> list[Any]:
         calls = {a: getattr(a, method).remote(*own) for a, own in zip(self.learners, arguments, strict=True)}
         return await self.workers.results(calls, starting=starting)
-
-
-@contextmanager
-def _of_the_engine() -> Iterator[None]:
-    try:
-        yield
-    except WorkerLost as loss:
-        raise _EngineLost(str(loss)) from None

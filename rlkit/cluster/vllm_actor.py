@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.core.errors import ConfigError, OutOfMemory, WorkerLost
-from rlkit.core.protocols import Completion, Request, Sampling
+from rlkit.core.protocols import Completion, Request, Sample, Sampling
+from rlkit.core.trace import Floats
 from rlkit.model.spec import SamplerSpec
 
 BLOCK_TOKENS = 32
@@ -22,8 +23,7 @@ class VllmActor:
     extension = "rlkit.cluster.vllm_transfer.WorkerExtension"
 
     async def load(self, spec: SamplerSpec, threads: int, last_words: Path) -> None:
-        os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-        os.environ.update(OMP_NUM_THREADS=str(threads), TORCHINDUCTOR_CACHE_DIR=_compile_cache())
+        os.environ.update(cpu_environment(threads))
         from vllm import AsyncEngineArgs
         from vllm.config import WeightTransferConfig
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
@@ -73,6 +73,21 @@ class VllmActor:
         with self._core(min(cap, sum(len(request.seeds) for request in requests))):
             return await asyncio.gather(*(asyncio.gather(*(complete(r, seed) for seed in r.seeds)) for r in requests))
 
+    async def score(self, samples: list[Sample], cap: int) -> list[Floats]:
+        from vllm.sampling_params import SamplingParams
+
+        places, parameters = asyncio.Semaphore(cap), SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+
+        async def scored(sample: Sample) -> Floats:
+            tokens = sample.tokens[: sample.targets[-1] + 1].tolist()
+            async with places:
+                results = self.engine.generate({"prompt_token_ids": tokens}, parameters, uuid.uuid4().hex)
+                (result,) = [each async for each in results]
+            return np.array([result.prompt_logprobs[t][tokens[t]].logprob for t in sample.targets], np.float32)
+
+        with self._core(min(cap, len(samples))):
+            return await asyncio.gather(*map(scored, samples))
+
     async def start_update(self) -> None:
         with self._core():
             await self.engine.start_weight_update()
@@ -111,7 +126,7 @@ class VllmActor:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         parameters = SamplingParams(
-            max_tokens=sampling.max_tokens,
+            max_tokens=request.limit(sampling),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             seed=seed,
@@ -126,6 +141,15 @@ class VllmActor:
         tokens = list(output.token_ids)
         logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
         return Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), tokens[-1] in self.stop_ids)
+
+
+def cpu_environment(threads: int) -> dict[str, str]:
+    return {
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "OMP_NUM_THREADS": str(threads),
+        "TORCHINDUCTOR_CACHE_DIR": _compile_cache(),
+    }
 
 
 def _compile_cache() -> str:

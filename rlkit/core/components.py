@@ -44,6 +44,14 @@ class Component:
         except Exception as error:
             raise ComponentError(f"The {self.kind} '{self.name}' {describe(error)}") from error
 
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(_function_of(self.target))
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.target.__module__.startswith("rlkit.")
+
     def __str__(self) -> str:
         shown = ", ".join(
             f"{key}={value}" for key, value in (self.parameters | self.options).items() if value is not None
@@ -71,6 +79,8 @@ class Registry:
 
     `check(limits, **parameters)` runs before any weights load, and raises `ValueError` to refuse a config.
     """
+
+    takes_any_arguments = False
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -130,9 +140,20 @@ class Registry:
             raise ConfigError(f"{key}.{name}: {error}") from error
         positional = [p for p in inspect.signature(target).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         # A parameter that lacks its `*` would be handed the context.
-        if stray := [p for i, p in enumerate(positional) if i > 1 or (i == 1 and p.default not in (p.empty, None))]:
+        stray = [p for i, p in enumerate(positional) if i > 1 or (i == 1 and p.default not in (p.empty, None))]
+        if stray and not self.takes_any_arguments:
             raise ConfigError(f"{key}.{name}: '{stray[0].name}' must be keyword-only to be config. Put `*,` before it.")
         return Component(self.kind, name, parameters, entry.traits, target, len(positional), options)
+
+
+def argument_model(target: Callable[..., Any]) -> type[Strict]:
+    """A model of the positional arguments of a function, or of a call to an instance."""
+    given = [p for p in inspect.signature(target).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return _model("Arguments", Strict, given, inspect.unwrap(_function_of(target)).__globals__, {})
+
+
+def _function_of(target: Callable[..., Any]) -> Any:
+    return target if inspect.isroutine(target) else type(target).__call__
 
 
 def _origin(source: Callable[..., Any]) -> str:
@@ -156,16 +177,23 @@ def _parameter_model(source: Any, base: type[Strict]) -> type[Strict]:
         {f.name: f.default_factory for f in dataclasses.fields(source)} if dataclasses.is_dataclass(source) else {}
     )
     namespace = vars(sys.modules[source.__module__]) if is_class else inspect.unwrap(source).__globals__
+    kinds = (inspect.Parameter.KEYWORD_ONLY, *[inspect.Parameter.POSITIONAL_OR_KEYWORD] * is_class)
+    config = [p for p in inspect.signature(source).parameters.values() if p.kind in kinds]
+    return _model(source.__name__, base, config, namespace, factories)
+
+
+def _model(
+    name: str, base: type[Strict], given: list[inspect.Parameter], namespace: dict[str, Any], factories: dict[str, Any]
+) -> type[Strict]:
     fields: dict[str, Any] = {}
-    for p in inspect.signature(source).parameters.values():
-        if p.kind is p.KEYWORD_ONLY or (is_class and p.kind is p.POSITIONAL_OR_KEYWORD):
-            # Annotations are evaluated one by one, since the others may name types that only a checker imports.
-            kind = eval(p.annotation, namespace) if isinstance(p.annotation, str) else p.annotation
-            default: dict[str, Any] = {} if p.default is p.empty else {"default": p.default}
-            if callable(factory := factories.get(p.name)):
-                default = {"default_factory": factory}
-            if p.default is None and kind is not p.empty:
-                kind = kind | None
-            # The alias lets a parameter have a name that pydantic keeps for itself, such as `schema` or `copy`.
-            fields[f"field_{p.name}"] = (Any if kind is p.empty else kind, Field(alias=p.name, **default))
-    return create_model(source.__name__, __base__=base, **fields)
+    for p in given:
+        # Annotations are evaluated one by one, since the others may name types that only a checker imports.
+        kind = eval(p.annotation, namespace) if isinstance(p.annotation, str) else p.annotation
+        default: dict[str, Any] = {} if p.default is p.empty else {"default": p.default}
+        if callable(factory := factories.get(p.name)):
+            default = {"default_factory": factory}
+        if p.default is None and kind is not p.empty:
+            kind = kind | None
+        # The alias lets a parameter have a name that pydantic keeps for itself, such as `schema` or `copy`.
+        fields[f"field_{p.name}"] = (Any if kind is p.empty else kind, Field(alias=p.name, **default))
+    return create_model(name, __base__=base, **fields)

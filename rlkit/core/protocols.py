@@ -32,6 +32,11 @@ class Request:
 
     prompt: Tokens
     seeds: list[int]
+    max_tokens: int | None = None  # if fewer than the sampling's
+    session: int = 0  # unless 0, later requests of this number may go on from these replies, with the same weights
+
+    def limit(self, sampling: Sampling) -> int:
+        return self.max_tokens or sampling.max_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +61,8 @@ class Sample:
     reference_logprobs: Floats | None = None
     old_values: Floats | None = None
     value_targets: Floats | None = None
-    replayed: bool = False
+    off_policy: bool = False
+    trace: int | None = None  # the samples of an update that share this number are one sequence, and stay together
 
     @classmethod
     def unweighted(cls, tokens: Tokens, targets: NDArray[np.intp] | None = None) -> Sample:
@@ -69,6 +75,14 @@ class Sample:
     def inputs(self) -> Tokens:
         """The tokens that go through the model. The last target, and what follows it, predict nothing."""
         return self.tokens[: self.targets[-1]]
+
+
+def sequences_of(samples: list[Sample]) -> list[list[int]]:
+    """The indices of the samples, trace by trace."""
+    found: dict[int, list[int]] = {}
+    for index, sample in enumerate(samples):
+        found.setdefault(-1 - index if sample.trace is None else sample.trace, []).append(index)
+    return list(found.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +105,7 @@ class Totals:
     loss: float = 0
     kl: float = 0
     entropy: float = 0
-    fresh_tokens: float = 0  # those that were not replayed
+    fresh_tokens: float = 0  # those that the step's own policy sampled
     sampler_gap: float = 0  # of the fresh tokens
     counts: dict[str, float] = field(default_factory=dict)  # by the metric that is their mean over the tokens
 
@@ -125,21 +139,26 @@ class Objective(Protocol):
         """A micro-batch's share of the loss. The log-probs, or values, run over the targets of `update.samples`."""
 
 
-class Cluster(Protocol):
-    """All that the loop knows of hardware. Log-probs are at the rollout's temperature throughout."""
+class Inference(Protocol):
+    """A model that samples and scores. Log-probs are at the rollout's temperature throughout."""
 
-    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]: ...
+    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        """A call with no requests ends any session."""
 
     async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
         """For each sample its targets' log-probs, or the critic's values. With the entropy each is [targets, 2]."""
+
+    async def resize(self, chunks: Chunks) -> None:
+        """After `OutOfMemory` from any call, the same one can be made with smaller chunks."""
+
+
+class Cluster(Inference, Protocol):
+    """All that the loop knows of hardware."""
 
     async def update(self, update: Update) -> Outcome: ...
 
     async def publish(self) -> None:
         """Make the sampler use the learner's present weights."""
-
-    async def resize(self, chunks: Chunks) -> None:
-        """After `OutOfMemory` from `generate`, `score` or `update`, the same call can be made with smaller chunks."""
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
         """Write the learner's state into a folder, in a form that any cluster can restore."""

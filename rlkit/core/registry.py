@@ -24,6 +24,10 @@ class SourceOptions(Strict):
     negative_scale: Annotated[float, Field(ge=0)] = 1.0
 
 
+class ToolOptions(Strict):
+    timeout: Annotated[float, Field(gt=0)] = 30.0  # seconds
+
+
 def _among(owner: str, trait: str, values: Iterable[str], choices: Any) -> tuple[str, ...]:
     values = (values,) if isinstance(values, str) else tuple(values)
     for value in values:
@@ -37,6 +41,12 @@ class AdvantageRegistry(Registry):
 
     `needs` names what it reads from `branch.measured`. With `nonnegative` it is refused where a reward can be below 0.
     One that `rescales` each part of the reward is refused beside a KL in the reward, whose coefficient it would undo.
+    A `sequential` one takes a trace's tokens for one line in time, and is refused where the environment forks.
+    One that `observes` trains on the environment's text, and a run that has none says so.
+    One that `distils` goes by log-probs against the sampler's and not by rewards, and is refused beside what would
+    spoil that.
+    `model` is the parameter that names a model which it asks for log-probs.
+    `task(task, **parameters)` says why it cannot train on a task, as the data loads.
     """
 
     def __call__(
@@ -48,12 +58,19 @@ class AdvantageRegistry(Registry):
         needs: Iterable[Measure] = (),
         nonnegative: bool = False,
         rescales: bool = False,
+        sequential: bool = False,
+        observes: bool = False,
+        distils: bool = False,
+        model: str | None = None,
+        task: Callable[..., str | None] | None = None,
         check: Check | None = None,
     ) -> Callable[[T], T]:
         owner = f"advantage '{name}'"
         _among(owner, "scope", scope, Scope)
         _among(owner, "loss", loss, Term)
-        traits = {"scope": scope, "loss": loss, "needs": _among(owner, "need", needs, Measure)}
+        needed = _among(owner, "need", needs, Measure)
+        traits: dict[str, Any] = {"scope": scope, "loss": loss, "needs": needed, "model": model, "task": task}
+        traits |= {"sequential": sequential or "values" in needed, "observes": observes, "distils": distils}
         return self._decorator(name, check, traits | {"nonnegative": nonnegative, "rescales": rescales})
 
 
@@ -81,8 +98,26 @@ class WeighterRegistry(Registry):
 
 
 class FilterRegistry(Registry):
+    """One that `reads_logprobs`, the sampler's, is refused beside an actor that reports none."""
+
+    def __call__(self, name: str, *, reads_logprobs: bool = False, check: Check | None = None) -> Callable[[T], T]:
+        return self._decorator(name, check, {"reads_logprobs": reads_logprobs}, FilterOptions)
+
+
+class EnvironmentRegistry(Registry):
+    """Only one that `forks` may call `chat.fork`, so that what cannot take forks is refused before launch."""
+
+    def __call__(self, name: str, *, forks: bool = False, check: Check | None = None) -> Callable[[T], T]:
+        return self._decorator(name, check, {"forks": forks})
+
+
+class ToolRegistry(Registry):
+    """The model gives a tool's positional arguments, and is told their types and its docstring."""
+
+    takes_any_arguments = True
+
     def __call__(self, name: str, *, check: Check | None = None) -> Callable[[T], T]:
-        return self._decorator(name, check, {}, FilterOptions)
+        return self._decorator(name, check, {}, ToolOptions)
 
 
 class ShaperRegistry(Registry):
@@ -136,9 +171,13 @@ weighter = WeighterRegistry("weighter")
 aggregator = Registry("aggregator")
 loss = LossRegistry("loss")
 generator = Registry("generator")
+environment = EnvironmentRegistry("environment")
+tool = ToolRegistry("tool")
 
 BY_SLOT: dict[str, Registry] = {
     "task.generator": generator,
+    "task.environment": environment,
+    "task.tools": tool,
     "task.rewards": reward,
     "algorithm.shapers": shaper,
     "algorithm.filters": filter,

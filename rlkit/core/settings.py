@@ -1,5 +1,6 @@
 """The types of the config's keys and the rules between them. Defaults and meanings are in `conf/config.yaml`."""
 
+import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -51,7 +52,31 @@ class ModelSettings(Strict):
 
 class NamedModelSettings(Strict):
     path: Annotated[str, Field(min_length=1)]
-    device: str = "cpu"
+    backend: Literal["local", "vllm", "endpoint"] = "local"
+    device: str | None = None
+    url: str | None = None
+    served_name: str | None = None
+    key_env: str | None = None
+    timeout: Annotated[float, Field(gt=0)] = 600
+    retries: Count = 3
+    max_requests: Size = 32
+    logprobs: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_url_is_an_endpoint(cls, given: Any) -> Any:
+        return {"backend": "endpoint", **given} if isinstance(given, dict) and given.get("url") else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        own = {"local": {"device"}, "vllm": set(), "endpoint": type(self).model_fields.keys() - {"device"}}
+        if stray := self.model_fields_set - {"path", "backend", *own[self.backend]}:
+            raise ValueError(f"the backend '{self.backend}' takes no `{min(stray)}`")
+        if self.backend == "endpoint" and not re.fullmatch(
+            r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^?#\s]*)?", self.url or ""
+        ):
+            raise ValueError("`url` must be like http://HOST:PORT/v1. A key goes in the variable that `key_env` names")
+        return self
 
 
 class SourceSettings(Strict):
@@ -81,6 +106,9 @@ class TaskSettings(Strict):
     train: Sources
     eval: Sources
     generator: Slot
+    environment: SingleSlot
+    tools: Slot
+    tool_format: Literal["auto", "hermes", "plain"]
     prompt_key: str | None
     answer_key: str | None
     deduplicate: bool
@@ -93,6 +121,7 @@ class TaskSettings(Strict):
     rewards: Slot
     correct: str | None
     on_reward_error: Literal["stop", "count"]
+    on_environment_error: Literal["stop", "count"]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -109,6 +138,9 @@ class RolloutSettings(Strict):
     group_size: Size
     max_prompt_tokens: Size
     max_response_tokens: Size
+    max_turns: Size
+    max_observation_tokens: Size
+    max_tool_tokens: Size
     temperature: Annotated[float, Field(ge=0.01)]  # vLLM raises anything lower to this
     top_p: TopP
     max_refills: Count
@@ -233,7 +265,7 @@ class Settings(Strict):
     dry_run: bool
     output_dir: str | None
     plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
-    actor: Annotated[str, _only("policy", "other actor than the policy")]
+    actor: str
     models: dict[str, NamedModelSettings]
     model: ModelSettings
     task: TaskSettings
@@ -265,6 +297,8 @@ class Settings(Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if "policy" in self.models:
+            raise ValueError("models.policy: that name is taken. The policy is model.path.")
         traces = self.trainer.prompts_per_step * self.rollout.group_size
         if self.trainer.minibatches > traces:
             raise ValueError(

@@ -3,8 +3,8 @@
 from typing import Any
 
 # Where the slots are in the config.
-SINGLE = ("algorithm.advantage", "algorithm.loss", "algorithm.aggregator", "task.generator")
-MULTIPLE = ("algorithm.filters", "algorithm.shapers", "algorithm.weighters", "task.rewards")
+SINGLE = ("algorithm.advantage", "algorithm.loss", "algorithm.aggregator", "task.generator", "task.environment")
+MULTIPLE = ("algorithm.filters", "algorithm.shapers", "algorithm.weighters", "task.rewards", "task.tools")
 
 
 def as_mapping(slot: Any) -> dict[str, Any]:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from rlkit.core.errors import ConfigError
 
 Message = dict[str, Any]
 Tokens = NDArray[np.int32]
@@ -29,18 +31,33 @@ class Task:
     place: str = field(default="", compare=False, repr=False)  # its file and line
 
 
-class NamedModel(Protocol):
-    """One of the config's `models`."""
+class NamedModel:
+    """One of `trace.models`. Each kind answers one of these."""
+
+    async def logprobs(self, trace: "Trace", prompt: list[Message] | None = None) -> list[Floats]:
+        """For each branch, a language model's log-probs of the sampled tokens, at the rollout's temperature.
+
+        Entry t is about token t, and 0 outside the mask. With `prompt`, it sees those in place of the task's messages.
+        """
+        raise ConfigError("A component asked for the log-probs of a model that is no language model.")
+
+    async def values(self, trace: "Trace") -> list[Floats]:
+        """In the same form, the critic's value before each sampled token."""
+        raise ConfigError("A component asked for the values of a model that is not the critic.")
 
     def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
-        """The logit of the label for each conversation."""
+        """A sequence classifier's logit of the label, for each conversation."""
+        raise ConfigError("A component asked for a score from a model that is no sequence classifier.")
 
 
 class Role(IntEnum):
     """Who wrote a token."""
 
-    PROMPT = 0
+    PROMPT = 0  # the task, or the chat template
     ASSISTANT = 1
+    TOOL = 2  # this and the next two: the content of a message that the environment added
+    USER = 3
+    SYSTEM = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +69,12 @@ class Branch:
     roles: NDArray[np.uint8]
     logprobs: Floats  # the sampler's, 0 outside the mask
     measured: dict[Measure, Floats] = field(default_factory=dict)  # what some component needs; 0 outside the mask
+    # Written by the environment. Branches may share such a token, and it is observed in exactly one.
+    observed: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, dtype=bool))
+
+    def __post_init__(self) -> None:
+        if not len(self.observed):
+            object.__setattr__(self, "observed", np.zeros(len(self.tokens), dtype=bool))
 
     @classmethod
     def reply(cls, prompt: ArrayLike, sampled: ArrayLike, logprobs: ArrayLike) -> "Branch":
@@ -79,6 +102,9 @@ class Trace:
     reward: float = math.nan  # weighted and shaped; a number wherever `scored` holds
     weights: dict[str, float] = field(default_factory=dict)  # of the scores in `reward`, by name
     age: int = 0  # in steps; above 0 only in replay
+    info: dict[str, Any] = field(default_factory=dict)  # what the environment noted
+    turns: int = 1  # replies, those of forks included
+    forked_tokens: int = 0  # of its `length`, those outside its longest line of replies
 
     def weigh(self, weights: dict[str, float]) -> None:
         """Make the reward the weighted sum of the scores. None does not apply, and adds nothing."""
@@ -96,6 +122,11 @@ class Trace:
         whole = np.zeros(len(mask))
         whole[mask] = values
         return np.split(whole, np.cumsum([len(branch.mask) for branch in self.branches])[:-1])
+
+    @property
+    def off_policy(self) -> bool:
+        """Whether it was sampled by another model than the policy as this step found it."""
+        return self.age > 0 or self.actor != "policy"
 
     @property
     def scored(self) -> bool:

@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlkit.model.attention import Attend
 from rlkit.model.draws import Rows
+from rlkit.model.histories import KeysAndValues
 from rlkit.model.packing import PrefixTree
 
 GROWTH_TOKENS = 256
@@ -19,6 +21,7 @@ class GroupCache:
         self.owners = torch.as_tensor(np.repeat(np.arange(len(group_sizes)), group_sizes), device=device)
         self.seats = torch.as_tensor(np.concatenate([np.arange(size) for size in group_sizes]), device=device)
         self.padding = torch.as_tensor(np.arange(prompt_lengths.max()) >= prompt_lengths[:, None], device=device)
+        self.prompt_lengths = prompt_lengths
         self.length = 0  # of what the rows have added
         self.shared: dict[int, list[Tensor]] = {}  # by layer: keys and values, [prompts, heads, prompt tokens, size]
         self.own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [rows, heads, room, size]
@@ -31,14 +34,47 @@ class GroupCache:
         index = torch.as_tensor(nodes, device=self.device)
 
         def keeping(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            if layer not in self.shared:
-                self.shared[layer] = [_room(x, *self.padding.shape) for x in (key, value)]
-                self.own[layer] = [_room(x, len(self.owners), 0) for x in (key, value)]
+            self._make_room(layer, key, value)
             for store, x in zip(self.shared[layer], (key, value), strict=True):
                 store[prompts] = x[0][:, index].transpose(0, 1)
             return attend(layer, query, key, value, scale)
 
         return keeping
+
+    def continuing(self, parts: list[tuple[int, int, int, KeysAndValues]]) -> Attend:
+        """The attention over the ends of some prompts, laid one after another, whose beginnings are known.
+
+        A part is a prompt's number, its known length, its whole length, and a history that holds what is known.
+        """
+        sizes = [end - known for _, known, end, _ in parts]
+        masks = [torch.ones(end - n, end, dtype=torch.bool, device=self.device).tril(n) for _, n, end, _ in parts]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            self._make_room(layer, key, value)
+            outputs, pieces = [], (x.split(sizes, dim=2) for x in (query, key, value))
+            for (prompt, known, end, history), mask, q, *new in zip(parts, masks, *pieces, strict=True):
+                for store, old, x in zip(self.shared[layer], history[layer], new, strict=True):
+                    store[prompt, :, :known], store[prompt, :, known:end], store[prompt, :, end:] = (
+                        old[:, :known],
+                        x[0],
+                        0,
+                    )
+                k, v = (store[prompt : prompt + 1, :, :end] for store in self.shared[layer])
+                outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True))
+            return torch.cat(outputs, dim=2)
+
+        return attend
+
+    def history(self, place: int) -> KeysAndValues:
+        """A copy of all that a live row has seen."""
+        owner = int(self.owners[place])
+        return {
+            layer: [
+                torch.cat([shared[owner, :, : self.prompt_lengths[owner]], own[place, :, : self.length]], dim=1)
+                for shared, own in zip(self.shared[layer], self.own[layer], strict=True)
+            ]
+            for layer in self.shared
+        }
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """One new token for each live row. Queries that share a key head are stacked: [rows, heads, stack, size]."""
@@ -68,6 +104,11 @@ class GroupCache:
                 store[hole, :, : self.length] = store[mover, :, : self.length]
         self.owners, self.seats = self.owners[places], self.seats[places]
         return places
+
+    def _make_room(self, layer: int, key: Tensor, value: Tensor) -> None:
+        if layer not in self.shared:
+            self.shared[layer] = [_room(x, *self.padding.shape) for x in (key, value)]
+            self.own[layer] = [_room(x, len(self.owners), 0) for x in (key, value)]
 
     def _grown(self, store: Tensor) -> Tensor:
         """Room for the live rows only, and as they come to need it: most end long before the limit."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rlkit.core.errors import ConfigError, RunError, suggest
-from rlkit.core.trace import Message
+from rlkit.core.trace import Message, NamedModel
 from rlkit.model.pretrained import Pretrained
 
 
@@ -19,7 +19,7 @@ def label_index(pretrained: Pretrained, label: str | int | None) -> int:
     )
 
 
-class Classifier:
+class Classifier(NamedModel):
     """It reads text through its own tokenizer, so it need share nothing with the policy."""
 
     def __init__(self, pretrained: Pretrained, device: str, encode: Callable[[list[Message]], list[int]]) -> None:

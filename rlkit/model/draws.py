@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rlkit.core.errors import Unsound
-from rlkit.core.protocols import Completion, Sampling
+from rlkit.core.protocols import Completion, Request, Sampling
 
 Rows = NDArray[np.int64]
 
@@ -14,9 +14,11 @@ Rows = NDArray[np.int64]
 class Draws:
     """The completions of one batch. Row i is sampled by inverse CDF from uniforms that seed i alone decides."""
 
-    def __init__(self, seeds: list[int], sampling: Sampling, stop_ids: frozenset[int]) -> None:
+    def __init__(self, requests: list[Request], sampling: Sampling, stop_ids: frozenset[int]) -> None:
+        seeds = [seed for request in requests for seed in request.seeds]
+        self.limits = np.array([request.limit(sampling) for request in requests for _ in request.seeds])
         self.sampling, self.stop_ids = sampling, list(stop_ids)
-        self.uniforms = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for seed in seeds])
+        self.uniforms = np.stack([np.random.default_rng(seed).random(self.limits.max()) for seed in seeds])
         self.tokens = np.zeros(self.uniforms.shape, dtype=np.int32)
         self.logprobs = np.zeros(self.uniforms.shape, dtype=np.float32)
         self.lengths = np.zeros(len(seeds), dtype=np.int64)
@@ -36,7 +38,7 @@ class Draws:
         if not np.isfinite(self.logprobs[at]).all():
             raise Unsound("The model's logits are not finite: it has diverged, or its weights are damaged.")
         self.lengths[rows] += 1
-        self.finished[rows] = np.isin(self.tokens[at], self.stop_ids) | (self.lengths[rows] == self.sampling.max_tokens)
+        self.finished[rows] = np.isin(self.tokens[at], self.stop_ids) | (self.lengths[rows] == self.limits[rows])
         return tokens
 
     def completions(self) -> list[Completion]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkit.core.errors import ComponentError, Unsound, describe
 from rlkit.core.memory import chunk_of, first_sentences, lacks_memory
-from rlkit.core.protocols import ModelName, Objective, Outcome, Sample, Totals, Update
+from rlkit.core.protocols import ModelName, Objective, Outcome, Sample, Totals, Update, sequences_of
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.engine import Engine
@@ -74,11 +74,24 @@ class Learner:
         return totals
 
     def _chunk(self, samples: list[Sample]) -> AbstractContextManager[None]:
-        return chunk_of(len(samples), lambda: self.policy.size([sample.inputs for sample in samples]))
+        return chunk_of(len(sequences_of(samples)), lambda: self.policy.size([sample.inputs for sample in samples]))
 
     def _micro_batches(self, samples: list[Sample]) -> Iterator[tuple[list[int], list[Sample]]]:
         """Every rank makes the same number of passes, since ZeRO communicates in each; fillers make up the count."""
-        batches = self.policy.batches([sample.inputs for sample in samples], self.micro_batch_tokens)
+        batches = self._batches(samples)
         batches += [[]] * (self.engine.most(len(batches)) - len(batches))
         for indices in batches:
             yield indices, [samples[index] for index in indices] or [_FILLER]
+
+    def _batches(self, samples: list[Sample]) -> list[list[int]]:
+        """A trace's branches stay together, whatever their size, so that a loss may take it for one sequence."""
+        inputs, traces, budget = [sample.inputs for sample in samples], sequences_of(samples), self.micro_batch_tokens
+        if len(traces) == len(samples):
+            return self.policy.batches(inputs, budget)
+        batches: list[list[int]] = []
+        for trace in sorted(traces, key=lambda own: inputs[own[0]].tobytes()):
+            if batches and self.policy.size([inputs[index] for index in batches[-1] + trace]) <= budget:
+                batches[-1] += trace
+            else:
+                batches.append(trace)
+        return batches

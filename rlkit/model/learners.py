@@ -1,6 +1,7 @@
 """The models that one process trains: the policy, and a critic if there is one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,19 +24,20 @@ class Learners:
     ) -> None:
         """With `cast` the parameters take the arithmetic's precision, for an engine that keeps its own fp32 copy."""
 
-        def loaded(kind: Callable[[Policy], Policy] = lambda policy: policy) -> Policy:
-            policy, self.note = load_policy(spec, device)
+        def loaded(source: PolicySpec, kind: Callable[[Policy], Policy] = lambda policy: policy) -> Policy:
+            policy, self.note = load_policy(source, device)
             policy = kind(policy)
             for parameter in policy.parameters() if cast else ():  # not the buffers: rotary frequencies need fp32
                 parameter.data = parameter.data.to(policy.dtype)
             return policy
 
-        policy, budget = loaded(), spec.micro_batch_tokens
+        policy, budget = loaded(spec), spec.micro_batch_tokens
         reference = frozen_copy(policy) if spec.with_reference else None
         self.policy = Learner(policy, reference, make_engine(policy), spec.objective, budget)
         self.by_name: dict[Trained, Learner] = {"policy": self.policy}
         if spec.critic:
-            critic = loaded(Critic)
+            own = replace(spec, folder=spec.critic_folder, key="models.critic.path") if spec.critic_folder else spec
+            critic = loaded(own, Critic)
             self.by_name["critic"] = Learner(critic, None, make_engine(critic), spec.critic, budget)
 
     def resize(self, micro_batch_tokens: int) -> None:

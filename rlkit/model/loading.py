@@ -15,6 +15,7 @@ from rlkit.core.protocols import Sample
 from rlkit.model import attention
 from rlkit.model.linear import use_fast_linears
 from rlkit.model.policy import Layout, Policy
+from rlkit.model.pretrained import sliding_window
 from rlkit.model.spec import PolicySpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -23,7 +24,7 @@ TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding gives about
 
 def load_policy(spec: PolicySpec, device: torch.device) -> tuple[Policy, str | None]:
     """The policy with fp32 weights, and a note if it cannot use packed trees."""
-    model = load_weights(AutoModelForCausalLM, spec.folder, torch.float32, "model.path")
+    model = load_weights(AutoModelForCausalLM, spec.folder, torch.float32, spec.key)
     layout, reason = _choose_layout(model.to(device).eval(), spec.max_length)
     use_fast_linears(model)
     note = None if reason is None else f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}."
@@ -79,10 +80,9 @@ def _transforms_logits(model: Any) -> bool:
 
 def _beyond_the_probe(config: Any, max_length: int) -> str | None:
     """What rules out packing, but would not show on the probe's short sequences."""
-    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"]) - {"full_attention"}
-    if other := kinds - {"sliding_attention"}:
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {min(other)} layers"
-    if kinds and (window := getattr(config, "sliding_window", None)) and window < max_length:
+    if (window := sliding_window(config)) and window < max_length:
         return f"its sliding window of {window} tokens is shorter than a prompt and response"
     if getattr(config, "final_logit_softcapping", None):
         return "it caps its logits"

@@ -26,18 +26,22 @@ class Pretrained:
     parameters: int
     stop_ids: frozenset[int]
     online: bool  # its weights may still have to be fetched
+    classifier: bool
 
     @classmethod
-    def open(cls, name: str, key: str = "model.path", *, classifier: bool = False) -> "Pretrained":
-        """Read the config and tokenizer of a folder or a hub model, fetching only those."""
+    def open(cls, name: str, key: str = "model.path", *, classifier: bool | None = False) -> "Pretrained":
+        """Read the config and tokenizer of a folder or a hub model, fetching only those. None takes either kind."""
         folder, online = _locate(name, key)
         import torch
         import transformers
 
-        loader = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
         kind = "sequence classifier" if classifier else "causal language model"
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            classifies = any("SequenceClassification" in saved for saved in config.architectures or ())
+            loader = (
+                transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModelForCausalLM
+            )
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             with torch.device("meta"):
                 parameters = loader.from_config(config).num_parameters()
@@ -47,13 +51,18 @@ class Pretrained:
             raise ConfigError(f"{key}: {name} is not a {kind} that transformers can open: {cause}") from None
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ConfigError(f"{key}: {name} has no tokenizer files. Save the tokenizer into the same folder.")
-        if classifier and not any("SequenceClassification" in saved for saved in config.architectures or ()):
+        if classifier not in (None, classifies):
             raise ConfigError(f"{key}: {name} was saved as {config.architectures}, which is not a {kind}.")
-        return cls(key, name, folder, config.get_text_config(), tokenizer, parameters, stop_ids, online)
+        return cls(key, name, folder, config.get_text_config(), tokenizer, parameters, stop_ids, online, classifies)
 
     @property
     def max_positions(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
+
+    def reach(self, max_length: int) -> int | None:
+        """The longest sequence that it reads exactly, once loaded for `max_length`: packing ignores a longer window."""
+        window = sliding_window(self.config)
+        return min(filter(None, [self.max_positions, window and window >= max_length and window]), default=None)
 
     def missing_weights(self) -> str | None:
         """What is wrong, if the weights are neither here nor to be fetched."""
@@ -89,6 +98,11 @@ class Pretrained:
     def _missing_file(self) -> str | None:
         missing = [file for file in self._weight_files() if not (self.folder / file).exists()]
         return f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be safetensors." if missing else None
+
+
+def sliding_window(config: Any) -> int | None:
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return getattr(config, "sliding_window", None) if slides else None
 
 
 def _locate(name: str, key: str) -> tuple[Path, bool]:

@@ -1,7 +1,8 @@
 """Sampling in PyTorch, from the learner's own weights."""
 
+import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
@@ -14,6 +15,7 @@ from rlkit.core.protocols import Completion, Request, Sampling
 from rlkit.model.attention import TreeAttention
 from rlkit.model.cache import GroupCache
 from rlkit.model.draws import Draws
+from rlkit.model.histories import Histories
 from rlkit.model.packing import pack
 from rlkit.model.policy import Layout, Policy
 
@@ -24,15 +26,16 @@ class Sampler:
     stop_ids: frozenset[int]
     max_sequences: int
     prefill_tokens: int
+    histories: Histories = field(default_factory=Histories)
 
-    @torch.no_grad()
-    def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         completions: list[Completion] = []
-        with self.policy.autocast():
+        self.histories.enter(requests[0].session if requests else 0)
+        with torch.no_grad(), self.policy.autocast():
             for batch in self._batches(requests):
-                draws = Draws([seed for request in batch for seed in request.seeds], sampling, self.stop_ids)
+                draws = Draws(batch, sampling, self.stop_ids)
                 with chunk_of(len(draws.finished)):
-                    (self._decode if self.policy.layout is Layout.PACKED else self._decode_stock)(batch, draws)
+                    await (self._decode if self.policy.layout is Layout.PACKED else self._decode_stock)(batch, draws)
                 completions += draws.completions()
         remaining = iter(completions)
         return [list(islice(remaining, len(request.seeds))) for request in requests]
@@ -40,40 +43,66 @@ class Sampler:
     def _batches(self, requests: list[Request]) -> Iterator[list[Request]]:
         """Up to `max_sequences` rows; only a larger group is divided. Without packing one prompt, so none is padded."""
         cap = self.max_sequences
-        parts = [Request(r.prompt, r.seeds[at : at + cap]) for r in requests for at in range(0, len(r.seeds), cap)]
-        size = cap // max(len(part.seeds) for part in parts) if self.policy.layout is Layout.PACKED else 1
+        parts = [replace(r, seeds=r.seeds[at : at + cap]) for r in requests for at in range(0, len(r.seeds), cap)]
+        size = cap // max((len(part.seeds) for part in parts), default=1) if self.policy.layout is Layout.PACKED else 1
         return (parts[start : start + size] for start in range(0, len(parts), size))
 
-    def _decode(self, requests: list[Request], draws: Draws) -> None:
+    async def _pause(self) -> None:
+        """Let tools, environments and a stop have their turn, outside this one's modes."""
+        kind = self.policy.device.type
+        with torch.enable_grad(), torch.autocast(kind, enabled=False):
+            await asyncio.sleep(0)
+
+    async def _decode(self, requests: list[Request], draws: Draws) -> None:
         policy, sizes = self.policy, [len(request.seeds) for request in requests]
         output_layer = policy.model.get_output_embeddings()
         lengths = np.array([len(request.prompt) for request in requests])
-        cache = GroupCache(lengths, sizes, draws.sampling.max_tokens, policy.device)
-        logits = output_layer(self._prefill(requests, cache))[cache.owners]
+        cache = GroupCache(lengths, sizes, int(draws.limits.max()), policy.device)
+        logits = output_layer(await self._prefill(requests, cache))[cache.owners]
         rows, starts = np.arange(sum(sizes)), np.repeat(lengths, sizes)
         while True:
             tokens = draws.draw(rows, logits)
+            finished = np.flatnonzero(draws.finished[rows])
+            for place in finished.tolist() if self.histories.session else ():
+                seen = requests[int(cache.owners[place])].prompt, draws.tokens[rows[place], : cache.length]
+                self.histories.keep(np.concatenate(seen), cache.history(place), 2 * self.max_sequences)
+            await self._pause()
             if draws.finished.all():
                 return
-            if len(finished := np.flatnonzero(draws.finished[rows])):
+            if len(finished):
                 places = cache.retire(finished)
                 rows, tokens = rows[places], tokens[places]
             positions = policy.tensor(starts[rows] + cache.length)
             logits = output_layer(policy.hidden(tokens[:, None], positions[:, None], cache.attend)[:, 0])
             cache.length += 1
 
-    def _prefill(self, requests: list[Request], cache: GroupCache) -> Tensor:
+    async def _prefill(self, requests: list[Request], cache: GroupCache) -> Tensor:
         """Fill the cache, computing what prompts share once, and return each prompt's last hidden state."""
         policy, prompts = self.policy, [request.prompt for request in requests]
+        known = [self.histories.longest(prompt) for prompt in prompts]
+        resumed = [index for index, (size, _) in enumerate(known) if size]
+        fresh = sorted(set(range(len(prompts))) - set(resumed))
         last: dict[int, Tensor] = {}
-        for indices in policy.batches(prompts, self.prefill_tokens):
+        for batch in policy.batches([prompts[index] for index in fresh], self.prefill_tokens):
+            indices = [fresh[place] for place in batch]
             tree = pack([prompts[index] for index in indices])
             attend = cache.prefilling(indices, tree, TreeAttention(tree, policy.device, policy.dtype))
             hidden = policy.tree_hidden(tree, attend)[[int(path[-1]) for path in tree.paths]]
             last.update(zip(indices, hidden, strict=True))
+            await self._pause()
+        while resumed:
+            ends = np.cumsum([len(prompts[index]) - known[index][0] for index in resumed])
+            count = max(1, int(np.searchsorted(ends, self.prefill_tokens, side="right")))
+            indices, resumed = resumed[:count], resumed[count:]
+            tokens = np.concatenate([prompts[index][known[index][0] :] for index in indices])
+            positions = np.concatenate([np.arange(known[index][0], len(prompts[index])) for index in indices])
+            attend = cache.continuing([(i, known[i][0], len(prompts[i]), known[i][1]) for i in indices])
+            hidden = policy.hidden(policy.tensor(tokens)[None], policy.tensor(positions)[None], attend)[0]
+            last.update(zip(indices, hidden[(ends[:count] - 1).tolist()], strict=True))
+            await self._pause()
         return torch.stack([last[index] for index in range(len(prompts))])
 
-    def _decode_stock(self, requests: list[Request], draws: Draws) -> None:
+    async def _decode_stock(self, requests: list[Request], draws: Draws) -> None:
         """Let transformers run the model and its cache, while `draws` dictates every token."""
         (request,), model = requests, self.policy.model
 
@@ -90,7 +119,7 @@ class Sampler:
             model.generate(
                 prompts,
                 attention_mask=torch.ones_like(prompts),
-                max_new_tokens=draws.sampling.max_tokens,
+                max_new_tokens=int(draws.limits.max()),
                 logits_processor=[dictate],
                 stopping_criteria=[
                     lambda *_, **__: torch.tensor(draws.finished, device=prompts.device).all().expand(len(prompts))
@@ -98,3 +127,4 @@ class Sampler:
             )
         finally:
             model.generation_config = saved
+        await self._pause()

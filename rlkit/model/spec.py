@@ -27,6 +27,9 @@ class PolicySpec(SamplerSpec):
     max_grad_norm: float  # 0 clips nothing
     with_reference: bool
     critic: Objective | None = None
+    critic_folder: Path | None = None  # if it does not start from the policy
+    frozen: bool = False  # it is never updated, so it needs no fp32 weights
+    key: str = "model.path"
 
     def for_sampler(self) -> SamplerSpec:
         """Without the objective, whose loss may come from a plugin that an engine has not imported."""

@@ -35,6 +35,8 @@ def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bo
         "reward": trace.reward if trace.scored else None,
         "kept": credits is not None,
     }
+    if trace.turns != 1 or trace.messages[:-1] != trace.task.messages:
+        row["messages"] = [{"role": message["role"], "content": message["content"]} for message in trace.messages]
     if trace.age:
         row["replay_age"] = trace.age
     if with_tokens:
@@ -42,6 +44,7 @@ def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bo
             {
                 "tokens": branch.tokens.tolist(),
                 "mask": branch.mask.astype(int).tolist(),
+                "roles": branch.roles.tolist(),
                 "advantages": credits[index].advantages.tolist() if credits else [0.0] * len(branch.tokens),
             }
             for index, branch in enumerate(trace.branches)

@@ -1,12 +1,24 @@
 """Running out of memory: halve the chunk and try again. Neither size has any bearing on samples or gradients."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rlkit.core.errors import OutOfMemory, RunError
-from rlkit.core.protocols import Chunks, Cluster, Completion, ModelName, Outcome, Request, Sample, Sampling, Update
+from rlkit.core.protocols import (
+    Chunks,
+    Cluster,
+    Completion,
+    Inference,
+    ModelName,
+    Outcome,
+    Request,
+    Sample,
+    Sampling,
+    Update,
+)
 from rlkit.core.trace import Floats
 
 T = TypeVar("T")
@@ -17,21 +29,49 @@ _ADVICE = (
 )
 
 
-class BackingOff:
-    """A `Cluster` around another. The sizes that it arrives at are state, for as long as `setting` is the same."""
+class Retrying:
+    """An `Inference` around another, which it gives one call at a time."""
 
-    def __init__(self, cluster: Cluster, chunks: Chunks, hardware: str, warn: Callable[[str], None]) -> None:
-        self.cluster, self.chunks, self.warn = cluster, chunks, warn
-        self.updates = 0  # that may have changed the weights
-        self._setting = {"hardware": hardware, **asdict(chunks)}
+    def __init__(self, inference: Inference, chunks: Chunks, warn: Callable[[str], None]) -> None:
+        self.inference, self.chunks, self.warn = inference, chunks, warn
+        self._turn = asyncio.Lock()
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        return await self._retrying("generation", "max_sequences", lambda: self.cluster.generate(requests, sampling))
+        return await self._retrying("generation", "max_sequences", lambda: self.inference.generate(requests, sampling))
 
     async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
         return await self._retrying(
-            "scoring", "micro_batch_tokens", lambda: self.cluster.score(model, samples, with_entropy)
+            "scoring", "micro_batch_tokens", lambda: self.inference.score(model, samples, with_entropy)
         )
+
+    async def resize(self, chunks: Chunks) -> None:
+        self.chunks = chunks
+
+    async def _retrying(self, site: str, size: str, work: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                async with self._turn:
+                    await self.inference.resize(self.chunks)
+                    return await work()
+            except OutOfMemory as error:
+                if error.sequences == 1:
+                    raise RunError(
+                        f"Out of memory in {site}, with one sequence at a time. {_ADVICE} ({error})"
+                    ) from None
+                # Half of what failed, which may have been far below the limit.
+                half = max(1, min(error.size, getattr(self.chunks, size)) // 2)
+                self.chunks = replace(self.chunks, **{size: half})
+                self.warn(f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})")
+
+
+class BackingOff(Retrying):
+    """A `Cluster` around another. The sizes that it arrives at are state, for as long as `setting` is the same."""
+
+    def __init__(self, cluster: Cluster, chunks: Chunks, hardware: str, warn: Callable[[str], None]) -> None:
+        super().__init__(cluster, chunks, warn)
+        self.cluster = cluster
+        self.updates = 0  # that may have changed the weights
+        self._setting = {"hardware": hardware, **asdict(chunks)}
 
     async def update(self, update: Update) -> Outcome:
         outcome = await self._retrying("training", "micro_batch_tokens", lambda: self.cluster.update(update))
@@ -40,9 +80,6 @@ class BackingOff:
 
     async def publish(self) -> None:
         await self.cluster.publish()
-
-    async def resize(self, chunks: Chunks) -> None:
-        self.chunks = chunks
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
         await self.cluster.save(folder, weights_only=weights_only)
@@ -56,18 +93,3 @@ class BackingOff:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["setting"] == self._setting:
             self.chunks = Chunks(**state["chunks"])
-
-    async def _retrying(self, site: str, size: str, work: Callable[[], Awaitable[T]]) -> T:
-        while True:
-            await self.cluster.resize(self.chunks)
-            try:
-                return await work()
-            except OutOfMemory as error:
-                if error.sequences == 1:
-                    raise RunError(
-                        f"Out of memory in {site}, with one sequence at a time. {_ADVICE} ({error})"
-                    ) from None
-                # Half of what failed, which may have been far below the limit.
-                half = max(1, min(error.size, getattr(self.chunks, size)) // 2)
-                self.chunks = replace(self.chunks, **{size: half})
-                self.warn(f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})")

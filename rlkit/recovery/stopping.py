@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from rlkit.core.batching import SERVER
 from rlkit.core.errors import Interrupted
 
 ECHO_SECONDS = 0.05  # a wrapper such as `timeout` passes on a signal that the process has also had itself
@@ -80,6 +81,8 @@ class Stop:
         # An exception raised into the event loop's own code, or into another task, would pass the run's task by.
         if (loop := asyncio._get_running_loop()) and self._task and asyncio.current_task() is not self._task:
             loop.call_soon_threadsafe(self._cancel)
+            if (task := asyncio.current_task()) and task.get_name() == SERVER:  # its next await may be minutes away
+                raise asyncio.CancelledError
         elif self._task or not loop:
             self.check()
 

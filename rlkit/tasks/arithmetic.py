@@ -35,7 +35,7 @@ def arithmetic(split: Literal["train", "eval"], *, level: Literal[1, 2, 3] = 1) 
         index, things = divmod(index, len(THINGS))
         change, start = divmod(index, len(starts))
         question = _question(NAMES[name], THINGS[things], starts[start], changes[change])
-        if _is_held_out(question) == (split == "eval"):
+        if is_held_out(question) == (split == "eval"):
             tasks.append(Task([{"role": "user", "content": question}], str(starts[start] + sum(changes[change]))))
     return tasks
 
@@ -45,5 +45,5 @@ def _question(name: str, things: str, start: int, changes: tuple[int, ...]) -> s
     return f"{name} has {start} {things} and {story}. How many {things} {'now' if changes[-1] > 0 else 'are left'}?"
 
 
-def _is_held_out(question: str) -> bool:
+def is_held_out(question: str) -> bool:
     return int.from_bytes(hashlib.sha256(question.encode()).digest()[:8]) % 5 == 0

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from rlkit.core.context import Context, Stream, generator
 from rlkit.core.trace import Exam
-from rlkit.tasks.chat import Prompt
-from rlkit.tasks.episodes import Player
+from rlkit.tasks.episodes.player import Player
+from rlkit.tasks.rendering import Prompt
 
 
 @dataclass(frozen=True)

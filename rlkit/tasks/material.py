@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rlkit.core.components import Component
+from rlkit.core.errors import ConfigError
 from rlkit.core.settings import Settings
-from rlkit.tasks.chat import Chat, Prompt
 from rlkit.tasks.data.table import TaskTable
 from rlkit.tasks.prompts import Prompts
+from rlkit.tasks.rendering import Prompt, Renderer
 from rlkit.tasks.splits import Source, Split, Splits, overlap
 
 Warn = Callable[[str], None]
+MAX_CHECKED = 20_000  # rows of a source, spread evenly, that an estimator is asked about
 
 
 @dataclass
@@ -33,11 +36,18 @@ class Material:
             table = table.select(np.sort(np.random.default_rng(0).permutation(len(table))[:most]))
         self.tables[source] = table
 
-    def render(self, chat: Chat, positions: int | None, warn: Warn) -> None:
+    def check_training_tasks(self, estimator: Component) -> None:
+        tables = [(source, table) for source, table in self.tables.items() if source.split == "train"]
+        for source, table in tables if estimator.traits["task"] else ():
+            for index in np.linspace(0, len(table) - 1, min(len(table), MAX_CHECKED)).astype(int).tolist():
+                if problem := estimator.traits["task"](task := table[index], **estimator.parameters):
+                    raise ConfigError(f"{source.key}: for the advantage '{estimator.name}', {task.place} {problem}.")
+
+    def render(self, renderer: Renderer, positions: int | None, warn: Warn) -> None:
         limit, refuse = self.settings.rollout.max_prompt_tokens, self.settings.task.overlong_prompts == "refuse"
         fitting = min(limit, positions - self.settings.rollout.max_response_tokens) if positions else limit
         for source, table in self.tables.items():
-            self.prompts[source] = Prompts(source.key, table, chat, limit, refuse)
+            self.prompts[source] = Prompts(source.key, table, renderer, limit, refuse)
             self.samples[source] = self.prompts[source].measure(warn, fitting, whole=source.split == "eval")
 
     def of(self, split: Split) -> dict[Source, Prompts]:

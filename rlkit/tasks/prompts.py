@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlkit.core.errors import ConfigError
-from rlkit.tasks.chat import Chat, Prompt
 from rlkit.tasks.data.table import TaskTable
+from rlkit.tasks.rendering import Prompt, Renderer
 
 SAMPLE = 256  # prompts behind the percentiles
 MAX_MEASURED = 20_000  # distinct prompts that may be too long; any more are measured as they are drawn
@@ -18,7 +18,7 @@ SLACK = 64  # tokens by which the wording around a prompt may exceed that of the
 class Prompts:
     key: str
     table: TaskTable
-    chat: Chat
+    renderer: Renderer
     limit: int
     refuse: bool  # an overlong prompt, instead of skipping it
     longest: int = 0  # no prompt that is used has more tokens
@@ -28,7 +28,7 @@ class Prompts:
 
     def __getitem__(self, index: int) -> Prompt | None:
         """None for an overlong prompt that `measure` did not come to."""
-        prompt = self.chat.prompt(self.table[index])
+        prompt = self.renderer.prompt(self.table[index])
         if len(prompt.tokens) <= self.longest:
             return prompt
         if self.refuse:
@@ -43,14 +43,14 @@ class Prompts:
         """
         sizes, digests = self.table.prompt_bytes, self.table.prompt_digests
         spread = np.linspace(0, len(self) - 1, min(len(self), SAMPLE)).astype(int).tolist()
-        sample = {index: self.chat.prompt(self.table[index]) for index in spread}
+        sample = {index: self.renderer.prompt(self.table[index]) for index in spread}
         bounds = sizes + max(len(prompt.text.encode()) - sizes[index] for index, prompt in sample.items()) + SLACK
-        small = whole or len(self) <= 4 * SAMPLE or self.chat.wording.template is not None
+        small = whole or len(self) <= 4 * SAMPLE or self.renderer.wording.template is not None
         doubtful = np.arange(len(self)) if small else np.flatnonzero(bounds > fitting)
         doubtful = doubtful[np.unique(digests[doubtful], return_index=True)[1]]
         chosen = np.sort(doubtful[np.argsort(-sizes[doubtful], kind="stable")][: None if whole else MAX_MEASURED])
         lengths = np.array(
-            [len((sample.get(i) or self.chat.prompt(self.table[i])).tokens) for i in chosen.tolist()], int
+            [len((sample.get(i) or self.renderer.prompt(self.table[i])).tokens) for i in chosen.tolist()], int
         )
 
         unmeasured = bounds[~np.isin(digests, digests[chosen])]

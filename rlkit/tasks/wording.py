@@ -24,6 +24,7 @@ class Wording:
     template: str | None = None
     instruction: str | None = None  # text, or AUTO for the one that the rewards need
     needed_instruction: Callable[[Task], str | None] = lambda task: None
+    manual: str | None = None  # of the tools, for the system prompt
 
     def __post_init__(self) -> None:
         if self.template is not None and "{prompt}" not in self.template:
@@ -34,6 +35,9 @@ class Wording:
         *earlier, last = task.messages
         if self.system_prompt and not any(message["role"] == "system" for message in earlier):
             earlier = [{"role": "system", "content": self.system_prompt}, *earlier]
+        if self.manual:
+            system = earlier.pop(0)["content"] + "\n\n" if earlier and earlier[0]["role"] == "system" else ""
+            earlier = [{"role": "system", "content": system + self.manual}, *earlier]
         question = f"{last['content']}\n\n{listing(task.options)}" if task.options else last["content"]
         added = self.instruction
         if added == AUTO:

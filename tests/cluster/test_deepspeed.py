@@ -7,7 +7,7 @@ import torch
 from rlkit.core.protocols import Chunks
 from rlkit.model.packing import packed_batches
 from tests.cluster.ranks import STAGES, checker, masters, on_ranks, optimizer_state
-from tests.support import build, gradients, naive, tiny
+from tests.support import branching, build, gradients, naive, tiny
 from tests.support.build import wait
 
 pytestmark = pytest.mark.cluster
@@ -35,6 +35,12 @@ def test_every_presets_gradient_on_two_ranks_is_the_embedded_one(two_ranks, llam
     found = gradients.recipe_moments(two_ranks, llama, recipe, moved_llama, moments)
     for model, expected in gradients.embedded_moments(llama, recipe, moved_llama).items():
         naive.assert_same_gradient(found[model], expected, 1e-4)
+
+
+@pytest.mark.parametrize("preset", branching.PRESETS)
+def test_the_gradient_on_traces_that_branch_is_the_naive_one(two_ranks, toy, preset):
+    objective = build.algorithm(f"algorithm={preset}").objective
+    branching.assert_naive(checker(two_ranks, toy, 3, objective=objective, micro_batch_tokens=90), toy, preset)
 
 
 def test_stage_3_really_shards(two_ranks, llama):

@@ -44,7 +44,7 @@ def test_the_maths_verifier_works_inside_an_actor(two_ranks):
         return [rlkit.verify_math(r"\boxed{\frac{8}{2}}", gold) for gold in "45"]
 
     assert (
-        ray.get([actor.__ray_call__.remote(verdicts) for actor in (two_ranks.learners[0], two_ranks.engine)])
+        ray.get([actor.__ray_call__.remote(verdicts) for actor in (two_ranks.learners[0], two_ranks.engine.actor)])
         == [[True, False]] * 2
     )
 

@@ -7,7 +7,7 @@ import torch
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.core.protocols import Sampling
 from rlkit.model.policy import Layout
-from tests.support import build, gradients, naive, tiny
+from tests.support import branching, build, gradients, naive, tiny
 from tests.support.build import wait
 
 ARCHITECTURES = {
@@ -49,6 +49,23 @@ def test_the_gradient_with_a_kl_term_is_the_naive_one(qwen, budget):
     check = checker(qwen, with_reference=True, micro_batch_tokens=budget)
     for seed, aggregator in enumerate(gradients.AGGREGATORS):
         assert check.check(aggregator, seed=seed).totals.kl > 0
+
+
+@pytest.mark.parametrize("preset", branching.PRESETS)
+@pytest.mark.parametrize("budget", [1, 90, 4096])
+def test_the_gradient_on_traces_that_branch_is_the_naive_one(toy, preset, budget):
+    objective = build.algorithm(f"algorithm={preset}").objective
+    branching.assert_naive(checker(toy, objective=objective, micro_batch_tokens=budget), toy, preset)
+
+
+def test_a_history_that_branches_share_goes_through_the_model_once(llama):
+    cluster, embedded = EmbeddedCluster(build.spec(llama, micro_batch_tokens=1), "cpu"), []
+    trace = build.trace(1, prompt=range(50), response=[100] * 5)
+    trace.branches += [build.trace(prompt=[*range(50), 100, end], response=[9] * 3).branches[0] for end in (7, 8)]
+    embeddings = cluster.learners.policy.policy.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, args, __: embedded.append(args[0].numel()))
+    wait(cluster.update(*build.updates(cluster, [[trace]])))
+    assert embedded == [50 + 4 + 3 + 3]
 
 
 @pytest.mark.gpu

@@ -121,14 +121,15 @@ def under_a_real_limit(folder):
     import psutil
 
     lengths = ((280,) * 40, (250,) * 40, (200,) * 40)
+    # Before the cluster tells the allocator to keep freed blocks, which would give the update room under the limit.
+    update = gradients.off_policy_update(None, gradients.hard_batch(tiny.load(folder), lengths=lengths)[0])
     learner, check = checker(folder, warnings := [], 512)
-    update = gradients.off_policy_update(check.cluster, gradients.hard_batch(tiny.load(folder), lengths=lengths)[0])
     _, expected = check.apply(update)
     check.cluster = faults.backing_off(check.cluster.cluster, warnings, 64, 1 << 20)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (64 << 20), -1))
     _, found = check.apply(update)
     naive.assert_same_gradient(found, expected, 1e-4)
-    assert warnings and learner.micro_batch_tokens < 20_000
+    assert warnings and learner.micro_batch_tokens < 20_000, warnings
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ from tests.support import build, naive, runs, tiny
 AGGREGATORS = ["token_mean", "sequence_mean", "constant", "sequence_sum"]
 TEMPERATURE = 0.7
 BETA = 0.3
-PRESETS = sorted(path.stem for path in (runs.ROOT / "conf/algorithm").glob("*.yaml"))
+TAUGHT = {"sft", "opd", "opsd", "echo"}  # by another model or by an environment, so they have tests of their own
+PRESETS = sorted({path.stem for path in (runs.ROOT / "conf/algorithm").glob("*.yaml")} - TAUGHT)
 RECIPES = {preset: [f"algorithm={preset}"] for preset in PRESETS} | {
     "stabilised": [
         "algorithm.weighters={top_entropy:{fraction:0.5},entropy:{sigma:1}}",

@@ -1,5 +1,6 @@
 """Components that the tests load as a user's plugin file."""
 
+import asyncio
 import os
 import random
 import subprocess
@@ -169,3 +170,30 @@ class BreaksLater(Counting):
 @rlkit.weighter("flipped")
 def flipped(trace):
     return [np.full(len(branch.tokens), -1.0) for branch in trace.branches]
+
+
+@rlkit.environment("interview")
+async def interview(task, chat, *, role: str = "tool", forgets: bool = False):
+    """Three turns. If it forgets, the last sees no earlier reply."""
+    for turn in range(3):
+        await chat.reply()
+        if turn < 2:
+            chat.add(role, task.answer * 2)
+        if forgets and turn == 1:
+            chat.messages = [message for message in chat.messages if message["role"] != "assistant"]
+
+
+@rlkit.environment("tree", forks=True)
+async def tree(task, chat):
+    await chat.reply()
+    chat.add("tool", "ab12")
+    forks = [chat.fork(), chat.fork()]
+    forks[0].add("user", "3")
+    await asyncio.gather(*(each.reply() for each in (chat, *forks)))
+
+
+@rlkit.environment("flaky")
+async def flaky(task, chat):
+    await chat.reply()
+    if chat.context.rng.random() < 0.4:
+        raise ConnectionError("the sandbox is gone")

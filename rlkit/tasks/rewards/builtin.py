@@ -105,7 +105,7 @@ def format(trace: Trace, *, think: bool = False) -> float:
 @registry.reward("length", gold=False, negative=True)
 def length(trace: Trace, context: Context, *, target: Annotated[int, Field(ge=0)] = 0) -> float:
     """-|L - target| / rollout.max_response_tokens, for L sampled tokens."""
-    return -abs(trace.length - target) / context.limits.max_response_tokens
+    return -abs(trace.length - trace.forked_tokens - target) / context.limits.max_response_tokens
 
 
 @registry.reward("reward_model", gold=False, by_group=True, model="model", negative=True)

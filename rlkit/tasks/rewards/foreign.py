@@ -91,7 +91,9 @@ class _Trl(_Adapter):
             **{key: [value] * len(group) for key, value in self._columns(task).items() if key != "prompt"}
             | {
                 "prompts": [task.messages if is_chat else task.messages[-1]["content"]] * len(group),
-                "completions": [trace.messages[-1:] if is_chat else trace.response for trace in group],
+                "completions": [
+                    [{"role": "assistant", "content": trace.response}] if is_chat else trace.response for trace in group
+                ],
                 "completion_ids": [[t for b in trace.branches for t in b.tokens[b.mask].tolist()] for trace in group],
                 "trainer_state": SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.limits.steps),
                 "log_metric": lambda key, value: context.log(f"{self.name}/{key}", value),

@@ -57,10 +57,7 @@ class Reward:
 
     @property
     def _is_async(self) -> bool:
-        target = self.component.target
-        return self.component.traits.get("async") or inspect.iscoroutinefunction(
-            target if inspect.isroutine(target) else type(target).__call__
-        )
+        return self.component.traits.get("async") or self.component.is_async
 
     async def _call(self, unit: Group, context: Context, pool: ThreadPoolExecutor | None) -> list[Score]:
         by_group = self.component.traits.get("by_group")

@@ -52,12 +52,6 @@ class Scorer:
     def needs_answers(self) -> bool:
         return any(reward.component.traits["needs_answer"] for reward in self.rewards)
 
-    @property
-    def models(self) -> dict[str, Reward]:
-        """The named models that rewards use."""
-        users = [reward for reward in self.rewards if reward.component.traits.get("model")]
-        return {reward.component.parameters[reward.component.traits["model"]]: reward for reward in users}
-
     def gold_problem(self, task: Task) -> str | None:
         """Why a reward cannot judge by this task's gold, if one cannot."""
         for reward in self.rewards:

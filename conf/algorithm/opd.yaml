@@ -1,0 +1,11 @@
+# @package _global_
+# On-policy distillation: +models.teacher.path=PATH
+defaults:
+  - grpo
+  - _self_
+
+algorithm:
+  advantage: opd
+  aggregator: token_mean
+trainer:
+  minibatches: 1

@@ -1,0 +1,66 @@
+"""A run's environment and tools, from the config to the rules of its episodes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlkit.core import registry
+from rlkit.core.components import Component
+from rlkit.core.context import Limits
+from rlkit.core.errors import ConfigError
+from rlkit.core.settings import Settings
+from rlkit.tasks.episodes.chat import Rules
+from rlkit.tasks.episodes.environments import tool_loop
+from rlkit.tasks.episodes.tools import Tool, Toolbox
+from rlkit.tasks.rendering import Renderer
+from rlkit.tasks.wording import Wording
+
+
+@dataclass(frozen=True)
+class Setting:
+    settings: Settings
+    environment: Component
+    tools: dict[str, Tool]
+
+    @classmethod
+    def build(cls, settings: Settings, limits: Limits) -> "Setting":
+        (environment,) = registry.environment.build(settings.task.environment, "task.environment", limits)
+        if not environment.is_async or environment.arity != 2:
+            raise ConfigError(f"task.environment: '{environment.name}' must be an `async def` of a task and a chat.")
+        tools = registry.tool.build(settings.task.tools, "task.tools", limits)
+        return cls(settings, environment, {tool.name: Tool.of(tool) for tool in tools})
+
+    @property
+    def components(self) -> list[Component]:
+        return [self.environment, *(tool.component for tool in self.tools.values())]
+
+    @property
+    def single_turn(self) -> bool:
+        return self.environment.target is tool_loop and not self.tools
+
+    @property
+    def room(self) -> int:
+        return 0 if self.single_turn else self.settings.rollout.max_observation_tokens
+
+    def rules(self, tokenizer: Any, wording: Wording, positions: int | None) -> Rules:
+        task, rollout = self.settings.task, self.settings.rollout
+        renderer = Renderer(tokenizer, self.settings.model.chat_template_kwargs, wording, raw=task.raw_prompts)
+        if not self.single_turn and (renderer.raw or not tokenizer.is_fast):
+            raise ConfigError(
+                "task.environment: more than one turn needs a chat template and a tokenizer.json, and "
+                "task.raw_prompts=false."
+            )
+        toolbox = Toolbox(self.tools, "hermes")
+        if self.tools:
+            renderer.template_kwargs = {**renderer.template_kwargs, "tools": toolbox.schemas}
+            shown = renderer.encode([{"role": "user", "content": "?"}], reply_follows=True)[0]
+            is_hermes = "<tool_call>" in shown and '"arguments"' in shown and all(name in shown for name in self.tools)
+            if task.tool_format == "hermes" and not is_hermes:
+                raise ConfigError(
+                    "task.tool_format: the model's chat template does not ask for Hermes calls. Set it to plain."
+                )
+            if task.tool_format == "plain" or not is_hermes:
+                toolbox = replace(toolbox, format="plain")
+                del renderer.template_kwargs["tools"]
+                renderer.wording, renderer.tools_speak_as_user = replace(wording, manual=toolbox.manual), True
+        forks = self.environment.traits["forks"]
+        return Rules(renderer, toolbox, forks, rollout.max_turns, rollout.max_tool_tokens, self.room, positions)

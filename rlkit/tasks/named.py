@@ -1,0 +1,87 @@
+"""The models of a run, as components reach them through `trace.models`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlkit.core.batching import Batcher, all_of
+from rlkit.core.errors import ConfigError, RunError, Unsound, suggest
+from rlkit.core.protocols import Inference, ModelName, Sample
+from rlkit.core.trace import Branch, Floats, Message, NamedModel, Tokens, Trace
+from rlkit.tasks.rendering import Renderer
+
+
+class Models(dict[str, NamedModel]):
+    def __missing__(self, name: str) -> NamedModel:
+        raise ConfigError(
+            f"A component asked for the model '{name}'. {suggest(name, self)} Or add +models.{name}.path."
+        )
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a model can read."""
+
+    vocabulary: int
+    positions: int | None
+    refusal: str | None = None  # why it cannot give log-probs
+
+    def check(self, name: str, tokens: Tokens, where: str = "The model ") -> None:
+        if self.positions and len(tokens) > self.positions:
+            raise RunError(f"{where}'{name}' reads up to {self.positions} tokens, and was given {len(tokens)}.")
+        if tokens.max() >= self.vocabulary:
+            raise RunError(f"{where}'{name}' has {self.vocabulary} token ids, and was given the id {tokens.max()}.")
+
+
+class LanguageModel(NamedModel):
+    """One with the policy's tokenizer. Calls that are made side by side go through it as one batch."""
+
+    def __init__(self, name: str, backend: Inference, part: ModelName, renderer: Renderer, reach: Reach) -> None:
+        self.name, self.backend, self.part, self.renderer, self.reach = name, backend, part, renderer, reach
+        self._batcher = Batcher(self.score)
+
+    async def logprobs(self, trace: Trace, prompt: list[Message] | None = None) -> list[Floats]:
+        if self.part == "critic":
+            return await super().logprobs(trace)
+        return await self._outputs(trace, (lambda tokens: tokens) if prompt is None else self._reworder(trace, prompt))
+
+    async def values(self, trace: Trace) -> list[Floats]:
+        return await (self._outputs(trace, lambda tokens: tokens) if self.part == "critic" else super().values(trace))
+
+    async def score(self, samples: list[Sample]) -> list[Floats]:
+        if self.reach.refusal:
+            raise ConfigError(self.reach.refusal)
+        for sample in samples:
+            self.reach.check(self.name, sample.tokens)
+        found = await self.backend.score(self.part, samples)
+        if not all(np.isfinite(each).all() for each in found):
+            raise (Unsound if self.name == "policy" else RunError)(f"The outputs of '{self.name}' are not finite.")
+        return found
+
+    async def _outputs(self, trace: Trace, reworded: Callable[[Tokens], Tokens]) -> list[Floats]:
+        async def of(branch: Branch) -> Any:
+            tokens, targets, found = reworded(branch.tokens), np.flatnonzero(branch.mask), np.zeros(len(branch.mask))
+            self.reach.check(self.name, tokens, f"On {trace.task.place}, the model ")
+            if len(targets):
+                found[targets] = await self._batcher(Sample.unweighted(tokens, targets + len(tokens) - len(found)))
+            return found
+
+        return await all_of(map(of, trace.branches))
+
+    def _reworder(self, trace: Trace, prompt: list[Message]) -> Callable[[Tokens], Tokens]:
+        """The ending that the two prompts share is left alone, since a template may write it anew in later turns."""
+        old, new = (self.renderer.encode(own, reply_follows=True)[1] for own in (trace.task.messages, prompt))
+        while len(old) > 1 < len(new) and old[-1] == new[-1]:
+            old.pop(), new.pop()
+
+        def reworded(tokens: Tokens) -> Tokens:
+            if tokens[: len(old)].tolist() != old:
+                raise ConfigError(
+                    f"On {trace.task.place}, the environment changed the task's messages, so another prompt cannot "
+                    "take their place. Leave them in the chat."
+                )
+            return np.concatenate([new, tokens[len(old) :]]).astype(np.int32)
+
+        return reworded

@@ -1,0 +1,158 @@
+"""Between text and tokens. A prompt is encoded once; sampled ids are decoded for reading, and never encoded again."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.trace import Message, Task, Tokens
+from rlkit.tasks.wording import Wording
+
+_STAND_IN = "\U000f0000"  # a private-use character, which marks a place in the text while the template runs
+_MARKER = "rlkit7f3a9c1e5d"  # stands for a whole message, to show where the template puts it
+# Rewards and the tool loop look for these, special tokens or not.
+_SPOKEN = ("<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>")
+CUT_OFF = " [cut off]"
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    task: Task
+    text: str
+    tokens: Tokens
+    instruction: str | None = None  # one that was added to it
+
+
+class Renderer:
+    """Renders tasks with the tokenizer's chat template, or as raw text if it has none or is asked to."""
+
+    def __init__(
+        self, tokenizer: Any, template_kwargs: dict[str, Any], wording: Wording | None = None, *, raw: bool = False
+    ) -> None:
+        self.tokenizer, self.template_kwargs = tokenizer, template_kwargs
+        self.wording = wording or Wording()
+        self.raw = raw or not tokenizer.chat_template
+        self.tools_speak_as_user = False
+        added = tokenizer.added_tokens_decoder
+        self._added = {index: t.content for index, t in added.items() if t.special or t.content.strip()}
+        special = {index: t.content for index, t in added.items() if t.special}
+        self._unspoken = {index: text for index, text in special.items() if text not in _SPOKEN}
+        # What is kept from becoming a token of its own: in a task's messages, a reply, and an observation.
+        self._guards = [_any_of(own.values()) for own in (special, self._unspoken, self._added)]
+        self._size = len(tokenizer)
+
+    def prompt(self, given: Task) -> Prompt:
+        task, instruction = self.wording.apply(given)
+        try:
+            text, tokens = self.encode(task.messages, reply_follows=True)
+        except ConfigError as error:
+            raise ConfigError(f"{task.place}: {error}") from None
+        # Only its end, since a template may trim a message.
+        if task.messages[-1]["content"].strip()[-50:] not in text:
+            raise ConfigError(
+                f"{task.place}: the model's chat template leaves the question out of the prompt, which is "
+                f"{text!r:.200}. Check the messages' roles, or set task.raw_prompts=true."
+            )
+        return Prompt(task, text, np.array(tokens, dtype=np.int32), instruction)
+
+    def encode(self, messages: list[Message], *, reply_follows: bool) -> tuple[str, list[int]]:
+        if not self.raw:
+            pieces = self.render(messages, reply_follows=reply_follows)
+            return "".join(pieces), [t for i, piece in enumerate(pieces) for t in self._encoded(piece, bool(i % 2))]
+        text = "\n\n".join(message["content"] for message in messages)
+        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        # A raw prompt may have been rendered beforehand, so its special tokens count. A model's reply makes none.
+        return text, self.tokenizer.encode(text, add_special_tokens=not has_bos, split_special_tokens=not reply_follows)
+
+    def render(
+        self, given: list[Message], observations: Collection[int] = (), *, reply_follows: bool = True
+    ) -> list[str]:
+        """The text in pieces, of which the odd ones spell a special token and must stay text.
+
+        Only the template makes special tokens, BOS included. An observation makes no added token of any kind, since
+        some templates mark a tool's result with ones that are not special.
+        """
+        spelled: list[str] = []
+
+        def set_aside(match: re.Match[str]) -> str:
+            spelled.append(match[0])
+            return f"{_STAND_IN}{len(spelled) - 1}{_STAND_IN}"
+
+        messages: list[Message] = []
+        for index, message in enumerate(given):
+            guard = self._guards[2 if index in observations else message["role"] == "assistant"]
+            content, as_user = guard.sub(set_aside, message["content"]), self.tools_speak_as_user
+            if as_user and message["role"] == "tool" and messages and messages[-1]["role"] == "user":
+                messages[-1]["content"] += f"\n{content}"  # some templates insist that the roles alternate
+            else:
+                role = "user" if as_user and message["role"] == "tool" else message["role"]
+                messages.append({**message, "role": role, "content": content})
+        try:
+            rendered = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=reply_follows, **self.template_kwargs
+            )
+        except Exception as error:  # a template can raise anything
+            raise ConfigError(f"the chat template refused the messages {given!r:.200}: {error}") from error
+        return [spelled[int(piece)] if i % 2 else piece for i, piece in enumerate(rendered.split(_STAND_IN))]
+
+    def tokenise(self, pieces: list[str], skip: int) -> tuple[Tokens, NDArray[np.int64], NDArray[np.int64]]:
+        """The tokens after the first `skip` characters, and where each starts and ends in the whole text."""
+        found, at = [], 0
+        for index, piece in enumerate(pieces):
+            cut, at = max(skip - at, 0), at + len(piece)
+            if cut >= len(piece):
+                continue
+            if index % 2:
+                found += [(token, at - len(piece), at) for token in self._encoded(piece[cut:], True)]
+                continue
+            # The piece is encoded whole if a token starts at the cut, since some tokenizers mark a text's beginning.
+            own = self._located(piece, at - len(piece))
+            first = next((i for i, (_, start, _) in enumerate(own) if start == skip), None) if cut else 0
+            found += self._located(piece[cut:], skip) if first is None else own[first:]
+        tokens, starts, ends = np.array(found, dtype=np.int64).reshape(-1, 3).T
+        return tokens.astype(np.int32), starts, ends
+
+    def span(self, messages: list[Message], observations: Collection[int], index: int, text: str) -> tuple[int, int]:
+        """Where a message's content lies in the text. It is empty if the content also changes what surrounds it."""
+        marked = [{**message, "content": _MARKER} if i == index else message for i, message in enumerate(messages)]
+        before, marker, after = "".join(self.render(marked, observations)).partition(_MARKER)
+        if not marker and index in observations and index == len(messages) - 1:
+            raise ConfigError(
+                f"The model's chat template leaves out a message of the role '{messages[index]['role']}', so the model "
+                "would never see it. Use the role 'user', or for tools task.tool_format=plain."
+            )
+        found = marker and text.startswith(before) and text.endswith(after)
+        return (len(before), len(text) - len(after)) if found else (0, 0)
+
+    def spoken(self, tokens: Tokens) -> str:
+        """A reply's text. An output layer may be wider than the tokenizer: such an id is trained on, and has none."""
+        return self.tokenizer.decode([t for t in tokens.tolist() if t < self._size and t not in self._unspoken])
+
+    def spelled(self, tokens: Tokens) -> str:
+        return self.tokenizer.decode([t for t in tokens.tolist() if t < self._size])
+
+    def shortened(self, text: str, limit: int) -> str:
+        head = text[: 64 * limit]  # so that a huge text costs no more than a long one
+        located = self._located(head, 0, as_text=True)
+        if len(located) <= limit and head == text:
+            return text
+        return head[: located[limit][1] if len(located) > limit else None] + CUT_OFF
+
+    def _encoded(self, piece: str, as_text: bool) -> list[int]:
+        tokens = self.tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=as_text)
+        if as_text and len(piece) > 1 and any(token in self._added for token in tokens):
+            return [token for character in piece for token in self._encoded(character, True)]
+        return tokens
+
+    def _located(self, piece: str, at: int, as_text: bool = False) -> list[tuple[int, int, int]]:
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "split_special_tokens": as_text}
+        encoded = self.tokenizer(piece, verbose=False, **options)
+        return [(t, at + a, at + b) for t, (a, b) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)]
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, [*sorted(texts, key=len, reverse=True), _STAND_IN])))

@@ -1,0 +1,62 @@
+"""Playing episodes outside a run, on a real sampler or on one that says what it is told to."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import rlkit
+from rlkit.core.plugins import load_plugins
+from rlkit.core.protocols import Completion, Sampling
+from rlkit.tasks.episodes.player import Player
+from rlkit.tasks.episodes.setting import Setting
+from rlkit.tasks.named import Reach
+from rlkit.tasks.rewards.scoring import Scorer
+from rlkit.tasks.wording import Wording
+from tests.support import build, runs, tiny
+
+
+def qwen_tokenizer(template="qwen3"):
+    """Bytes, with Qwen3's added tokens and one of its real templates."""
+    text = (Path(find_spec("trl").origin).parent / f"chat_templates/{template}.jinja").read_text()
+    tokenizer = tiny.make_tokenizer(template=text)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.add_tokens([f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")])
+    return tokenizer
+
+
+class Scripted:
+    """Turn n of every episode gets `replies[n]`, as text that is followed by `stop`, or as ids."""
+
+    def __init__(self, tokenizer, replies, stop="</s>"):
+        self.stop = tokenizer.convert_tokens_to_ids(stop)
+        self.replies = [
+            [*tokenizer.encode(reply, add_special_tokens=False), self.stop] if isinstance(reply, str) else reply
+            for reply in replies
+        ]
+        self.batches = []
+
+    async def generate(self, requests, sampling):
+        if not requests:
+            return []
+        whole = self.replies[len(self.batches) % len(self.replies)]
+        self.batches.append(requests)
+        cut = [np.array(whole[: request.limit(sampling)], np.int32) for request in requests]
+        return [
+            [Completion(tokens, -np.ones(len(tokens), np.float32), len(tokens) == len(whole)) for _ in request.seeds]
+            for request, tokens in zip(requests, cut, strict=True)
+        ]
+
+
+def play(sampler, tokenizer, *overrides, questions=("q",), samples=1, context=None):
+    load_plugins([str(runs.PLUGINS)])
+    settings = build.settings("task.rewards=checksum", "rollout.max_response_tokens=400", *overrides)
+    setting, rollout = Setting.build(settings, build.LIMITS), settings.rollout
+    rules = setting.rules(tokenizer, Wording(), None)
+    scorer = Scorer.build(settings.task, build.LIMITS, print)
+    sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
+    player = Player(
+        "policy", sampler, setting.environment, rules, scorer, sampling, samples, {}, Reach(10**6, None), 64, None
+    )
+    prompts = [rules.renderer.prompt(rlkit.Task([{"role": "user", "content": text}], "1")) for text in questions]
+    return build.wait(player.play(prompts, np.random.default_rng(0), context or build.context()))

@@ -1,0 +1,36 @@
+"""The files of `examples/` run as their docstrings say."""
+
+import ast
+import shlex
+
+import numpy as np
+import pytest
+
+import rlkit
+from tests.support import runs, tiny
+from tests.support.distilling import logprobs
+
+
+def run(name, job, monkeypatch, *more, teacher=""):
+    monkeypatch.chdir(runs.ROOT)
+    source = (runs.ROOT / "examples" / name).read_text()
+    assert len(source.splitlines()) < 40
+    command = ast.get_docstring(ast.parse(source)).splitlines()[-1].replace("PATH", str(teacher))
+    rlkit.train([*job, *shlex.split(command)[3:], "trainer.steps=1", "log.tokens=true", *more])
+
+
+def test_the_guessing_game(job, tmp_path, monkeypatch):
+    run("guessing_game.py", job, monkeypatch, "rollout.max_response_tokens=30", "rollout.group_size=32")
+    rows = runs.rollouts(tmp_path / "run", 1)
+    paid = [row for row in rows if row["scores"]["found_it"]]
+    assert {len(row.get("messages", "..")) / 2 * row["scores"]["found_it"] for row in paid} == {1}
+    assert {"Lower.", "Give a number."} <= {message["content"] for row in rows for message in row.get("messages", [])}
+
+
+def test_the_teacher_gate(job, teacher, tmp_path, monkeypatch):
+    run("teacher_gate.py", job, monkeypatch, "task.rewards=length", "algorithm.filters=[]", teacher=teacher)
+    for group in runs.groups(runs.rollouts(tmp_path / "run", 1)):
+        for row in group:
+            (branch,), advantage = row["branches"], row["reward"] - np.mean([each["reward"] for each in group])
+            blame = 1 - np.exp(logprobs(tiny.load(teacher), branch["tokens"])) * (advantage < 0)
+            assert branch["advantages"] == pytest.approx(advantage * blame * branch["mask"], abs=1e-5)
