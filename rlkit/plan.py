@@ -187,11 +187,12 @@ class Plan:
                 f"up to {rollout.max_prompt_tokens} + {rollout.max_response_tokens} tokens"
             ),
         )
+        updates = trainer.minibatches * trainer.epochs
         warmup = f" after {trainer.warmup_steps} warm-up steps" if trainer.warmup_steps else ""
         yield (
             "training",
             (
-                f"{trainer.steps} steps of {trainer.minibatches * trainer.epochs} updates, "
+                f"{trainer.steps} steps of {updates} update{'s' * (updates > 1)}, "
                 f"lr {trainer.lr:g} {trainer.lr_schedule}{warmup}"
             ),
         )

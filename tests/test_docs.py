@@ -41,3 +41,14 @@ def test_the_examples_run(page, llama, tmp_path, monkeypatch):
                 ]
                 assert launch([*defaults, *arguments]) == 0, command
     assert commands
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*runs.ROOT.glob("*.md"), *runs.ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]

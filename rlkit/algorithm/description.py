@@ -19,7 +19,8 @@ def describe(algorithm: Algorithm, exact_sampler: bool) -> Iterator[tuple[str, s
         yield "critic", f"a second copy of the model, lr {critic.lr:g}{alone}"
     clip = f", clip {objective.clip.low:g} / {objective.clip.high:g}" if objective.loss.arity > 1 else ""
     bonus = f", entropy bonus {settings.entropy.coef}" if any(settings.entropy.coef.values) else ""
-    yield "loss", f"{objective.loss}{clip}, {algorithm.aggregator}{bonus}{'' if kl.needs_reference else ', no KL'}"
+    loss = "cross-entropy" if algorithm.advantage.traits["loss"] == "ce" else f"{objective.loss}{clip}"
+    yield "loss", f"{loss}, {algorithm.aggregator}{bonus}{'' if kl.needs_reference else ', no KL'}"
     if kl.needs_reference:
         adapting = f", adapting to a KL of {kl.target:g}" if kl.target else ""
         yield "KL", f"{'ratio x ' * kl.by_ratio}{kl.estimator} in the {kl.apply_to}, coefficient {kl.coef}{adapting}"
