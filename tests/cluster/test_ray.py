@@ -8,6 +8,7 @@ import pytest
 import rlkit
 from rlkit.cluster.process import usable_cores
 from tests.cluster.conftest import started
+from tests.support import build
 
 pytestmark = pytest.mark.cluster
 
@@ -39,6 +40,8 @@ def test_there_is_no_dashboard_and_the_daemons_have_no_reason_to_ask_cloud_metad
 
 def test_the_maths_verifier_works_inside_an_actor(two_ranks):
     import ray
+
+    build.wait(two_ranks.engine.ready())  # an earlier test may have ended it
 
     def verdicts(_):
         return [rlkit.verify_math(r"\boxed{\frac{8}{2}}", gold) for gold in "45"]
