@@ -17,7 +17,7 @@ train: setup  ## the default job; pass overrides as ARGS="algorithm=grpo"
 
 test: setup-all lint  ## lint, types and every test
 	$(PYTEST) $(PARALLEL) -m "not cluster"
-	$(PYTEST) -m cluster
+	$(PYTEST) -n 2 --dist loadgroup -m cluster
 
 check: setup-dev lint  ## the quick tier
 	$(PYTEST) $(PARALLEL) -m "not cluster and not slow" $(ARGS)

@@ -12,6 +12,14 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import gradients, runs, tiny  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes the tests that share a Ray, and another those that start processes of their own."""
+    for item in items:
+        if item.get_closest_marker("cluster"):
+            item.add_marker(pytest.mark.xdist_group("shared" if item.path.parent.name == "cluster" else "own"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cluster"):
         if missing := [package for package in ("ray", "deepspeed", "vllm") if find_spec(package) is None]:
