@@ -7,6 +7,7 @@ import rlkit
 from tests.support import naive, runs, tiny
 from tests.support.distilling import assert_advantages_are_teacher_less_student, logprobs
 
+pytestmark = pytest.mark.slow
 BATCH = ["rollout.group_size=16", "trainer.prompts_per_step=4", "rollout.max_response_tokens=2"]
 BARE = ["algorithm.advantage.opsd.lead=", "algorithm.advantage.opsd.request="]
 

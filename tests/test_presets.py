@@ -6,6 +6,7 @@ import rlkit
 from rlkit.cluster.embedded import EmbeddedCluster
 from tests.support import gradients, naive, runs, tiny
 
+pytestmark = pytest.mark.slow
 ALL_WITH_STATE = [
     "algorithm.replay.capacity=3",
     "algorithm.kl.coef=0.05",
@@ -26,7 +27,6 @@ def accuracies(job, digits, *overrides, steps=45):
     return before["eval/accuracy"], after["eval/accuracy"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("preset", gradients.PRESETS)
 def test_a_tiny_model_learns_to_echo_its_prompt_unless_the_sign_is_flipped(job, digits, tmp_path, preset):
     job = [*job, f"algorithm={preset}", "algorithm.critic.lr=1e-3"]
@@ -45,7 +45,6 @@ def test_the_gradient_does_not_depend_on_the_budget(llama, moved_llama, recipe):
             naive.assert_same_gradient(found, whole[model], 1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

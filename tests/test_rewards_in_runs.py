@@ -9,6 +9,8 @@ import transformers
 import rlkit
 from tests.support import naive, runs, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_missing_reward_is_no_zero_and_gets_no_gradient(job, toy, tmp_path):
     overrides = ["task.rewards=sometimes", "algorithm=grpo", "rollout.group_size=8", "log.tokens=true"]

@@ -12,6 +12,8 @@ from rlkit.launch.entry import launch
 from tests.support import runs
 from tests.support.runs import without_timings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mistake", ["algorithm=dapoo", "trainer.step=1", "algorithm.loss=pppo", "a b"])
 def test_a_mistake_exits_with_status_2_and_one_message(tmp_path, mistake):
@@ -86,7 +88,6 @@ def test_piped_output_is_plain_lines_with_no_library_noise(job, digits, tmp_path
     assert re.search(r"accuracy +[\d.]+% before, [\d.]+% after", done.stdout)
 
 
-@pytest.mark.slow
 def test_a_terminal_gets_a_live_display(job, tmp_path):
     ours, theirs = pty.openpty()
     command, env = [sys.executable, "-m", "rlkit", *job], {**os.environ, "TERM": "xterm"}

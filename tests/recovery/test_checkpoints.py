@@ -24,6 +24,8 @@ from rlkit.recovery.keeper import Keeper
 from tests.support import build, gradients, runs, tiny
 from tests.support.build import wait
 
+pytestmark = pytest.mark.slow
+
 
 class PowerCut(BaseException):
     pass

@@ -9,6 +9,8 @@ import pytest
 import rlkit
 from tests.support import runs, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def steps_saved(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
@@ -29,7 +31,6 @@ def test_six_steps_equal_three_and_three_in_a_new_process(job, tmp_path, rows, a
     assert "steps: 3\n" in (tmp_path / "run/config.until_step_3.yaml").read_text()
 
 
-@pytest.mark.slow
 def test_runs_killed_at_random_end_as_an_undisturbed_one():
     command = [sys.executable, runs.ROOT / "tools/chaos.py", "--kills", "4", "--seed", "1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
@@ -296,7 +297,6 @@ def test_a_misspelt_metric_for_the_best_is_refused_before_training(job, digits, 
     assert not (tmp_path / "run/rollouts").exists()
 
 
-@pytest.mark.slow
 def test_memory_stays_flat_over_1000_steps(job, digits, tmp_path):
     sizes = ["trainer.steps=1000", "rollout.max_response_tokens=4", "trainer.eval_every=50", f"task.eval={digits}"]
     parts = ["algorithm.shapers=resident_memory", "trainer.lr=1e-5", "algorithm.filters=[]"]

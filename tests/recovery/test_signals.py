@@ -14,6 +14,8 @@ from rlkit.recovery.checkpoints import Checkpoints
 from rlkit.tasks.evaluation import Evaluator
 from tests.support import runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("place", "call", "saved"),
@@ -50,7 +52,6 @@ def started_until(marker, *arguments):
     return process
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_exits_although_a_reward_hangs_and_leaves_no_process(job, tmp_path, number):
     hanging = ["task.rewards={hangs:{step:3,threads:1}}", f"task.rewards.hangs.marker={tmp_path / 'child'}"]
@@ -64,7 +65,6 @@ def test_a_signal_saves_and_exits_although_a_reward_hangs_and_leaves_no_process(
     assert family and runs.survivors(family) == []
 
 
-@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once(job, tmp_path):
     process = started_until(
         tmp_path / "in", *job, "algorithm.loss=stalls", f"algorithm.loss.stalls.marker={tmp_path}/in"
