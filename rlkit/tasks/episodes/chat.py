@@ -14,7 +14,7 @@ from rlkit.core.trace import Branch, Message, Stop, Tokens, Trace
 from rlkit.tasks.episodes.tools import Toolbox
 from rlkit.tasks.episodes.turns import Transcript, Turn, branches_of, transcribe
 from rlkit.tasks.rendering import Prompt, Renderer
-from rlkit.tasks.rewards.extraction import outside_thinking
+from rlkit.tasks.rewards.extraction import outside_thinking, with_opening
 
 _ROLES = ("user", "tool", "system")
 
@@ -127,7 +127,7 @@ class Chat:
         last = self._history()[1]
         if self._episode.closed or not (last and last.completion.stopped and self._rules.toolbox.tools):
             return False
-        said = "<think>" * last.context.text.rstrip().endswith("<think>") + last.message["content"]
+        said = with_opening(last.context.text, last.message["content"])
         results = await self._rules.toolbox.answer(outside_thinking(said), self.context)
         self._episode.calls += len(results)
         for result in results:

@@ -9,14 +9,13 @@ from rlkit.core import registry
 from rlkit.core.context import Context
 from rlkit.core.trace import Group, Task, Trace
 from rlkit.tasks.rewards.choices import chosen
-from rlkit.tasks.rewards.extraction import final_answer, outside_thinking, undressed
+from rlkit.tasks.rewards.extraction import final_answer, outside_thinking, undressed, with_opening
 from rlkit.tasks.rewards.prose import NUMBER, plain_number
 from rlkit.tasks.rewards.verify import TIME_LIMIT, is_readable, judge
 
 
 def said(trace: Trace) -> str:
-    """The response, with the `<think>` put back if the chat template opened it."""
-    return "<think>" * trace.prompt.rstrip().endswith("<think>") + trace.response
+    return with_opening(trace.prompt, trace.response)
 
 
 def ask_for_a_marker(task: Task) -> str:

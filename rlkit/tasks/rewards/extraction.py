@@ -34,6 +34,11 @@ class _Found:
     enclosed: bool = False
 
 
+def with_opening(context: str, reply: str) -> str:
+    """The reply, with the `<think>` put back if the chat template opened it."""
+    return "<think>" * context.rstrip().endswith("<think>") + reply
+
+
 def outside_thinking(response: str) -> str:
     """What follows the last thinking block. One that is never closed runs to the end."""
     return response.rpartition("</think>")[2].partition("<think>")[0]
