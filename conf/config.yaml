@@ -18,7 +18,9 @@ model:
   dtype: auto                 # fp32 or bf16; auto is bf16 on a CUDA device that has it, else fp32
   chat_template_kwargs: {}
   lora:
-    rank: 0                   # this version has no LoRA
+    rank: 0                   # 0 trains all the weights
+    alpha: null               # the adapter is scaled by alpha / rank; null is the rank
+    targets: all-linear       # or a list of layers' names, such as [q_proj, v_proj]
 
 task:
   train: null                 # a file, folder, glob, hub data set or `generated`; several as a list or by name
@@ -84,8 +86,9 @@ rollout:
   temperature: 1.0
   top_p: 1.0
   max_refills: 3              # further rounds of sampling in a step, in place of the groups that filters drop
-  max_sequences: 128          # generated at once; it changes memory and speed, never the batch
-  max_staleness: 0            # this version trains synchronously
+  max_sequences: 128          # generated at once by each engine; it changes memory and speed, never the batch
+  max_staleness: 0            # how many steps sampling may run ahead of training; 0 is synchronous
+  pause_for_updates: false    # running episodes go on with new weights, instead of delaying them
 
 trainer:
   steps: 100                  # a step is one rollout batch; 0 only evaluates
@@ -98,6 +101,7 @@ trainer:
   weight_decay: 0.0
   max_grad_norm: 1.0          # 0 clips nothing
   micro_batch_tokens: 1024    # in one forward pass; it changes memory and speed, never the gradient
+  activation_checkpointing: false  # compute each layer again in the backward pass, instead of keeping it
   max_idle_steps: 10          # stop after this many in a row with nothing to train on; 0 never stops
   eval_every: 0               # 0 evaluates only before and after training
   save_every: 25              # 0 saves a checkpoint only when the run ends or is stopped
@@ -113,10 +117,18 @@ eval:
 
 cluster:
   backend: auto               # auto, embedded or ray
-  device: auto                # embedded: cpu, cuda, cuda:1, mps, ...
-  learners: 2                 # Ray: DeepSpeed ranks
+  device: auto                # cpu or cuda; embedded also takes cuda:1, mps, ...
+  check_memory: true          # refuse a run that clearly cannot fit
+  gpu_gib: null               # the memory of each GPU, for the plan; null asks the GPUs
+  peak_tflops: null           # of each device, for time/mfu; null is the measured rate of a matrix product
+  address: null               # Ray: HOST:PORT or auto joins a cluster; null starts a private one
+  gpus: null                  # Ray: how many to use; null is all
+  colocate: null              # Ray: learners and engines take turns on the same GPUs; null is true if synchronous
+  learners: null              # Ray: DeepSpeed ranks; null fills the GPUs
+  engines: null               # Ray: vLLM engines; null fills the GPUs, or half of them if they are not shared
+  tensor_parallel: 1          # Ray: GPUs for each engine
   zero_stage: 2               # Ray: 0 to 3
-  check_memory: true          # refuse a model whose weights and optimizer cannot fit
+  offload: none               # Ray: optimizer, or all with the weights too, keeps that in the host's memory
   deadline: 7200              # Ray: seconds after which a worker that has not answered is taken for dead
   max_restarts: 5             # Ray: of dead workers, in one launch
 

@@ -15,6 +15,7 @@ from rlkit.recovery.checkpoints import Checkpoints
 from rlkit.recovery.keeper import GlobalRandomness, Keeper
 from rlkit.recovery.resume import Start
 from rlkit.recovery.stopping import Stop
+from rlkit.rollout.ahead import Lookahead
 from rlkit.rollout.guard import IdleGuard
 from rlkit.rollout.order import DataOrder
 from rlkit.rollout.stream import GroupStream
@@ -45,26 +46,34 @@ def assemble(plan: Plan, running: Running, recorder: Recorder, start: Start, sto
         group_size=settings.eval.samples,
         models=models,
         reach=running.language["policy"].reach,
-        at_once=None if plan.setting.single_turn else rollout.max_sequences,
+        at_once=None if plan.setting.single_turn else rollout.max_sequences * plan.placement.engines,
+        batched=plan.placement.backend == "embedded",
         on_error=recorder.terminal.warn if settings.task.on_environment_error == "count" else None,
     )
     sampling, actor = Sampling(rollout.max_response_tokens, rollout.temperature, rollout.top_p), settings.actor
     sampler = running.language[actor].backend if trainer.steps else cluster
     player = replace(examinee, actor=actor, sampler=sampler, sampling=sampling, group_size=rollout.group_size)
+    player = replace(player, batched=examinee.batched or actor != "policy")
     train, held_out = plan.material.of("train"), plan.material.evaluation_sets()
     weights = [source.settings.weight for source in train if source.settings.weight]
     order: DataOrder[Prompt] = DataOrder(list(train.values()), seed, weights)
     guard = IdleGuard(trainer.max_idle_steps, algorithm.whitens_noise)
 
-    own: dict[str, Stateful] = {"order": order, "guard": guard, "chunks": cluster, "records": recorder}
+    top_up = partial(algorithm.top_up, plan.scorer.weights, models)
+    # Sampled ahead, a group that its own step had no room for would be too old for the next.
+    stream = GroupStream(
+        order, player.play, algorithm.judge, top_up, rollout.max_refills, seed, not rollout.max_staleness
+    )
+    groups = Lookahead(stream, rollout.max_staleness, rollout.pause_for_updates, models)
+
+    own: dict[str, Stateful] = {"order": order, "ahead": groups, "guard": guard, "chunks": cluster, "records": recorder}
     own |= algorithm.own_state
     store, tokenizer = Checkpoints.of(recorder.folder.path), plan.pretrained.tokenizer
     reference = running.language.get("reference")
     measurer = Measurer(cluster, plan.exact_sampler, reference.score if reference else None)
-    top_up = partial(algorithm.top_up, plan.scorer.weights, models)
     return Loop(
         cluster=cluster,
-        groups=GroupStream(order, player.play, algorithm.judge, top_up, rollout.max_refills, seed),
+        groups=groups,
         algorithm=algorithm,
         planner=UpdatePlanner(trainer, algorithm, measurer, seed),
         guard=guard,

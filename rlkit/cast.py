@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from rlkit.algorithm.pipeline import Algorithm
-from rlkit.cluster.placement import Placement, find_device
+from rlkit.cluster.hardware import find_device
+from rlkit.cluster.placement import Placement
 from rlkit.core.components import Component
 from rlkit.core.errors import ConfigError
 from rlkit.core.settings import Settings
@@ -33,36 +34,55 @@ class Cast:
         return {part.parameters[part.traits["model"]]: part for part in parts}
 
     @property
+    def scorers(self) -> set[str]:
+        return {*self.askers, *(["reference"] * (self.training and self.settings.algorithm.kl.needs_reference))}
+
+    @property
     def copies_the_policy(self) -> bool:
         """Whether the learners keep a frozen copy, as the reference."""
         wanted = self.settings.algorithm.kl.needs_reference or "reference" in self.askers
         return self.training and wanted and "reference" not in self.settings.models
 
     def device(self, name: str, placement: Placement) -> str:
-        return find_device(self.settings.models[name].device or placement.device, f"models.{name}.device")
+        """Of a model on the driver. Under Ray the GPUs are the workers'."""
+        default = "cpu" if placement.backend == "ray" else placement.device
+        return find_device(self.settings.models[name].device or default, f"models.{name}.device")
 
-    def scoring_refusal(self, name: str) -> str | None:
+    def host(self, name: str, placement: Placement) -> str:
+        classifies = name in self.opened and self.opened[name].classifier
+        return "driver" if classifies else self.settings.host_of(name, placement.backend)
+
+    def beside_the_policy(self, placement: Placement) -> list[str]:
+        """The frozen models that take memory on the learner's device."""
+        hosts = {name: self.host(name, placement) for name in self.opened if name != "critic"}
+        return [
+            name
+            for name, host in hosts.items()
+            if host == "learners" or (host == "driver" and self.device(name, placement) == placement.device)
+        ]
+
+    def scoring_refusal(self, name: str, backend: str = "embedded") -> str | None:
         model, temperature = self.settings.models.get(name), self.settings.rollout.temperature
-        if not model or model.backend == "local":
+        if not model or self.settings.host_of(name, backend) in ("driver", "learners"):
             return None
         if not model.logprobs:
             return f"models.{name}: its log-probs are needed, and models.{name}.logprobs is false."
         if temperature != 1:
             return (
                 f"models.{name}: vLLM scores at a temperature of 1, and rollout.temperature is {temperature:g}, so "
-                "their log-probs cannot be compared. Set that to 1, or use a local model."
+                "their log-probs cannot be compared. Set that to 1, or use a local model (with a `device`, if it also "
+                "samples on Ray)."
             )
         return None
 
     def conflicts(self) -> Iterator[str]:
         """Those that the config alone shows."""
         defined, actor = self.settings.models, self.settings.actor
-        scorers = {*self.askers, *(["reference"] * (self.training and self.settings.algorithm.kl.needs_reference))}
         known = {*defined, "policy", "reference", *(["critic"] * bool(self.algorithm.critic))}
         for name, part in self.askers.items():
             if name not in known:
                 yield f"The {part.kind} '{part.name}' uses the model '{name}'. Add +models.{name}.path=PATH."
-        yield from filter(None, map(self.scoring_refusal, sorted(scorers)))
+        yield from filter(None, map(self.scoring_refusal, sorted(self.scorers)))
         if self.training and actor != "policy":
             if actor not in defined or actor == "critic":
                 yield f"actor: '{actor}' is not a model that can sample. Add +models.{actor}.path=PATH."
@@ -72,7 +92,7 @@ class Cast:
             yield "rollout.top_p: below 1 the sampler's log-probs cannot be compared with a teacher's. Set it to 1."
         if "critic" in defined and (defined["critic"].backend != "local" or defined["critic"].device):
             yield "models.critic: it is trained where the policy is, so it takes only a `path`."
-        used = {*scorers, actor, *(["critic"] * bool(self.algorithm.critic))}
+        used = {*self.scorers, actor, *(["critic"] * bool(self.algorithm.critic))}
         # Any plugin may reach for any model.
         if self.training and all(part.is_built_in for part in self.components):
             for name in sorted(defined.keys() - used):
@@ -85,6 +105,8 @@ class Cast:
                 raise ConfigError(f"models.{name}.backend: a vLLM engine needs a Ray cluster, such as cluster=ray_cpu.")
             if not (self.training or asker) and all(part.is_built_in for part in self.components):
                 continue
+            if name in self.scorers and (refusal := self.scoring_refusal(name, placement.backend)):
+                raise ConfigError(refusal)
             self.device(name, placement)
             with unless_unavailable(f"the model '{name}'"):
                 labelled = bool(asker and "label" in asker.parameters)
@@ -117,9 +139,12 @@ class Cast:
     def with_weights(self) -> dict[str, Pretrained]:
         return {name: model for name, model in self.opened.items() if not self.settings.models[name].url}
 
-    def rows(self) -> Iterable[tuple[str, str]]:
+    def rows(self, placement: Placement) -> Iterable[tuple[str, str]]:
         for name, model in self.settings.models.items():
-            where = model.url or (f"local, on {model.device}" if model.device else model.backend)
+            local = f"local, on {model.device}" if model.device else "local"
+            where = model.url or {"engine": "vllm", "learners": "with the learners"}.get(
+                self.host(name, placement), local
+            )
             yield f"models.{name}", f"{model.path}, {where}" + ", which samples" * (name == self.settings.actor)
 
     def _acting_conflicts(self, actor: str) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from rlkit.core.errors import ConfigError, RunError
@@ -11,7 +12,7 @@ from rlkit.records.terminal import Terminal, print_error, quiet_libraries
 from rlkit.recovery.checkpoints import MANIFEST, Checkpoints, damage
 
 
-def export(source: Path, target: Path, dtype: str = "fp32") -> Path:
+def export(source: Path, target: Path, dtype: str = "fp32", *, adapter: bool = False, base: Path | None = None) -> Path:
     """`source` is a checkpoint, or a run's folder for its last one. Returns the checkpoint."""
     store = Checkpoints.of(source)
     checkpoint = store.path(store.steps()[-1]) if store.steps() else source
@@ -22,13 +23,14 @@ def export(source: Path, target: Path, dtype: str = "fp32") -> Path:
     if problem := damage(checkpoint):
         raise ConfigError(f"{checkpoint} is damaged: {problem}. Export an earlier one.")
     with quiet_libraries():
-        from rlkit.model.export import export_model
+        from rlkit.model.export import export_adapter, export_model
         from rlkit.model.loading import DTYPES
 
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(".partial", target.name, target.parent) as scratch:
-                export_model(checkpoint, Path(scratch, "model"), DTYPES[dtype])
+                write = export_adapter if adapter else partial(export_model, base=base)
+                write(checkpoint, Path(scratch, "model"), DTYPES[dtype])
                 Path(scratch, "model").replace(target)
         except OSError as error:
             raise RunError(f"{target} was not written: {cause_of(error)}.") from None
@@ -40,9 +42,13 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="RUN/checkpoints/step_N, or RUN for its last checkpoint")
     parser.add_argument("target", type=Path, help="a new or empty folder")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
+    lora = parser.add_mutually_exclusive_group()
+    lora.add_argument("--adapter", action="store_true", help="LoRA: write the adapter alone, in peft's form")
+    lora.add_argument("--base", type=Path, help="LoRA: the folder of the model to merge it into, if that has moved")
     args = parser.parse_args()
     try:
-        Terminal().say(f"Wrote {export(args.source, args.target.resolve(), args.dtype)} to {args.target}")
+        checkpoint = export(args.source, args.target.resolve(), args.dtype, adapter=args.adapter, base=args.base)
+        Terminal().say(f"Wrote {checkpoint} to {args.target}")
     except RunError as error:
         print_error(error)
         sys.exit(error.exit_status)

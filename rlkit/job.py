@@ -71,7 +71,7 @@ class Job:
     async def _attempt(self, start: Start, restarts: Restarts) -> Halt | None:
         with self.folder.staging() as staging:
             with self.stop.cancelling():
-                async with started(self.plan, restarts, self.terminal) as running:
+                async with started(self.plan, restarts, self.terminal, staging / "cluster") as running:
                     with self._tidied(start):
                         loop = assemble(self.plan, running, self.recorder, start, self.stop)
                         halt = await self._train(loop)
@@ -80,7 +80,7 @@ class Job:
                 from rlkit.model.export import export_model
 
                 self.terminal.working_on("exporting the model")
-                export_model(weights, staging / "model")
+                export_model(weights, staging / "model", base=self.plan.models["model.path"].folder)
                 self.folder.install_model(staging / "model", loop.keeper.step if loop.keeper.in_step else BETWEEN_STEPS)
         return halt
 

@@ -8,22 +8,21 @@ from dataclasses import dataclass
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.core.context import Context, Limits, Stream, generator
-from rlkit.core.protocols import Cluster
 from rlkit.core.settings import TrainerSettings
 from rlkit.records.metrics import StepReport
 from rlkit.records.recorder import Recorder
+from rlkit.recovery.backoff import BackingOff
 from rlkit.recovery.keeper import Keeper
 from rlkit.recovery.stopping import Stop
+from rlkit.rollout.ahead import Lookahead
 from rlkit.rollout.guard import Halt, IdleGuard
-from rlkit.rollout.stream import GroupStream
 from rlkit.tasks.evaluation import Evaluator
-from rlkit.tasks.rendering import Prompt
 
 
 @dataclass(frozen=True)
 class Loop:
-    cluster: Cluster
-    groups: GroupStream[Prompt]
+    cluster: BackingOff
+    groups: Lookahead
     algorithm: Algorithm
     planner: UpdatePlanner
     guard: IdleGuard
@@ -40,18 +39,23 @@ class Loop:
 
         The step that it starts from, 0 or a checkpoint's, has been trained, and may still want its evaluation.
         """
-        for step in range(self.keeper.step, self.limits.steps + 1):
-            context = Context(step, self.limits, generator(self.seed, Stream.COMPONENTS, step))
-            if step > self.keeper.step:
-                await self.train(context)
-            halt = self.guard.verdict()
-            await self.conclude(context, last=bool(halt) or step == self.limits.steps)
-            if halt:
-                return halt
-        return None
+        try:
+            for step in range(self.keeper.step, self.limits.steps + 1):
+                context = Context(step, self.limits, generator(self.seed, Stream.COMPONENTS, step))
+                if step > self.keeper.step:
+                    await self.train(context)
+                if halt := self.guard.verdict():
+                    await self.groups.close()
+                await self.conclude(context, last=bool(halt) or step == self.limits.steps)
+                if halt:
+                    return halt
+            return None
+        finally:
+            await self.groups.close()
 
     async def train(self, context: Context) -> None:
         seconds: dict[str, float] = {}
+        self._busy()
         with self._phase("rollout", seconds):  # sample, score, shape, filter, refill
             rollout = await self.groups.collect(context)
         with self._phase("credit", seconds):  # advantages, token weighters, aggregator
@@ -61,11 +65,14 @@ class Loop:
         with self.stop.held_off():  # between two updates, the weights are those of no step
             with self._phase("update", seconds):
                 outcomes = [await self.cluster.update(update) for update in updates]
+            with self._phase("drain", seconds):  # what is being sampled for later steps; an evaluation runs alone
+                await self.groups.settle(wholly=bool(self.evaluator) and _due(context.step, self.trainer.eval_every))
             with self._phase("publish", seconds):
                 if updates:
                     await self.cluster.publish()
             counts = rollout.sampled, rollout.kept, rollout.dropped, rollout.refills
-            self.recorder.step(context.step, StepReport(*counts, credits, outcomes, seconds, context.metrics))
+            report = StepReport(*counts, credits, outcomes, seconds, context.metrics, self._busy())
+            self.recorder.step(context.step, report)
             self.guard.observe(rollout, updates, outcomes)
             self.keeper.mark(context.step)
 
@@ -89,6 +96,9 @@ class Loop:
         if evaluator:
             await self.keeper.keep_if_best()
         self.stop.check()
+
+    def _busy(self) -> dict[str, float]:
+        return {part: stopwatch.lap() for part, stopwatch in self.cluster.busy.items()}
 
     @contextmanager
     def _phase(self, name: str, seconds: dict[str, float]) -> Iterator[None]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rlkit.algorithm.combinations import cautions, conflicts
 from rlkit.algorithm.description import describe
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.cast import Cast
+from rlkit.cluster.memory_plan import MemoryPlan
 from rlkit.cluster.placement import Placement, place
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
@@ -15,6 +16,7 @@ from rlkit.core.hub import Unavailable
 from rlkit.core.plugins import load_plugins
 from rlkit.core.registry import BY_SLOT
 from rlkit.core.settings import Settings
+from rlkit.fitting import memory_rows, plan_memory, shortfall
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import Terminal, quiet_libraries
 from rlkit.tasks.episodes.chat import Rules
@@ -23,8 +25,6 @@ from rlkit.tasks.material import Material
 from rlkit.tasks.rewards.scoring import Scorer
 from rlkit.tasks.splits import Splits
 from rlkit.tasks.wording import Wording
-
-GIB = 1 << 30
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Plan:
     placement: Placement = field(init=False)
     pretrained: Pretrained | None = None  # None only in a dry run that could not fetch it
     rules: Rules = field(init=False)  # set with `pretrained`
-    memory: str = ""
+    memory: MemoryPlan = field(init=False)  # that too
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
@@ -72,11 +72,13 @@ class Plan:
         if trainer.steps:
             own_samples = settings.actor == "policy"
             plan.warnings += cautions(algorithm, trainer, single_turn=setting.single_turn, own_samples=own_samples)
-        plan.placement = place(settings.cluster, settings.model.dtype)
+        plan.placement = place(settings, plan._unless_unavailable)
         with quiet_libraries():
             cast.open(plan.placement, plan._unless_unavailable)
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
                 plan.pretrained = Pretrained.open(settings.model.path)
+                plan._check_heads()
+                plan.memory = plan_memory(cast, plan.placement, plan.pretrained)
                 plan._check_memory(plan.pretrained)
                 if missing := plan.pretrained.missing_weights():
                     plan.warnings.append(missing)
@@ -87,11 +89,13 @@ class Plan:
             if plan.pretrained:
                 plan._render_prompts(plan.pretrained, wording)
                 cast.check_against(plan.pretrained, plan.max_length)
+                plan._plan_memory_for_the_data(plan.pretrained)
         return plan
 
     @property
     def exact_sampler(self) -> bool:
-        return self.placement.exact_sampler and self.settings.rollout.top_p == 1
+        rollout = self.settings.rollout
+        return self.placement.exact_sampler and rollout.top_p == 1 and not rollout.max_staleness
 
     @property
     def max_length(self) -> int:
@@ -117,29 +121,31 @@ class Plan:
                 raise
             self.unchecked.append(f"{subject}. {error}")
 
+    def _check_heads(self) -> None:
+        parallel = self.placement.tensor_parallel
+        served = [model for name, model in self.cast.opened.items() if self.cast.host(name, self.placement) == "engine"]
+        for model in filter(None, [self.pretrained, *served]):
+            heads, key_heads = model.dimensions.heads, model.dimensions.key_heads
+            if heads % parallel or (key_heads % parallel and parallel % key_heads):
+                raise ConfigError(
+                    f"cluster.tensor_parallel: {parallel} does not divide the {heads} attention heads and {key_heads} "
+                    f"key heads of {model.name}. Choose a number that does."
+                )
+
     def _check_memory(self, pretrained: Pretrained) -> None:
-        training = self.limits.steps > 0
-        need = self.placement.least_memory(
-            pretrained.parameters,
-            training=training,
-            with_reference=self.cast.copies_the_policy,
-            with_critic=training and bool(self.algorithm.critic),
-        )
-        for name, model in self.cast.with_weights().items():
-            if name != "critic" and self.cast.device(name, self.placement) == self.placement.device:
-                need += model.parameters * (4 if self.placement.precision == "fp32" else 2)
-        free = self.placement.free_memory()
-        self.memory = f"at least {need / GIB:.1f} GiB before activations" + (
-            f"; {free / GIB:.1f} GiB free" if free else ""
-        )
-        if free is not None and need > free:
-            problem = (
-                f"model.path: {pretrained.name} does not fit on {self.placement.device}: it needs {self.memory}. "
-                "Choose a smaller model or a larger machine, or try anyway with cluster.check_memory=false."
-            )
-            if self.settings.cluster.check_memory and not self.settings.dry_run:
-                raise ConfigError(problem)
-            self.warnings.append(problem)
+        problem = shortfall(self.memory, pretrained.name)
+        if problem and self.settings.cluster.check_memory and not self.settings.dry_run:
+            raise ConfigError(problem)
+
+    def _plan_memory_for_the_data(self, pretrained: Pretrained) -> None:
+        """The room for observations counts as prompt, and an evaluation may sample more at once than a step."""
+        settings, memory = self.settings, self.memory
+        longest = max(memory.response_tokens, settings.eval_response_tokens * bool(settings.task.eval))
+        evaluated = settings.eval.samples * max(map(len, self.material.evaluation_sets().values()), default=0)
+        sequences = max(memory.sequences, min(settings.rollout.max_sequences, evaluated))
+        self.memory = replace(memory, prompt_tokens=max(1, self.max_length - longest), sequences=sequences)
+        self._check_memory(pretrained)
+        self.warnings += filter(None, [shortfall(self.memory, pretrained.name)])
 
     def _render_prompts(self, pretrained: Pretrained, wording: Wording) -> None:
         self.rules = self.setting.rules(pretrained.tokenizer, wording, pretrained.max_positions)
@@ -164,12 +170,15 @@ class Plan:
     def _rows(self) -> Iterator[tuple[str, str]]:
         settings, algorithm = self.settings, self.algorithm
         rollout, trainer = settings.rollout, settings.trainer
-        size = f", {self.pretrained.parameters:,} parameters" if self.pretrained else ""
+        size = f", {self.pretrained.dimensions.parameters:,} parameters" if self.pretrained else ""
         template = "".join(f", {key}={value}" for key, value in settings.model.chat_template_kwargs.items())
         yield "model", f"{settings.model.path}{size}, {self.placement.precision}{template}"
-        yield from self.cast.rows()
+        if settings.model.lora.rank and trainer.steps:
+            adapters = f", {self.memory.policy.adapters:,} trained parameters" if self.pretrained else ""
+            yield "LoRA", f"rank {settings.model.lora.rank}{adapters}"
+        yield from self.cast.rows(self.placement)
         yield "cluster", self.placement.description
-        yield "memory", self.memory
+        yield from memory_rows(self.memory) if self.pretrained else ()
         yield from self.material.rows()
         if not self.setting.single_turn:
             yield "episodes", f"{self.setting.environment}, up to {rollout.max_turns} turns"
@@ -185,6 +194,8 @@ class Plan:
                 f"{trainer.prompts_per_step} prompts x {rollout.group_size} samples, "
                 f"temperature {rollout.temperature:g}, "
                 f"up to {rollout.max_prompt_tokens} + {rollout.max_response_tokens} tokens"
+                + f", staleness up to {rollout.max_staleness}"
+                * (rollout.max_staleness > 0)
             ),
         )
         updates = trainer.minibatches * trainer.epochs
@@ -210,6 +221,10 @@ def _cautions(settings: Settings) -> list[str]:
             "With rollout.top_p below 1 some tokens are never sampled, which no correction of the loss makes up for: "
             "the gradient is biased, and sampler/logprob_gap shows by how much the two distributions differ."
         )
+    if settings.rollout.max_staleness > 1 and not settings.rollout.pause_for_updates:
+        found.append("Without rollout.pause_for_updates, a rollout.max_staleness above 1 is no faster than 1.")
+    if settings.rollout.max_staleness and settings.algorithm.mismatch.correction == "none":
+        found.append("With algorithm.mismatch.correction=none, stale samples are trained on as if they were fresh.")
     if trainer.lr == 0:
         found.append("trainer.lr is 0, so no weight will change.")
     if trainer.warmup_steps > trainer.steps:

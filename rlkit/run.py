@@ -30,6 +30,11 @@ def run(config: dict[str, Any], output_dir: Path) -> Result:
     with locked(output_dir, terminal.warn), terminal.live():
         check_ours(output_dir)
         plan, stop = _plan(settings, terminal), Stop()
+        if plan.placement.address:
+            from rlkit.cluster.joined_ray import check_shared
+
+            folders = {key: model.folder for key, model in plan.models.items()}
+            check_shared(plan.placement.address, output_dir, folders, on_gpus=plan.placement.on_gpus)
         with quiet_libraries():
             terminal.working_on("fetching the weights")
             for model in plan.models.values():

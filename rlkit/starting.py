@@ -3,7 +3,9 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from rlkit.cluster.hardware import this_machine
 from rlkit.cluster.restarts import Restarts
 from rlkit.core.protocols import Chunks, Cluster, Inference, ModelName
 from rlkit.model.classifier import Classifier
@@ -24,26 +26,28 @@ class Running:
 
 
 @asynccontextmanager
-async def started(plan: Plan, restarts: Restarts, terminal: Terminal) -> AsyncIterator[Running]:
-    """Each back end is imported only when it is used."""
+async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: Path) -> AsyncIterator[Running]:
+    """Each back end is imported only when it is used. `scratch` is a new folder's name, on the run's disk."""
     assert plan.pretrained
     settings, cast, spec = plan.settings, plan.cast, _policy_spec(plan)
     chunks = Chunks(spec.max_sequences, spec.micro_batch_tokens)
     named = {name: model for name, model in cast.opened.items() if not model.classifier and name != "critic"}
-    specs = {name: _frozen_spec(spec, model) for name, model in named.items()}
-    served = {name: own for name, own in specs.items() if settings.models[name].backend == "vllm"}
+    specs = {name: _frozen_spec(plan, spec, model) for name, model in named.items()}
+    served = {name: own for name, own in specs.items() if cast.host(name, plan.placement) == "engine"}
+    spec = replace(spec, scorers={n: own for n, own in specs.items() if cast.host(n, plan.placement) == "learners"})
 
     def language(name: str, backend: Inference, part: ModelName, model: Pretrained) -> LanguageModel:
         positions = served[name].max_length - 1 if name in served else model.reach(plan.max_length)
-        reach = Reach(model.config.vocab_size, positions, cast.scoring_refusal(name))
+        reach = Reach(model.config.vocab_size, positions, cast.scoring_refusal(name, plan.placement.backend))
         return LanguageModel(name, backend, part, plan.rules.renderer, reach)
 
     async with AsyncExitStack() as stack:
-        backend, engines = await _cluster(plan, spec, served, restarts, stack, terminal)
+        backend, engines = await _cluster(plan, spec, served, restarts, stack, terminal, scratch)
         cluster = BackingOff(backend, chunks, plan.placement.hardware, terminal.warn)
         parts: dict[ModelName, bool] = {"policy": True, "reference": spec.with_reference, "critic": bool(spec.critic)}
         found = {str(p): language(p, cluster, p, cast.opened.get(p, plan.pretrained)) for p in parts if parts[p]}
-        for name, model in named.items():
+        found |= {name: language(name, cluster, name, named[name]) for name in spec.scorers}
+        for name, model in ((name, model) for name, model in named.items() if name not in spec.scorers):
             own: Inference
             if settings.models[name].url:
                 from rlkit.cluster.endpoint import Endpoint
@@ -63,30 +67,38 @@ async def _cluster(
     restarts: Restarts,
     stack: AsyncExitStack,
     terminal: Terminal,
+    scratch: Path,
 ) -> tuple[Cluster, Mapping[str, Inference]]:
-    placement, settings = plan.placement, plan.settings
+    placement = plan.placement
     if placement.backend == "embedded":
-        return _embedded(spec, placement.device, stack, terminal), {}
+        return _embedded(spec, placement.device, stack, terminal, overlap=plan.memory.overlap), {}
+    if placement.address:
+        from rlkit.cluster.joined_ray import joined_ray
 
-    from rlkit.cluster.local_ray import local_ray
+        stack.enter_context(joined_ray(placement.address))
+    else:
+        from rlkit.cluster.local_ray import local_ray
 
-    stack.enter_context(local_ray())
+        stack.enter_context(local_ray(this_machine().gpus * placement.on_gpus))
     from rlkit.cluster.ray_cluster import Layout, RayCluster
 
-    layout = Layout(placement.learners, placement.zero_stage, settings.plugins, settings.cluster.deadline)
+    shared = scratch.absolute() if placement.address else None
+    layout = Layout(placement, plan.settings.cluster.deadline, plan.memory.engine_share, shared)
     engines = {name: own.for_sampler() for name, own in served.items()}
     cluster = await stack.enter_async_context(RayCluster.start(spec, layout, restarts, engines))
-    if cluster.note:
-        terminal.warn(cluster.note)
+    for note in cluster.notes:
+        terminal.warn(note)
     return cluster, cluster.named
 
 
-def _embedded(spec: PolicySpec, device: str, stack: AsyncExitStack, terminal: Terminal) -> Cluster:
+def _embedded(
+    spec: PolicySpec, device: str, stack: AsyncExitStack, terminal: Terminal, *, overlap: bool = False
+) -> Cluster:
     from rlkit.cluster.embedded import EmbeddedCluster
 
-    cluster = stack.enter_context(closing(EmbeddedCluster(spec, device)))
-    if cluster.note:
-        terminal.warn(cluster.note)
+    cluster = stack.enter_context(closing(EmbeddedCluster(spec, device, overlap=overlap)))
+    for note in cluster.notes:
+        terminal.warn(note)
     return cluster
 
 
@@ -96,11 +108,11 @@ def _classifier(plan: Plan, name: str) -> Classifier:
     return Classifier(model, device, lambda messages: renderer.encode(messages, reply_follows=False)[1])
 
 
-def _frozen_spec(policy: PolicySpec, model: Pretrained) -> PolicySpec:
+def _frozen_spec(plan: Plan, policy: PolicySpec, model: Pretrained) -> PolicySpec:
     """vLLM can only score a sequence that leaves it room for one more token."""
     length = min(policy.max_length + 1, model.max_positions or policy.max_length + 1)
     own = replace(policy, folder=model.folder, key=model.key, stop_ids=policy.stop_ids | model.stop_ids)
-    return replace(own, max_length=length, with_reference=False, critic=None, frozen=True)
+    return replace(own, max_length=length, cache_bytes=_cache_bytes(plan, model)).as_frozen()
 
 
 def _policy_spec(plan: Plan) -> PolicySpec:
@@ -120,4 +132,14 @@ def _policy_spec(plan: Plan) -> PolicySpec:
         with_reference=plan.cast.copies_the_policy,
         critic=plan.algorithm.critic if trainer.steps else None,
         critic_folder=critic.folder if critic else None,
+        cache_bytes=_cache_bytes(plan, plan.pretrained),
+        lora=plan.settings.model.lora if plan.memory.policy.adapters else None,
+        seed=plan.settings.seed,
+        activation_checkpointing=trainer.activation_checkpointing,
+        peak_tflops=plan.settings.cluster.peak_tflops,
     )
+
+
+def _cache_bytes(plan: Plan, model: Pretrained) -> int:
+    """Evaluation may have the longer responses."""
+    return replace(plan.memory, prompt_tokens=plan.max_length, response_tokens=0).cpu_cache_bytes(model.dimensions)

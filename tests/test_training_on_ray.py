@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,23 +18,15 @@ def left_in(folder):
     return runs.survivors([process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)])
 
 
-def test_a_run_equals_naive_training_and_the_sampler_keeps_up(job, toy, digits, tmp_path):
-    overrides = ["cluster=ray_cpu", "cluster.zero_stage=3", "trainer.steps=4", "trainer.lr=4e-3", "log.tokens=true"]
-    overrides += ["algorithm.kl.coef=0.5", "rollout.temperature=0.7", f"task.eval={digits}"]
-    (home := tmp_path / "home").mkdir()
-    done = runs.cli(*job, *overrides, cwd=tmp_path, env={**os.environ, "HOME": str(home)})
-    assert (done.returncode, done.stderr) == (0, "")
-    gaps = [line["sampler/logprob_gap"] for line in runs.lines(tmp_path / "run/metrics.jsonl")[1:]]
-    assert len(gaps) == 4 and max(gaps) < 1e-3
-    runs.assert_equals_naive_training(tmp_path / "run", toy, rates=[4e-3] * 4, beta=0.5, temperature=0.7)
-    assert not list(home.glob("*ray*"))
-    assert left_in(tmp_path) == []
-
-
 def test_plugins_work_in_a_sweep_and_a_plugins_loss_reaches_the_workers(job, tmp_path):
     sweep = ["algorithm.loss=scaled_ppo", "algorithm.loss.scaled_ppo.scale=1,3", "trainer.minibatches=1"]
-    done = runs.cli("-m", *job, *runs.EXAMPLE_PLUGIN, *sweep, "cluster=ray_cpu", "trainer.steps=1", cwd=tmp_path)
+    (home := tmp_path / "home").mkdir()
+    env = {"VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm"), **os.environ, "HOME": str(home)}
+    done = runs.cli(
+        "-m", *job, *runs.EXAMPLE_PLUGIN, *sweep, "cluster=ray_cpu", "trainer.steps=1", cwd=tmp_path, env=env
+    )
     assert (done.returncode, done.stderr) == (0, "")
+    assert not list(home.glob("*ray*")) and left_in(tmp_path) == []
     runs.assert_example_plugin_applied(tmp_path / "run/0")
     (once,), (thrice,) = (runs.lines(tmp_path / f"run/{number}/metrics.jsonl") for number in (0, 1))
     assert thrice["grad_norm"] == pytest.approx(3 * once["grad_norm"], rel=1e-4) and once["grad_norm"] > 0

@@ -16,4 +16,5 @@ trainer:
   warmup_steps: 10
   weight_decay: 0.1
   micro_batch_tokens: 10240
+  activation_checkpointing: true
   save_every: 10

@@ -31,6 +31,10 @@ class PolicyObjective:
     mismatch: MismatchSettings
 
     @property
+    def module(self) -> str:
+        return self.loss.target.__module__
+
+    @property
     def stateful(self) -> dict[str, Stateful]:
         return stateful([self.loss])
 
@@ -109,6 +113,7 @@ class CriticObjective:
     """sum(rl_weight * max((V - target)^2, (clip(V, V_old +- clip) - target)^2) / 2)."""
 
     clip: float | None
+    module = __name__
 
     @property
     def stateful(self) -> dict[str, Stateful]:

@@ -1,6 +1,5 @@
 """A store of earlier groups, which stand in for those of a step that have nothing to teach."""
 
-import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -9,24 +8,8 @@ import numpy as np
 from rlkit.algorithm.credit import Credits
 from rlkit.core.context import Context
 from rlkit.core.settings import ReplaySettings
-from rlkit.core.trace import Branch, Credit, Group, Task, Trace, is_flat
-
-Stored = dict[str, Any]  # plain data, so that a checkpoint holds exactly what an unbroken run does
-_TRACE = (
-    "prompt",
-    "messages",
-    "response",
-    "stop",
-    "actor",
-    "scores",
-    "correctness",
-    "reward",
-    "weights",
-    "info",
-    "turns",
-    "forked_tokens",
-)
-_BRANCH = ("tokens", "mask", "roles", "logprobs", "observed")
+from rlkit.core.stored import Stored, revived, stored
+from rlkit.core.trace import Credit, Group, is_flat
 
 
 class Replay:
@@ -48,12 +31,12 @@ class Replay:
         places, batch = [*range(len(groups), context.limits.prompts_per_step), *flat], dict(enumerate(groups))
         (rng,) = context.rng.spawn(1)
         # In a race of exponentials, the order of arrival is a draw by priority without replacement.
-        for stored in sorted(self._store, key=lambda each: rng.exponential() / each["priority"]):
+        for drawn in sorted(self._store, key=lambda each: rng.exponential() / each["priority"]):
             if not places:
                 break
-            await renew(group := self._revived(stored, context.step))
+            await renew(group := self._revived(drawn, context.step))
             if is_flat([trace.reward for trace in group]):
-                self._store = [each for each in self._store if each is not stored]
+                self._store = [each for each in self._store if each is not drawn]
             else:
                 batch[places.pop(0)] = group
                 context.log("replay/age_mean", group[0].age)
@@ -67,8 +50,10 @@ class Replay:
             if group[0].age or is_flat(rewards := [trace.reward for trace in group]):
                 continue
             if priority := sum(_size(credits[trace]) for trace in group) * float(np.std(rewards, ddof=1)):
-                traces, asked = [_stored(trace, credits[trace]) for trace in group], _plain(vars(group[0].task))
-                self._store.append({"step": step, "priority": priority, "task": asked, "traces": traces})
+                entry: Stored = {"step": step, "priority": priority, **stored(group)}
+                self._store.append(entry)
+                for trace, own in zip(group, entry["traces"], strict=True):
+                    own["credits"] = [dict(vars(credit)) for credit in credits[trace]]
         del self._store[: -self.settings.capacity]
 
     def state_dict(self) -> dict[str, Any]:
@@ -78,12 +63,10 @@ class Replay:
         """Another estimator's priorities and advantages are of no use."""
         self._store = state["groups"][-self.settings.capacity :] if state["estimator"] == self.estimator else []
 
-    def _revived(self, stored: Stored, step: int) -> Group:
-        task, group = Task(**stored["task"] | {"options": tuple(stored["task"]["options"])}), []
-        for own in stored["traces"]:
-            branches = [Branch(**arrays) for arrays in own["branches"]]
-            group.append(Trace(task, **_plain(own["fields"]), branches=branches, age=step - stored["step"]))
-            self.stored_credits[group[-1]] = [Credit(**arrays) for arrays in own["credits"]]
+    def _revived(self, entry: Stored, step: int) -> Group:
+        group = revived(entry, age=step - entry["step"])
+        for trace, own in zip(group, entry["traces"], strict=True):
+            self.stored_credits[trace] = [Credit(**arrays) for arrays in own["credits"]]
         return group
 
 
@@ -91,16 +74,3 @@ def _size(credits: list[Credit]) -> float:
     """A trace's mean |A|, so that length earns no priority."""
     advantages = np.concatenate([credit.advantages[credit.mask] for credit in credits])
     return float(np.abs(advantages).mean()) if len(advantages) else 0.0
-
-
-def _stored(trace: Trace, credits: list[Credit]) -> Stored:
-    return {
-        "fields": {name: _plain(getattr(trace, name)) for name in _TRACE},
-        "branches": [{name: getattr(branch, name) for name in _BRANCH} for branch in trace.branches],
-        "credits": [dict(vars(credit)) for credit in credits],
-    }
-
-
-def _plain(value: Any) -> Any:
-    """A copy, in which what JSON lacks (a date in a data file, say) has become text."""
-    return json.loads(json.dumps(value, default=str, skipkeys=True))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 import deepspeed
@@ -15,55 +14,82 @@ from deepspeed.runtime.zero import parameter_offload
 from torch import Tensor, nn
 
 from rlkit.cluster.agreement import Agreement, VotingBackend
+from rlkit.cluster.placement import Placement
 from rlkit.core.protocols import Sample
 from rlkit.model.optimizer import ClippedAdamW, adam_state, adamw_arguments
 from rlkit.model.policy import Policy
 from rlkit.model.spec import PolicySpec
 
 PERSISTENT_ELEMENTS = 1e-4  # ZeRO-3 keeps a tensor whole if it has less than this share of the model's parameters
+BUCKET_ELEMENTS = 50_000_000  # that are reduced, or stepped, at once
 
 Share = list[tuple[Tensor, dict[str, Tensor]]]  # one rank's master weights, each with Adam's state for it
 
 
-def join(rendezvous: str, rank: int, world_size: int, timeout: timedelta) -> Agreement:
+def join(store: dist.Store, rank: int, world_size: int, on_gpus: bool, timeout: timedelta) -> Agreement:
     # DeepSpeed would compile this shared-memory op on a CPU. Gloo does its work, and needs no compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=world_size, timeout=timeout)
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    backend = "nccl" if on_gpus else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False)
     agreement = Agreement(timeout)
     deepspeed.comm.comm.cdb = VotingBackend(deepspeed.comm.comm.cdb, agreement.most)
     return agreement
 
 
-class DeepSpeedEngine:
-    def __init__(self, policy: Policy, spec: PolicySpec, zero_stage: int, agreement: Agreement) -> None:
-        self.rank, self.ranks, self.stage, self.most = (
-            dist.get_rank(),
-            dist.get_world_size(),
-            zero_stage,
-            agreement.most,
-        )
-        # In fp32 at stage 0 DeepSpeed wraps no optimizer: it neither reports the norm nor skips a non-finite step.
-        bare = zero_stage == 0 and spec.precision == "fp32"
-        self.optimizer = (
-            ClippedAdamW(policy.parameters(), spec.weight_decay, spec.max_grad_norm)
-            if bare
-            else torch.optim.AdamW(**adamw_arguments(policy.parameters(), spec.weight_decay))
-        )
-        parameters = sum(parameter.numel() for parameter in policy.parameters())
-        config = {
+class DeepSpeedHost:
+    def __init__(self, spec: PolicySpec, placement: Placement, agreement: Agreement) -> None:
+        self.spec, self.placement, self.agreement = spec, placement, agreement
+        # Below stage 2 DeepSpeed would sum bf16 gradients in bf16, so there the weights stay fp32, under autocast.
+        self.casts = spec.precision == "bf16" and placement.zero_stage >= 2
+        self.shard = self._shard if placement.zero_stage == 3 else None
+        self.engines: list[DeepSpeedEngine] = []
+
+    def engine(self, policy: Policy) -> "DeepSpeedEngine":
+        self.engines.append(DeepSpeedEngine(policy, self.spec, self.config(policy), self.agreement))
+        return self.engines[-1]
+
+    def serve(self, frozen: Policy) -> None:
+        if self.shard:
+            deepspeed.initialize(model=frozen, config=self.config(frozen))
+
+    def config(self, policy: Policy | None = None) -> dict[str, Any]:
+        stage, offload = self.placement.zero_stage, self.placement.offload
+        zero: dict[str, Any] = {"stage": stage}
+        host = {"device": "cpu", "pin_memory": self.placement.on_gpus}
+        zero |= {"offload_param": host} if offload == "all" else {}
+        if policy:
+            zero["stage3_param_persistence_threshold"] = int(PERSISTENT_ELEMENTS * policy.dimensions.parameters)
+        if policy and policy.trained:
+            zero["reduce_bucket_size"] = min(sum(policy.shapes[n].numel() for n in policy.trained), BUCKET_ELEMENTS)
+            zero |= {"sub_group_size": BUCKET_ELEMENTS} | ({} if offload == "none" else {"offload_optimizer": host})
+        return {
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,  # the number of micro-batches differs from update to update
-            "gradient_clipping": 0.0 if bare else spec.max_grad_norm,
-            "bf16": {"enabled": spec.precision == "bf16"},
-            "zero_optimization": {
-                "stage": zero_stage,
-                "reduce_bucket_size": min(parameters, 50_000_000),
-                "stage3_param_persistence_threshold": int(PERSISTENT_ELEMENTS * parameters),
-            },
+            "gradient_clipping": self.spec.max_grad_norm if stage else 0.0,
+            "bf16": {"enabled": self.casts},
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",
+            "zero_force_ds_cpu_optimizer": False,  # that one needs a compiler
+            "zero_optimization": zero,
         }
+
+    def _shard(self, module: nn.Module) -> None:
+        deepspeed.zero.Init(module=module, config_dict_or_path=self.config())
+
+
+class DeepSpeedEngine:
+    def __init__(self, policy: Policy, spec: PolicySpec, config: dict[str, Any], agreement: Agreement) -> None:
+        self.rank, self.ranks, self.most = dist.get_rank(), dist.get_world_size(), agreement.most
+        self.stage = config["zero_optimization"]["stage"]
+        self.trained = [policy.model.get_parameter(name) for name in policy.trained]
+        # At stage 0 DeepSpeed wraps no optimizer: it neither reports the norm nor skips a non-finite step.
+        self.optimizer = (
+            torch.optim.AdamW(**adamw_arguments(self.trained, spec.weight_decay))
+            if self.stage
+            else ClippedAdamW(self.trained, spec.weight_decay, spec.max_grad_norm)
+        )
         self.engine, *_ = deepspeed.initialize(model=policy, optimizer=self.optimizer, config=config)
-        self.optimizer.state.clear()  # at stage 0 in bf16, DeepSpeed has taken a step that Adam would count
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         return self.engine(samples)
@@ -121,7 +147,7 @@ class DeepSpeedEngine:
         for master, (weights, state) in zip(self._masters, share, strict=True):
             master.copy_(weights)
             self.optimizer.state[master] = state
-        for parameter in self.engine.module.parameters():
+        for parameter in self.trained:
             self.write(parameter, "weight", self.read(parameter, "weight"))
 
     @property
@@ -131,12 +157,8 @@ class DeepSpeedEngine:
         zero = self.engine.optimizer
         return zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
 
-    @cached_property
-    def _master_of(self) -> dict[Tensor, Tensor]:
-        return dict(zip(self.engine.module.parameters(), self._masters, strict=True))
-
     def _unsharded(self, parameter: nn.Parameter, key: str) -> Tensor:
-        master = self._masters[0] if self.stage else self._master_of[parameter]
+        master = self._masters[0] if self.stage else parameter
         return master if key == "weight" else adam_state(self.optimizer, master)[key]
 
     def _link_adam(self) -> None:

@@ -1,7 +1,16 @@
-"""The back end in one process. Sampler and learner share their weights, so there is nothing to publish."""
+"""The back end in one process.
 
+Sampler and learner share their weights, so there is nothing to publish, unless they are to `overlap`. Then the sampler
+has a copy, and the learner a thread.
+"""
+
+import asyncio
 import gc
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -9,39 +18,51 @@ from rlkit.cluster.process import keep_freed_memory, release_freed_memory
 from rlkit.core.errors import OutOfMemory
 from rlkit.core.protocols import Chunks, Completion, ModelName, Outcome, Request, Sample, Sampling, Update
 from rlkit.core.trace import Floats
-from rlkit.model.engine import LocalEngine
-from rlkit.model.learners import Learners
+from rlkit.model.learners import Learners, LocalHost
+from rlkit.model.loading import frozen_copy
 from rlkit.model.sampler import Sampler
 from rlkit.model.spec import PolicySpec
 
+T = TypeVar("T")
+
 
 class EmbeddedCluster:
-    def __init__(self, spec: PolicySpec, device: str) -> None:
+    def __init__(self, spec: PolicySpec, device: str, *, overlap: bool = False) -> None:
         if device == "cpu":
             keep_freed_memory()
-        self.learners = Learners(spec, torch.device(device), lambda policy: LocalEngine(policy, spec), cast=spec.frozen)
-        policy, self.note = self.learners.policy.policy, self.learners.note
-        self.sampler = Sampler(policy, spec.stop_ids, spec.max_sequences, spec.micro_batch_tokens)
+        self.learners = Learners(spec, torch.device(device), LocalHost(spec))
+        policy, self.notes = self.learners.policy.policy, self.learners.notes
+        sampled = frozen_copy(policy, policy.dtype) if overlap else policy
+        self.sampler = Sampler(sampled, spec.stop_ids, spec.max_sequences, spec.micro_batch_tokens)
+        self._thread = ThreadPoolExecutor(1, "learner") if overlap else None
+        self._sampling = asyncio.Lock()
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         try:
-            return await self.sampler.generate(requests, sampling)
+            async with self._sampling:
+                return await self.sampler.generate(requests, sampling)
         except OutOfMemory:
             self.sampler.histories.clear()
             raise
 
     async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
-        return self.learners.score(model, samples, with_entropy)
+        return await self._on_learner(partial(self.learners.score, model, samples, with_entropy))
 
     async def update(self, update: Update) -> Outcome:
-        self.sampler.histories.clear()
+        if not self._thread:
+            self.sampler.histories.clear()
         try:
-            return self.learners.update(update)
+            return await self._on_learner(partial(self.learners.update, update))
         finally:
             self.learners.by_name[update.model].policy.zero_grad()
 
     async def publish(self) -> None:
-        pass
+        """Rows that are being decoded go on from the keys and values that they have."""
+        if self._thread:
+            self.sampler.histories.clear()
+            policy = self.learners.policy.policy
+            for name in policy.trained:
+                self.sampler.policy.model.get_parameter(name).copy_(policy.model.get_parameter(name).detach())
 
     async def resize(self, chunks: Chunks) -> None:
         self.sampler.max_sequences = chunks.max_sequences
@@ -49,13 +70,18 @@ class EmbeddedCluster:
         self.learners.resize(chunks.micro_batch_tokens)
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
-        self.learners.save(folder, weights_only=weights_only)
+        await self._on_learner(partial(self.learners.save, folder, weights_only=weights_only))
 
     async def restore(self, folder: Path) -> None:
         self.sampler.histories.clear()
-        self.learners.restore(folder)
+        await self._on_learner(partial(self.learners.restore, folder))
 
     def close(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
         del self.learners, self.sampler
         gc.collect()
         release_freed_memory()
+
+    async def _on_learner(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work)) if self._thread else work()

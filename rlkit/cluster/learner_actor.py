@@ -2,48 +2,68 @@
 
 import gc
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
+import ray
 import torch
+import torch.distributed as dist
 
-from rlkit.cluster.process import keep_freed_memory
+from rlkit.cluster.placement import Placement
+from rlkit.cluster.process import keep_freed_memory, network_environment, usable_cores
+from rlkit.cluster.shipping import received
+from rlkit.cluster.transfer import Client, FileSender, Weights
 from rlkit.core.errors import WorkerLost
 from rlkit.core.memory import first_sentences
-from rlkit.core.plugins import load_plugins
 from rlkit.core.protocols import ModelName, Outcome, Sample, Update
 from rlkit.core.trace import Floats
 from rlkit.model.learners import Learners
-from rlkit.model.policy import Policy
-from rlkit.model.shards import buckets, write_tensors
-from rlkit.model.spec import PolicySpec
 
 
 class LearnerActor:
-    def join(
-        self, rendezvous: str, rank: int, world_size: int, threads: int, plugins: list[str], timeout: timedelta
-    ) -> None:
-        """Import the plugins, so that a missing one fails before a model loads, and meet the other ranks."""
-        load_plugins(plugins)
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), DS_ACCELERATOR="cpu")
-        torch.set_num_threads(threads)
-        keep_freed_memory()
+    sender: Any = None
+    client = Client([], 1)
+
+    def gpu(self) -> str:
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def listen(self) -> tuple[str, int]:
+        """Rank 0 of a cluster. A store's own socket would listen on every interface."""
+        self._socket = socket.create_server((ray.util.get_node_ip_address(), 0))
+        return self._socket.getsockname()[:2]
+
+    def join(self, rendezvous: Path | tuple[str, int], rank: int, placement: Placement, timeout: timedelta) -> None:
+        size = placement.learners
+        # Ray shows an actor only its own GPU, so that is the first.
+        os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size), DS_ACCELERATOR=placement.device)
+        os.environ.update(network_environment(ray.util.get_node_ip_address()))
+        torch.set_num_threads(max(1, usable_cores() // size))
+        if not placement.on_gpus:
+            keep_freed_memory()
         from rlkit.cluster import deepspeed_engine  # DeepSpeed picks its accelerator as it is imported
 
-        self.agreement = deepspeed_engine.join(rendezvous, rank, world_size, timeout)
+        store: dist.Store
+        if isinstance(rendezvous, Path):
+            store = dist.FileStore(str(rendezvous), size)
+        else:
+            listening = None if rank else self._socket.detach()
+            store = dist.TCPStore(*rendezvous, size, rank == 0, timeout, master_listen_fd=listening)
+        self.rank, self.agreement = rank, deepspeed_engine.join(store, rank, size, placement.on_gpus, timeout)
 
     def is_waiting(self) -> bool:
         """For other ranks. This is called from a thread of its own."""
         return hasattr(self, "agreement") and self.agreement.waiting
 
-    def load(self, spec: PolicySpec, zero_stage: int) -> str | None:
-        self.spec, self.stage, self._tangled = spec, zero_stage, False
+    def load(self, spec: bytes, placement: Placement) -> tuple[list[str], float]:
+        """What to tell the user, and the policy's `attention_cost`."""
         with self.agreement.together():
-            self._build(spec)
-        return self.learners.note
+            self.spec, self.placement, self._tangled = received(spec), placement, False
+            self._build()
+        return self.learners.notes, self.learners.policy.policy.dimensions.attention_cost
 
     def score(self, model: ModelName, samples: list[Sample], with_entropy: bool, budget: int) -> list[Floats]:
         with self._together():
@@ -63,17 +83,34 @@ class LearnerActor:
         with self._together():
             self.learners.restore(folder)
 
-    def buckets(self) -> list[list[str]]:
-        return buckets(self.learners.policy.policy)
+    def make_room(self) -> None:
+        """Give the GPU back what the allocator holds in reserve, for an engine that shares it."""
+        gc.collect()
+        torch.cuda.empty_cache()
 
-    def write_bucket(self, names: list[str], path: Path) -> None:
+    def send_weights(self, engines: list[Any], scratch: Path) -> dict[int, Exception]:
+        """By their places in the list, what became of the engines that did not get them."""
         with self._together():
-            model, engine = self.learners.policy.policy.model, self.engines[0]
-            parameters = {name: model.get_parameter(name) for name in names}
-            with engine.gathered(list(parameters.values())):
-                weights = {} if engine.rank else {name: p.detach().clone() for name, p in parameters.items()}
-            if weights:
-                write_tensors(weights, path)
+            if not self.sender or engines != self.client.engines:
+                self._connect(engines, scratch)
+            self.sender.send_weights()
+        return self.client.failures
+
+    def _connect(self, engines: list[Any], scratch: Path) -> None:
+        self._disconnect()
+        self.client, transport = Client(engines, self.placement.tensor_parallel), self.placement.transport
+        weights = Weights(self.learners.policy.policy, self.engines[0].gathered)
+        if transport == "rlkit_file":
+            self.sender = FileSender(weights, None if self.rank else self.client, scratch)
+        else:
+            from rlkit.cluster.gpu_transfer import gpu_sender
+
+            self.sender = gpu_sender(transport, weights, self.client, self.rank, ray.util.get_node_ip_address())
+
+    def _disconnect(self) -> None:
+        if self.sender:
+            self.sender.shutdown()
+        self.sender = None
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -87,22 +124,20 @@ class LearnerActor:
 
     def _renew(self) -> None:
         try:
-            shares, reference = [engine.dismantle() for engine in self.engines], self.learners.policy.reference
+            shares = [engine.dismantle() for engine in self.engines]
+            self._disconnect()
             del self.engines, self.learners
-            gc.collect()
-            self._build(replace(self.spec, with_reference=False))
-            self.learners.policy.reference = reference
+            self.make_room()
+            self._build()
             for engine, share in zip(self.engines, shares, strict=True):
                 engine.take_over(share)
         except Exception as error:
             raise WorkerLost(f"A learner could not recover from a failure ({first_sentences(error)})") from error
 
-    def _build(self, spec: PolicySpec) -> None:
-        from rlkit.cluster.deepspeed_engine import DeepSpeedEngine
+    def _build(self) -> None:
+        from rlkit.cluster.deepspeed_engine import DeepSpeedHost
 
-        def make_engine(policy: Policy) -> DeepSpeedEngine:
-            self.engines.append(DeepSpeedEngine(policy, spec, self.stage, self.agreement))
-            return self.engines[-1]
-
-        self.engines: list[DeepSpeedEngine] = []  # the policy's, then the critic's
-        self.learners = Learners(spec, torch.device("cpu"), make_engine, cast=True)
+        self._disconnect()
+        host = DeepSpeedHost(self.spec, self.placement, self.agreement)
+        self.learners = Learners(self.spec, torch.device(self.placement.device), host)
+        self.engines = host.engines  # the policy's, then the critic's

@@ -19,6 +19,7 @@ PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node on 127.0.0.1
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -28,7 +29,7 @@ PRIVATE = {
 
 
 @contextmanager
-def local_ray() -> Iterator[None]:
+def local_ray(gpus: int = 0) -> Iterator[None]:
     """A new Ray on loopback, whatever RAY_ADDRESS says. A Ray that this process has already joined is used as it is."""
     with environment(PRIVATE):
         import ray
@@ -53,7 +54,7 @@ def local_ray() -> Iterator[None]:
                 ray.init(
                     address="local",
                     num_cpus=usable_cores(),
-                    num_gpus=0,
+                    num_gpus=gpus,
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,

@@ -1,16 +1,21 @@
-"""Where a run goes, and whether it can: the back end, the device, the precision and the memory."""
+"""Where a run goes, and whether it can: the back end, the devices and the precision."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Literal
 
-import psutil
-
-from rlkit.cluster.process import usable_cores
+from rlkit.cluster.hardware import Node, best_precision, find_device, free_memory, this_machine
 from rlkit.core.errors import ConfigError
-from rlkit.core.settings import ClusterSettings
+from rlkit.core.hub import Unavailable
+from rlkit.core.settings import ClusterSettings, Offload, Settings
 from rlkit.model.spec import Precision
+
+Transport = Literal["rlkit_file", "nccl", "ipc"]  # by the names of vLLM's weight-transfer back ends
+GIB = 1 << 30
+NODE_GPUS, GPU_GIB = 8, 80  # of the machines that a dry run imagines, where it cannot see the real ones
 
 
 @dataclass(frozen=True)
@@ -18,9 +23,25 @@ class Placement:
     backend: Literal["embedded", "ray"]
     device: str
     precision: Precision
-    learners: int
-    zero_stage: int
-    description: str
+    capacity: int | None = None  # the bytes that one device offers
+    learners: int = 1
+    zero_stage: int = 0
+    offload: Offload = "none"
+    engines: int = 1
+    tensor_parallel: int = 1
+    colocated: bool = False
+    address: str | None = None  # of the Ray to join
+    nodes: int = 1
+    reason: str = ""  # of `auto`
+
+    @property
+    def on_gpus(self) -> bool:
+        """Whether each of Ray's workers has GPUs."""
+        return self.backend == "ray" and self.device == "cuda"
+
+    @property
+    def transport(self) -> Transport:
+        return "rlkit_file" if not self.on_gpus else "ipc" if self.colocated else "nccl"
 
     @property
     def exact_sampler(self) -> bool:
@@ -32,80 +53,168 @@ class Placement:
         """What decides whether a chunk of work fits."""
         return f"{self.backend} {self.device} {self.precision} {self.learners} {self.zero_stage}"
 
-    def least_memory(self, parameters: int, *, training: bool, with_reference: bool, with_critic: bool) -> int:
-        """Bytes for weights, gradients and Adam's moments alone. Activations and caches come on top."""
-        state = 12 if training else 0
+    @property
+    def description(self) -> str:
+        reason = f" (auto: {self.reason})" if self.reason else ""
         if self.backend == "embedded":
-            return parameters * ((4 + state) * (1 + with_critic) + 4 * with_reference)
-        width = 4 if self.precision == "fp32" else 2
-        # Every rank loads the model whole, and the engine has a copy.
-        return parameters * (
-            (4 * self.learners + state) * (1 + with_critic) + width * (1 + self.learners * with_reference)
+            return f"embedded on {self.device}{reason}"
+        gpus = self.learners + self.engines * self.tensor_parallel * (not self.colocated)
+        where = _counted(gpus, "GPU") if self.on_gpus else "the CPU"
+        cluster = f" of the cluster at {self.address}" if self.address else " of this machine" * (self.nodes == 1)
+        offload = {"none": "", "optimizer": " with the optimizer offloaded", "all": " with all offloaded"}[self.offload]
+        parallel = f" at tensor parallel {self.tensor_parallel}" * (self.tensor_parallel > 1)
+        return (
+            f"Ray on {where}{cluster}: {_counted(self.learners, 'DeepSpeed rank')} at ZeRO-{self.zero_stage}{offload}, "
+            f"{'colocated with' if self.colocated else 'and'} {_counted(self.engines, 'vLLM engine')}{parallel}{reason}"
         )
 
-    def free_memory(self) -> int | None:
-        """Bytes that are free on the device, if it says."""
-        import torch
 
-        kind = torch.device(self.device).type
-        if kind in ("cuda", "xpu"):
-            return torch.get_device_module(kind).mem_get_info(self.device)[0]
-        if kind not in ("cpu", "mps"):
-            return None
-        container = Path("/sys/fs/cgroup/memory.max")
-        limit = container.read_text().strip() if container.exists() else "max"
-        available = psutil.virtual_memory().available
-        return available if limit == "max" else min(available, int(limit))
-
-
-def place(cluster: ClusterSettings, dtype: Literal["auto"] | Precision) -> Placement:
-    if cluster.backend == "ray":
-        _check_ray(cluster)
-        precision: Precision = "fp32" if dtype == "auto" else dtype
-        layout = (
-            f"Ray on this machine's CPU: {cluster.learners} DeepSpeed ranks at ZeRO-{cluster.zero_stage}, 1 vLLM engine"
-        )
-        return Placement("ray", "cpu", precision, cluster.learners, cluster.zero_stage, layout)
-    device = find_device(cluster.device, "cluster.device")
-    description = f"embedded on {device}"
+def place(settings: Settings, unless_unavailable: Callable[[str], AbstractContextManager[None]]) -> Placement:
+    cluster = settings.cluster
+    # `ray job submit` sets both variables. RAY_ADDRESS alone may be left over from other work.
+    submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and cluster.backend != "embedded"
+    address = cluster.address or (os.environ.get("RAY_ADDRESS", "auto") if submitted else None)
+    missing = ", ".join(package for package in ("ray", "deepspeed", "vllm") if find_spec(package) is None)
+    if cluster.backend == "embedded":
+        return _embedded(settings, "")
+    reason = ""
     if cluster.backend == "auto":
-        description += " (auto: " + (
-            "no GPU in use)" if device == "cpu" else "this version has no Ray layout for GPUs)"
-        )
-    return Placement("embedded", device, _precision(device) if dtype == "auto" else dtype, 1, 0, description)
-
-
-def _check_ray(cluster: ClusterSettings) -> None:
-    if missing := [package for package in ("ray", "deepspeed", "vllm") if find_spec(package) is None]:
+        if not address and (obstacle := _against_ray(settings, missing)):
+            return _embedded(settings, obstacle)
+        reason = "a cluster was named" if address else "there are GPUs"
+    if cluster.device not in ("auto", "cpu", "cuda"):
         raise ConfigError(
-            f"cluster: the Ray back end needs the extra rlkit[cluster], and lacks {', '.join(missing)}. "
-            "`make setup-all` in a checkout installs it, with a vLLM that runs on a CPU. Or use cluster=embedded."
+            f"cluster.device: Ray runs on cpu or cuda, not {cluster.device}. CUDA_VISIBLE_DEVICES picks the GPUs."
         )
-    if cluster.device not in ("auto", "cpu"):
+    with unless_unavailable(f"the hardware, so the plan is for GPUs of {cluster.gpu_gib or GPU_GIB:g} GiB"):
+        if missing:
+            raise Unavailable(
+                f"cluster: the Ray back end needs the extra rlkit[cluster], and lacks {missing}. `make setup-all` in "
+                "a checkout installs it, on a CPU too. Or use cluster=embedded."
+            )
+        if address:
+            from rlkit.cluster.joined_ray import survey
+
+            nodes = survey(address)
+        else:
+            nodes = [this_machine()]
+        return _on_ray(settings, nodes, address, reason)
+    return _on_ray(settings, _imagined(cluster), address, reason)
+
+
+def _against_ray(settings: Settings, missing: str) -> str | None:
+    device = find_device(settings.cluster.device, "cluster.device")
+    if device == "cpu":
+        return "no GPU in use"
+    if device != "cuda":
+        return "one device was named" if device.startswith("cuda") else "Ray runs on CUDA"
+    if missing:
+        return f"rlkit[cluster] is not installed, and lacks {missing}"
+    if _gpus(settings, [this_machine()]) < 2 and not _colocates(settings, "cuda"):
+        return "one GPU cannot be split"
+    return None
+
+
+def _embedded(settings: Settings, reason: str) -> Placement:
+    cluster, dtype = settings.cluster, settings.model.dtype
+    device = find_device(cluster.device, "cluster.device")
+    capacity = int(cluster.gpu_gib * GIB) if cluster.gpu_gib and device != "cpu" else free_memory(device)
+    return Placement("embedded", device, best_precision(device) if dtype == "auto" else dtype, capacity, reason=reason)
+
+
+def _on_ray(settings: Settings, nodes: list[Node], address: str | None, reason: str) -> Placement:
+    cluster, dtype = settings.cluster, settings.model.dtype
+    device = cluster.device if cluster.device != "auto" else "cuda" if any(node.gpus for node in nodes) else "cpu"
+    colocated, parallel = _colocates(settings, device), cluster.tensor_parallel
+    learners, engines = _counts(cluster, _gpus(settings, nodes) if device == "cuda" else None, colocated)
+    if colocated and learners != engines * parallel:
         raise ConfigError(
-            f"cluster.device: the Ray back end runs on the CPU, not {cluster.device}. Use cluster=embedded."
+            f"cluster.learners: colocated, each of an engine's GPUs has one learner, so {learners} learners do not go "
+            f"with {engines} engines at tensor parallel {parallel}. Change one of these, or use cluster=ray_split."
         )
-    if cluster.learners > usable_cores():
-        raise ConfigError(
-            f"cluster.learners: {cluster.learners} learners need {cluster.learners} CPU cores, "
-            f"and this machine has {usable_cores()}. Ask for fewer."
+    sizes = [node.gpu_bytes for node in nodes if node.gpu_bytes]
+    capacity = int(cluster.gpu_gib * GIB) if cluster.gpu_gib else min(sizes, default=None)
+    placement = Placement(
+        backend="ray",
+        device=device,
+        precision=("bf16" if device == "cuda" else "fp32") if dtype == "auto" else dtype,
+        capacity=capacity if device == "cuda" else None if address else free_memory("cpu"),
+        learners=learners,
+        zero_stage=cluster.zero_stage,
+        offload=cluster.offload,
+        engines=engines,
+        tensor_parallel=parallel,
+        colocated=colocated,
+        address=address,
+        nodes=len(nodes),
+        reason=reason,
+    )
+    _check_room(placement, nodes, settings)
+    return placement
+
+
+def _colocates(settings: Settings, device: str) -> bool:
+    if settings.cluster.colocate is None:
+        return device == "cuda" and not (settings.rollout.max_staleness and settings.trainer.steps)
+    return settings.cluster.colocate
+
+
+def _gpus(settings: Settings, nodes: list[Node]) -> int:
+    """For the policy."""
+    return (settings.cluster.gpus or sum(node.gpus for node in nodes)) - _named_gpus(settings)
+
+
+def _named_gpus(settings: Settings) -> int:
+    return settings.cluster.tensor_parallel * sum(settings.host_of(name, "ray") == "engine" for name in settings.models)
+
+
+def _counts(cluster: ClusterSettings, gpus: int | None, colocated: bool) -> tuple[int, int]:
+    """Learners and engines. Those that were not given take what is left."""
+    learners, engines, parallel = cluster.learners, cluster.engines, cluster.tensor_parallel
+    if colocated:
+        engines = engines or max(1, (learners or (2 if gpus is None else gpus)) // parallel)
+        return learners or engines * parallel, engines
+    if gpus is None:
+        return learners or 2, engines or 1
+    engines = engines or max(1, (gpus - (learners or gpus // 2)) // parallel)
+    return learners or max(1, gpus - engines * parallel), engines
+
+
+def _check_room(placement: Placement, nodes: list[Node], settings: Settings) -> None:
+    owner = f"the cluster at {placement.address}" if placement.address else "this machine"
+    listing = f" ({'; '.join(map(str, nodes[:8]))}{'; ...' * (len(nodes) > 8)})" * bool(placement.address)
+    learners, parallel, usable = placement.learners, placement.tensor_parallel, nodes
+    if placement.on_gpus:
+        usable = [node for node in nodes if node.gpus]
+        whole = placement.engines + _named_gpus(settings) // parallel  # engines, each of which lies within one node
+        need = whole * parallel + learners * (not placement.colocated)
+        found, allowed = sum(node.gpus for node in nodes), settings.cluster.gpus
+        if need > found:
+            raise Unavailable(
+                f"cluster: {learners} learners and {whole} engines need {_counted(need, 'GPU')}, and {owner} has "
+                f"{found}{listing}. " + ("Ask for fewer." if found > 1 else "Use cluster=auto.")
+            )
+        if allowed and need > allowed:
+            raise ConfigError(f"cluster.gpus: {learners} learners and {whole} engines need {need}, not {allowed}.")
+        if whole > (room := sum(node.gpus // parallel for node in nodes)):
+            raise Unavailable(
+                f"cluster.tensor_parallel: an engine's {parallel} GPUs must be on one node, so {owner}{listing} has "
+                f"room for {room} engines, not {whole}."
+            )
+    if learners > (cores := sum(node.cores for node in usable)):
+        raise Unavailable(
+            f"cluster.learners: {learners} learners need {learners} CPU cores, and {owner} has {cores}{listing}. "
+            "Ask for fewer."
         )
 
 
-def find_device(name: str, key: str) -> str:
-    import torch
-
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto":
-        return "cpu" if accelerator is None else accelerator.type
-    count = 0 if accelerator is None else torch.accelerator.device_count()
-    known = ["cpu"] + ([accelerator.type, *(f"{accelerator.type}:{i}" for i in range(count))] if accelerator else [])
-    if name not in known:
-        raise ConfigError(f"{key}: PyTorch sees no '{name}' here. Choose from: auto, {', '.join(known)}.")
-    return name
+def _imagined(cluster: ClusterSettings) -> list[Node]:
+    """As many as are asked for, or else one."""
+    workers = (cluster.learners or 0) + (cluster.engines or 0) * cluster.tensor_parallel * (cluster.colocate is False)
+    gpus = max(cluster.gpus or NODE_GPUS, workers, (cluster.engines or 0) * cluster.tensor_parallel)
+    node = Node("a node", NODE_GPUS, NODE_GPUS, GPU_GIB * GIB)
+    return [replace(node, gpus=0) if cluster.device == "cpu" else node] * -(-gpus // NODE_GPUS)
 
 
-def _precision(device: str) -> Precision:
-    import torch
-
-    return "bf16" if device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

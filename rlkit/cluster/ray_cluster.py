@@ -1,24 +1,30 @@
-"""The back end on Ray: DeepSpeed ranks that learn, and a vLLM engine that samples.
+"""The back end on Ray: DeepSpeed ranks that learn, and vLLM engines that sample.
 
 A dead learner raises `WorkerLost`.
 """
 
+import shutil
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import ray
-
+from rlkit.cluster.engine_pool import EnginePool
 from rlkit.cluster.learner_actor import LearnerActor
+from rlkit.cluster.placement import Placement
 from rlkit.cluster.process import usable_cores
 from rlkit.cluster.restarts import Restarts
-from rlkit.cluster.vllm_engine import VllmEngine
+from rlkit.cluster.seats import Seats, reserved
+from rlkit.cluster.shipping import shipped
+from rlkit.cluster.vllm_actor import EngineOptions
+from rlkit.cluster.vllm_engine import Gone, VllmEngine
 from rlkit.cluster.workers import START_SECONDS, Workers
-from rlkit.core.errors import ConfigError
+from rlkit.core.batching import all_of
+from rlkit.core.errors import WorkerLost
+from rlkit.core.memory import first_sentences
 from rlkit.core.protocols import (
     Chunks,
     Completion,
@@ -38,22 +44,25 @@ from rlkit.model.spec import PolicySpec, SamplerSpec
 
 @dataclass(frozen=True)
 class Layout:
-    learners: int
-    zero_stage: int
-    plugins: list[str]
+    placement: Placement
     deadline: float
-    cores: int = 1  # that each learner reserves
+    engine_share: float = EngineOptions.memory_share  # of a GPU's memory, for the policy's engines
+    shared: Path | None = None  # a scratch folder that every node sees, where there are several
+    cores: float = 1  # that each learner reserves
 
 
 @dataclass
 class RayCluster:
+    placement: Placement
     workers: Workers
     scratch: Path
     learners: list[Any]
-    engine: VllmEngine = field(init=False)
-    named: dict[str, VllmEngine] = field(init=False)  # further engines, whose weights never change
+    pool: EnginePool = field(init=False)
+    named: dict[str, EnginePool] = field(default_factory=dict)  # further models, whose weights never change
     chunks: Chunks = field(init=False)
-    note: str | None = None
+    notes: list[str] = field(default_factory=list)
+    _engines: list[VllmEngine] = field(default_factory=list)
+    _attention_cost: float = 0.0
 
     @classmethod
     @asynccontextmanager
@@ -61,41 +70,34 @@ class RayCluster:
         cls, spec: PolicySpec, layout: Layout, restarts: Restarts, named: dict[str, SamplerSpec] | None = None
     ) -> AsyncIterator["RayCluster"]:
         """Start the actors on the running Ray, and end them afterwards."""
-        if (need := layout.learners * layout.cores) > (cores := int(ray.cluster_resources()["CPU"])):
-            raise ConfigError(
-                f"cluster.learners: {layout.learners} learners need {need} CPU cores, and Ray has {cores}."
-            )
-        with tempfile.TemporaryDirectory(prefix="rlkit-") as scratch:
-            workers = Workers(layout.deadline)
-            learners = [workers.spawn(LearnerActor, f"Learner rank {n}", layout.cores) for n in range(layout.learners)]
-            cluster = cls(workers, Path(scratch), learners)
-            shared = workers, restarts, cluster.scratch
-            cluster.engine = VllmEngine("The vLLM engine", spec.for_sampler(), *shared, cluster._send_weights)
-            cluster.named = {n: VllmEngine(f"The engine of '{n}'", own, *shared) for n, own in (named or {}).items()}
-            engines = [cluster.engine, *cluster.named.values()]
-            try:
-                for engine in engines:
-                    engine.launch()
-                await cluster._join(layout)
-                await cluster.load(spec, layout.zero_stage)
-                for engine in engines:
-                    await engine.ready()
-                yield cluster
-            finally:
-                for engine in engines:
-                    engine.end()
-                for actor in learners:
-                    workers.kill(actor)
+        placement, workers = layout.placement, Workers(layout.deadline)
+        async with reserved(placement, len(named or {}), layout.cores) as seats:
+            with _scratch(layout.shared) as scratch:
+                learners = [workers.spawn(LearnerActor, f"Learner rank {n}", s) for n, s in enumerate(seats.learners)]
+                cluster = cls(placement, workers, scratch, learners)
+                try:
+                    await cluster._launch_engines(spec.for_sampler(), named or {}, layout, seats, restarts)
+                    await cluster._join(layout)
+                    await cluster.load(spec, placement.zero_stage)
+                    for pool in (cluster.pool, *cluster.named.values()):
+                        await pool.start()
+                    yield cluster
+                finally:
+                    for engine in cluster._engines:
+                        engine.end()
+                    for actor in learners:
+                        workers.kill(actor)
 
     async def load(self, spec: PolicySpec, zero_stage: int) -> None:
         await self.resize(Chunks(spec.max_sequences, spec.micro_batch_tokens))
-        self.note, *_ = await self._on_all("load", spec, zero_stage, starting=True)
+        cargo, placement = shipped(spec, spec.objective.module), replace(self.placement, zero_stage=zero_stage)
+        (self.notes, self._attention_cost), *_ = await self._on_all("load", cargo, placement, starting=True)
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        return await self.engine.generate(requests, sampling)
+        return await self.pool.generate(requests, sampling)
 
     async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
-        shares = share_out([sample.inputs for sample in samples], len(self.learners))
+        shares = share_out([sample.inputs for sample in samples], len(self.learners), self._attention_cost)
         rest = with_entropy, self.chunks.micro_batch_tokens
         parts = await self._on_each("score", [(model, [samples[i] for i in share], *rest) for share in shares])
         found = {i: x for share, part in zip(shares, parts, strict=True) for i, x in zip(share, part, strict=True)}
@@ -104,17 +106,19 @@ class RayCluster:
     async def update(self, update: Update) -> Outcome:
         traces = sequences_of(update.samples)
         longest = [max((update.samples[index].inputs for index in own), key=len) for own in traces]
-        shares = [[i for trace in share for i in traces[trace]] for share in share_out(longest, len(self.learners))]
+        by_rank = share_out(longest, len(self.learners), self._attention_cost)
+        shares = [[index for trace in share for index in traces[trace]] for share in by_rank]
         updates = [replace(update, samples=[update.samples[index] for index in share]) for share in shares]
         outcomes = await self._on_each("update", [(own, self.chunks.micro_batch_tokens) for own in updates])
-        return Outcome(sum((outcome.totals for outcome in outcomes), Totals()), outcomes[0].grad_norm, update.model)
+        totals, seconds = sum((own.totals for own in outcomes), Totals()), sum(own.ideal_seconds for own in outcomes)
+        return replace(outcomes[0], totals=totals, ideal_seconds=seconds / len(outcomes))
 
     async def publish(self) -> None:
-        await self.engine.publish()
+        await self.pool.publish()
 
     async def resize(self, chunks: Chunks) -> None:
         self.chunks = chunks
-        await self.engine.resize(chunks)
+        await self.pool.resize(chunks)
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
         await self._on_all("save", folder.absolute(), weights_only)
@@ -122,29 +126,79 @@ class RayCluster:
     async def restore(self, folder: Path) -> None:
         await self._on_all("restore", folder.absolute())
 
+    async def _launch_engines(
+        self, spec: SamplerSpec, named: dict[str, SamplerSpec], layout: Layout, seats: Seats, restarts: Restarts
+    ) -> None:
+        placement, parallel = self.placement, self.placement.tensor_parallel
+        plain = EngineOptions(
+            placement.on_gpus, parallel, threads=max(1, usable_cores() // placement.engines // parallel)
+        )
+        own = replace(
+            plain, transport=placement.transport, sleeps=placement.colocated, memory_share=layout.engine_share
+        )
+        asking = {actor: actor.gpu.remote() for actor in self.learners if own.transport == "ipc"}
+        gpus = await self.workers.results(asking, starting=True)
+
+        def launched(name: str, model: SamplerSpec, options: EngineOptions) -> VllmEngine:
+            seat = seats.engines[len(self._engines)]
+            self._engines.append(engine := VllmEngine(name, model, options, seat, self.workers, self.scratch))
+            engine.launch()
+            return engine
+
+        names = [f"vLLM engine {n}" for n in range(placement.engines)] if placement.engines > 1 else ["The vLLM engine"]
+        shares = (tuple(gpus[n * parallel : (n + 1) * parallel]) for n in range(placement.engines))
+        engines = [launched(name, spec, replace(own, gpus=share)) for name, share in zip(names, shares, strict=True)]
+        self.pool = EnginePool(engines, restarts, self._send_weights)
+        self.named = {n: EnginePool([launched(f"The engine of '{n}'", s, plain)], restarts) for n, s in named.items()}
+
     async def _join(self, layout: Layout) -> None:
-        for actor in self.learners:
-            await self.workers.adopt(actor)
-        # The ranks meet through a file, since a TCP store would listen on every interface.
-        rendezvous, size = (self.scratch / "rendezvous").as_uri(), len(self.learners)
+        await all_of(map(self.workers.adopt, self.learners))
+        first, rendezvous = self.learners[0], self.scratch / "rendezvous"
+        if self.placement.address:
+            (rendezvous,) = await self.workers.results({first: first.listen.remote()}, starting=True)
         timeout = timedelta(seconds=2 * max(layout.deadline, START_SECONDS))  # the driver's comes first, and names one
-        rest = size, max(1, usable_cores() // size), layout.plugins, timeout
-        await self._on_each("join", [(rendezvous, rank, *rest) for rank in range(size)], starting=True)
+        ranks = range(len(self.learners))
+        await self._on_each("join", [(rendezvous, rank, self.placement, timeout) for rank in ranks], starting=True)
 
     async def _send_weights(self) -> None:
-        (buckets,) = await self.workers.results({self.learners[0]: self.learners[0].buckets.remote()})
-        await self.engine.call("start_update")
-        # vLLM may hold a bucket's tensors, mapped from its file, until the rest of their layer arrives.
-        for index, names in enumerate(buckets):
-            bucket = self.scratch / f"bucket-{index}.safetensors"
-            await self._on_all("write_bucket", names, bucket)
-            await self.engine.call("receive", bucket)
-            bucket.unlink()
-        await self.engine.call("finish_update")
+        """Colocated, the engines take their weights back first, and their cache only once the buckets are gone."""
+        engines = self.pool.engines
+        if self.placement.colocated:
+            await self._call("make_room")
+        await all_of(engine.call("before_update") for engine in engines)
+        if not all(actors := [engine.actor for engine in engines]):
+            raise Gone
+        failures, *_ = await self._call("send_weights", actors, self.scratch)
+        for number, error in failures.items():
+            if engines[number].actor is actors[number]:
+                engines[number].lose(
+                    WorkerLost(f"{engines[number].name} did not take its weights ({first_sentences(error)})")
+                )
+        if self.placement.colocated:
+            await self._call("make_room")
+        await all_of(engine.call("after_update") for engine in engines if engine.actor)
 
     async def _on_all(self, method: str, *arguments: Any, starting: bool = False) -> list[Any]:
         return await self._on_each(method, [arguments] * len(self.learners), starting=starting)
 
     async def _on_each(self, method: str, arguments: list[Any], *, starting: bool = False) -> list[Any]:
+        """Work that needs the learners' memory, so engines that share it go to sleep first."""
+        if self.placement.colocated:
+            await self.pool.sleep()
         calls = {a: getattr(a, method).remote(*own) for a, own in zip(self.learners, arguments, strict=True)}
         return await self.workers.results(calls, starting=starting)
+
+    async def _call(self, method: str, *arguments: Any) -> list[Any]:
+        """Of every learner, whatever the engines are doing."""
+        calls = {actor: getattr(actor, method).remote(*arguments) for actor in self.learners}
+        return await self.workers.results(calls)
+
+
+@contextmanager
+def _scratch(shared: Path | None) -> Iterator[Path]:
+    folder = shared or Path(tempfile.mkdtemp(prefix="rlkit-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

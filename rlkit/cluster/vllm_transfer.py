@@ -12,8 +12,6 @@ from vllm.model_executor.model_loader import reload
 
 from rlkit.core.memory import first_sentences, lacks_memory
 
-BACKEND = "rlkit_file"
-
 
 @dataclass
 class Bucket(base.WeightTransferUpdateInfo):
@@ -59,4 +57,4 @@ class WorkerExtension:
             setattr(self, name, partial(reporting, getattr(self, name)))
 
 
-WeightTransferEngineFactory.register_engine(BACKEND, FileTransfer)
+WeightTransferEngineFactory.register_engine("rlkit_file", FileTransfer)

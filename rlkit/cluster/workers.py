@@ -24,9 +24,9 @@ class Workers:
     names: dict[Any, str] = field(default_factory=dict)
     _processes: dict[Any, list[psutil.Process]] = field(default_factory=dict)
 
-    def spawn(self, kind: type, name: str, cores: int) -> Any:
+    def spawn(self, kind: type, name: str, seat: dict[str, Any]) -> Any:
         """The `watch` group has a thread of its own, which answers while the actor works."""
-        actor = ray.remote(num_cpus=cores, concurrency_groups={"watch": 1})(kind).remote()
+        actor = ray.remote(**seat, concurrency_groups={"watch": 1})(kind).remote()
         self.names[actor] = name
         return actor
 
@@ -41,7 +41,6 @@ class Workers:
     def kill(self, actor: Any) -> None:
         ray.kill(actor)
         kill_all(with_descendants(self._processes.pop(actor, [])))
-        del self.names[actor]
 
     async def results(self, calls: dict[Any, Any], *, starting: bool = False) -> list[Any]:
         """The result of each actor's call. A death ends the wait at once, since the others would wait for that one."""

@@ -36,6 +36,7 @@ class Stream(IntEnum):
     EVALUATION = 2
     COMPONENTS = 3
     EPOCHS = 4
+    AHEAD = 5  # the components, in a rollout that runs beside training
 
 
 def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:
@@ -49,7 +50,7 @@ class Context:
     step: int  # from 1; 0 is the evaluation before training
     limits: Limits
     rng: np.random.Generator
-    _logged: dict[str, list[float]] = field(default_factory=dict)
+    logged: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def progress(self) -> float:
@@ -60,8 +61,8 @@ class Context:
         """Add a metric to this step. Several values under one name are averaged."""
         if name in _TAKEN:
             raise ConfigError(f"A component logged '{name}', which is one of rlkit's own metrics. Use another name.")
-        self._logged.setdefault(name, []).append(float(value))
+        self.logged.setdefault(name, []).append(float(value))
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: v[0] if len(set(v)) == 1 else float(np.mean(v)) for name, v in self._logged.items()}
+        return {name: v[0] if len(set(v)) == 1 else float(np.mean(v)) for name, v in self.logged.items()}

@@ -9,7 +9,7 @@ TIMEOUT = 5  # seconds; the hub client's own retries take minutes to give up
 
 
 class Unavailable(ConfigError):
-    """The hub did not deliver. A dry run notes it and goes on."""
+    """The hub, a server or the hardware is not there. A dry run notes it and goes on."""
 
 
 def is_hub_name(name: str) -> bool:

@@ -15,7 +15,7 @@ from rlkit.core.trace import Floats, Tokens
 if TYPE_CHECKING:
     from torch import Tensor
 
-ModelName = Literal["policy", "reference", "critic"]
+ModelName = str  # policy, reference, critic, or one of the frozen models that the learners hold
 Trained = Literal["policy", "critic"]
 
 
@@ -34,6 +34,7 @@ class Request:
     seeds: list[int]
     max_tokens: int | None = None  # if fewer than the sampling's
     session: int = 0  # unless 0, later requests of this number may go on from these replies, with the same weights
+    group: int = 0  # within a session, the requests of one group begin alike
 
     def limit(self, sampling: Sampling) -> int:
         return self.max_tokens or sampling.max_tokens
@@ -120,6 +121,7 @@ class Outcome:
     totals: Totals
     grad_norm: float  # before clipping; if it is not finite, no weight has changed
     model: Trained = "policy"
+    ideal_seconds: float = 0.0  # that its arithmetic would take at the devices' peak rate
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,10 @@ class Chunks:
 
 
 class Objective(Protocol):
+    @property
+    def module(self) -> str:
+        """That of its loss, whose code a learner must have."""
+
     @property
     def stateful(self) -> dict[str, Stateful]:
         """Its parts that have state, by name."""

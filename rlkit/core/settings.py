@@ -17,27 +17,23 @@ def _one_entry(slot: dict[str, Any]) -> dict[str, Any]:
     return slot
 
 
-def _only(supported: Any, feature: str) -> AfterValidator:
-    """For a key whose feature this version lacks: any other value is refused, never ignored."""
-
-    def check(value: Any) -> Any:
-        if value != supported:
-            raise ValueError(f"this version has no {feature}; leave it at {supported}")
-        return value
-
-    return AfterValidator(check)
-
-
 Slot = Annotated[dict[str, Any], BeforeValidator(slots.entries)]
 SingleSlot = Annotated[Slot, AfterValidator(_one_entry)]
 Count = Annotated[int, Field(ge=0)]
 Size = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Offload = Literal["none", "optimizer", "all"]
 TopP = Annotated[float, Field(gt=0, le=1)]
 
 
 class LoraSettings(Strict):
-    rank: Annotated[int, _only(0, "LoRA")]
+    rank: Count
+    alpha: Positive | None
+    targets: Annotated[
+        Literal["all-linear"] | Annotated[list[str], Field(min_length=1)],
+        BeforeValidator(lambda given: [given] if isinstance(given, str) and given != "all-linear" else given),
+    ]
 
 
 class ModelSettings(Strict):
@@ -57,7 +53,7 @@ class NamedModelSettings(Strict):
     url: str | None = None
     served_name: str | None = None
     key_env: str | None = None
-    timeout: Annotated[float, Field(gt=0)] = 600
+    timeout: Positive = 600
     retries: Count = 3
     max_requests: Size = 32
     logprobs: bool = True
@@ -81,7 +77,7 @@ class NamedModelSettings(Strict):
 
 class SourceSettings(Strict):
     path: Annotated[str, Field(min_length=1)]
-    weight: Annotated[float, Field(gt=0)] | None = None
+    weight: Positive | None = None
     split: str | None = None
     subset: str | None = None
     prompt_key: str | None = None
@@ -145,7 +141,8 @@ class RolloutSettings(Strict):
     top_p: TopP
     max_refills: Count
     max_sequences: Size
-    max_staleness: Annotated[int, _only(0, "asynchronous training")]
+    max_staleness: Count
+    pause_for_updates: bool
 
 
 class EvalSettings(Strict):
@@ -167,6 +164,7 @@ class TrainerSettings(Strict):
     weight_decay: Amount
     max_grad_norm: Amount
     micro_batch_tokens: Size
+    activation_checkpointing: bool
     max_idle_steps: Count
     eval_every: Count
     save_every: Count
@@ -179,7 +177,7 @@ class KlSettings(Strict):
     estimator: Literal["k1", "k2", "k3"]
     apply_to: Literal["loss", "reward"]
     by_ratio: bool
-    target: Annotated[float, Field(gt=0)] | None
+    target: Positive | None
     horizon: Size
 
     @model_validator(mode="after")
@@ -223,7 +221,7 @@ class CriticSettings(Strict):
     lr: Amount
     lr_warmup_steps: Count
     warmup_steps: Count
-    clip: Annotated[float, Field(gt=0)] | None
+    clip: Positive | None
 
 
 class AlgorithmSettings(Strict):
@@ -245,11 +243,29 @@ class AlgorithmSettings(Strict):
 class ClusterSettings(Strict):
     backend: Literal["auto", "embedded", "ray"]
     device: str
-    learners: Size
-    zero_stage: Annotated[int, Field(ge=0, le=3)]
     check_memory: bool
-    deadline: Annotated[float, Field(gt=0)]
+    gpu_gib: Positive | None
+    peak_tflops: Positive | None
+    address: str | None
+    gpus: Size | None
+    colocate: bool | None
+    learners: Size | None
+    engines: Size | None
+    tensor_parallel: Size
+    zero_stage: Annotated[int, Field(ge=0, le=3)]
+    offload: Offload
+    deadline: Positive
     max_restarts: Count
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.zero_stage < (least := {"none": 0, "optimizer": 2, "all": 3}[self.offload]):
+            raise ValueError(f"cluster.offload={self.offload} needs a cluster.zero_stage of at least {least}.")
+        if self.address and not re.fullmatch(r"auto|[\w.-]+:\d{1,5}", self.address):
+            raise ValueError("cluster.address must be the HOST:PORT of Ray's head, as in 10.0.0.1:6379, or auto.")
+        if self.address and self.backend == "embedded":
+            raise ValueError("cluster.address is for Ray, and cluster=embedded runs in this process. Drop one.")
+        return self
 
 
 class ResumeSettings(Strict):
@@ -291,6 +307,15 @@ class Settings(Strict):
         """By slot, the names that `false` took out. A misspelt one would otherwise remove nothing, in silence."""
         return self._removed
 
+    def host_of(self, name: str, backend: str) -> Literal["endpoint", "engine", "learners", "driver"]:
+        """Where a named language model runs. On Ray a local one goes onto the cluster, unless it names a device."""
+        model = self.models[name]
+        if model.backend != "local":
+            return "endpoint" if model.url else "engine"
+        if backend != "ray" or model.device:
+            return "driver"
+        return "engine" if name == self.actor else "learners"
+
     @property
     def eval_response_tokens(self) -> int:
         return self.eval.max_response_tokens or self.rollout.max_response_tokens
@@ -307,6 +332,13 @@ class Settings(Strict):
             )
         if self.trainer.steps and not self.task.train:
             raise ValueError("task.train has no value. Give the training data, as in task.train=questions.jsonl.")
+        if self.rollout.pause_for_updates and not self.rollout.max_staleness:
+            raise ValueError("rollout.pause_for_updates needs episodes that run ahead. Set rollout.max_staleness=1.")
+        if self.cluster.colocate and self.rollout.max_staleness and self.trainer.steps:
+            raise ValueError(
+                "rollout.max_staleness: colocated engines sleep during training, so they cannot sample ahead. "
+                "Use cluster=ray_split."
+            )
         if self.trainer.keep_best and not self.task.eval:
             raise ValueError("trainer.keep_best goes by an evaluation, but task.eval has no value.")
         if not self.trainer.steps and not self.task.eval:

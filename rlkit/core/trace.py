@@ -102,6 +102,7 @@ class Trace:
     reward: float = math.nan  # weighted and shaped; a number wherever `scored` holds
     weights: dict[str, float] = field(default_factory=dict)  # of the scores in `reward`, by name
     age: int = 0  # in steps; above 0 only in replay
+    staleness: int = 0  # the steps that were trained between its launch and its own step
     info: dict[str, Any] = field(default_factory=dict)  # what the environment noted
     turns: int = 1  # replies, those of forks included
     forked_tokens: int = 0  # of its `length`, those outside its longest line of replies

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from rlkit.model.packing import PrefixTree, Segment
 
 IMPLEMENTATION = "rlkit"
 BLOCK_TOKENS = 192  # short segments share one masked call up to this size, since each call has a fixed cost
+FUSED = ("cuda",)  # devices whose kernels take a causal mask that ends in the lower right corner, without building it
 
 # (layer, query, key, value, scale) -> output. Tensors are [batch, heads, tokens, head size].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -38,7 +40,7 @@ AttentionInterface.register(IMPLEMENTATION, _delegate)
 class _Block:
     queries: int
     keys: int  # the ancestors of its first node, then its own nodes
-    bias: Tensor | None  # [queries, keys]; None for a single chain, which is plain causal attention
+    bias: Tensor | None  # [queries, keys]; None for a single chain, which is causal attention
 
 
 class TreeAttention:
@@ -52,7 +54,7 @@ class TreeAttention:
             own = np.arange(run[0].start, run[-1].stop)
             keys.append(seen := np.concatenate([run[0].ancestors, own]))
             bias = None
-            if len(run) > 1 or len(seen) > 2 * len(own):
+            if len(run) > 1 or (len(seen) > 2 * len(own) and device.type not in FUSED):
                 hidden = torch.as_tensor((seen > own[:, None]) | (own[:, None] >= tree.ends[seen]), device=device)
                 bias = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
             self.blocks.append(_Block(len(own), len(seen), bias))
@@ -67,16 +69,18 @@ class TreeAttention:
 
 
 def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    if block.bias is None:
-        # Idle queries in the ancestors' places make it square and causal, which needs no mask in memory.
-        idle = block.keys - block.queries
-        padded = F.pad(query, (0, 0, idle, 0))
-        return F.scaled_dot_product_attention(padded, key, value, is_causal=True, scale=scale, enable_gqa=True)[
-            :, :, idle:
-        ]
-    if query.device.type != "cpu":  # there, the fused kernels do not take a mask and grouped heads together
+    mask, idle = block.bias, 0
+    if query.device.type in FUSED:  # those kernels do not take a mask and grouped heads together
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    return F.scaled_dot_product_attention(query, key, value, attn_mask=block.bias, scale=scale, enable_gqa=True)
+        mask = causal_lower_right(block.queries, block.keys) if mask is None else mask
+    elif mask is None:
+        # Idle queries in the ancestors' places make it square and causal, which needs no mask in memory.
+        query = F.pad(query, (0, 0, idle := block.keys - block.queries, 0))
+    grouped = query.shape[1] != key.shape[1]
+    output = F.scaled_dot_product_attention(
+        query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    )
+    return output[:, :, idle:] if idle else output
 
 
 def _runs(segments: list[Segment]) -> list[list[Segment]]:

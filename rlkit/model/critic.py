@@ -23,5 +23,5 @@ class Critic(Policy):
         """The value before every target, and zeros in place of an entropy."""
         states, rows = self._predictors(samples)
         head = self.model.get_output_embeddings()
-        values = head(states.to(self.model.dtype))[rows, 0].float()
+        values = head(states.to(head.weight.dtype))[rows, 0].float()
         return values, torch.zeros_like(values)

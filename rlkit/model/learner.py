@@ -14,6 +14,7 @@ from rlkit.core.protocols import ModelName, Objective, Outcome, Sample, Totals, 
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.engine import Engine
+from rlkit.model.linear import matrix_rate
 from rlkit.model.policy import Policy
 
 _FILLER = Sample.unweighted(np.zeros(2, dtype=np.int32))
@@ -24,13 +25,15 @@ class Learner:
     """After a failure, the gradient of the micro-batches before it is still in the engine."""
 
     policy: Policy
-    reference: Policy | None
+    reference: Callable[[list[Sample]], tuple[Tensor, Tensor]] | None
     engine: Engine
     objective: Objective
     micro_batch_tokens: int
+    peak_tflops: float | None = None
 
     def update(self, update: Update) -> Outcome:
         totals, before = Totals(), Snapshot.of(self.objective.stateful)
+        self.policy.flops = 0
         try:
             for _, samples in self._micro_batches(update.samples):
                 with self._chunk(samples):
@@ -39,8 +42,9 @@ class Learner:
         except Exception:
             before.load_into(self.objective.stateful)
             raise
+        rate = self.peak_tflops * 1e12 if self.peak_tflops else matrix_rate(self.policy.device, self.policy.dtype)
         try:
-            return Outcome(totals, self.engine.step(update.lr), update.model)
+            return Outcome(totals, self.engine.step(update.lr), update.model, self.policy.flops / rate)
         except (RuntimeError, MemoryError) as error:
             if not lacks_memory(error):
                 raise
@@ -51,9 +55,7 @@ class Learner:
 
     @torch.no_grad()
     def score(self, model: ModelName, samples: list[Sample], with_entropy: bool) -> list[Floats]:
-        forward: Callable[..., tuple[Tensor, Tensor]] | None = (
-            self.reference if model == "reference" else self.engine.forward
-        )
+        forward = self.reference if model == "reference" else self.engine.forward
         assert forward is not None, "no reference model was loaded"
         found: dict[int, Floats] = {}
         for indices, batch in self._micro_batches(samples):

@@ -5,6 +5,7 @@ the few rows of a decoding step. Everywhere else nothing changes.
 """
 
 import sys
+import time
 from functools import cache
 from typing import Any
 
@@ -29,6 +30,18 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _applies(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+@cache
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The best FLOP/s of a few large matrix products."""
+    size, times = 512 if device.type == "cpu" else 4096, []
+    x = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    for _ in range(6):
+        began = time.perf_counter()
+        product(x, x)[0, 0].item()  # which waits for the device
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)
 
 
 def use_fast_linears(model: nn.Module) -> None:

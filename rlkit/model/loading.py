@@ -1,19 +1,23 @@
 """Loading a policy, in the fastest layout that reproduces the model's plain forward pass."""
 
 import copy
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
 from rlkit.model import attention
+from rlkit.model.layers import checkpoint_activations, layers_of, streamed
 from rlkit.model.linear import use_fast_linears
+from rlkit.model.lora import add_adapters
 from rlkit.model.policy import Layout, Policy
 from rlkit.model.pretrained import sliding_window
 from rlkit.model.spec import PolicySpec
@@ -22,13 +26,41 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding gives about a hundredth of this
 
 
-def load_policy(spec: PolicySpec, device: torch.device) -> tuple[Policy, str | None]:
-    """The policy with fp32 weights, and a note if it cannot use packed trees."""
-    model = load_weights(AutoModelForCausalLM, spec.folder, torch.float32, spec.key)
-    layout, reason = _choose_layout(model.to(device).eval(), spec.max_length)
-    use_fast_linears(model)
+def load_policy(
+    spec: PolicySpec,
+    device: torch.device,
+    *,
+    kind: Callable[[Policy], Policy] = lambda policy: policy,
+    cast: bool = False,
+    shard: Callable[[nn.Module], None] | None = None,
+) -> tuple[Policy, str | None]:
+    """The policy, and a note if it cannot use packed trees.
+
+    Trained weights are fp32, unless they are `cast` to the arithmetic's precision, as frozen ones are. Until a layer
+    goes to the device, and to `shard`, its weights are only mapped from their file.
+    """
+    dtype = DTYPES[spec.precision]
+    trained = dtype if cast else torch.float32
+    base = dtype if spec.lora or spec.frozen else trained
+    stored = torch.float32 if base == torch.float32 else _stored_dtype(spec.folder)
+    model = load_weights(AutoModelForCausalLM, spec.folder, stored, spec.key).eval().requires_grad_(not spec.frozen)
+    with streamed(model, device):
+        layout, reason = _choose_layout(model, spec.max_length)
     note = None if reason is None else f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}."
-    return Policy(model, layout, spec.temperature, DTYPES[spec.precision]), note
+    if spec.lora:
+        add_adapters(model, spec.lora, spec.seed)
+    policy = kind(Policy(model, layout, spec.temperature, dtype))
+    placed: set[nn.Parameter] = set()
+    for part in [*layers_of(model), policy]:
+        for parameter in set(part.parameters()) - placed:  # not the buffers: rotary frequencies need fp32
+            parameter.data = parameter.data.to(device, trained if parameter.requires_grad else base)
+            placed.add(parameter)
+        if shard:
+            shard(part)
+    use_fast_linears(model)
+    if spec.activation_checkpointing:
+        checkpoint_activations(model)
+    return policy, note
 
 
 def load_weights(kind: Any, folder: Path, dtype: Any, key: str) -> Any:
@@ -51,8 +83,22 @@ def load_weights(kind: Any, folder: Path, dtype: Any, key: str) -> Any:
     return model
 
 
-def frozen_copy(policy: Policy) -> Policy:
-    return copy.deepcopy(policy).requires_grad_(False)
+def frozen_copy(policy: Policy, dtype: torch.dtype | None = None) -> Policy:
+    """It shares the weights that are not trained."""
+    weights = {
+        id(p): nn.Parameter(p.detach().to(dtype or p.dtype, copy=True), False) if p.requires_grad else p
+        for p in policy.parameters()
+    }
+    return copy.deepcopy(policy, weights)
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """One that holds the files' weights exactly, whatever config.json says."""
+    found = set()
+    for path in folder.glob("model*.safetensors"):
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # loading will name the damage
+            found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    return torch.float32 if found & {"F32", "F16"} else torch.bfloat16
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rlkit.model.linear import product
 
 CHUNK_LOGITS = 1 << 23  # 32 MiB in fp32
+ACCELERATOR_FACTOR = 16  # there a chunk of a few dozen rows would spend its time reading the weights
 
 
 class LogprobHead(nn.Module):
@@ -53,7 +54,7 @@ class _Logprobs(torch.autograd.Function):
         if entropy_grad is not None:
             entropy_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, entropy_grad / ctx.temperature)
         row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
-        d_hidden, d_bias = torch.empty_like(hidden), grad.new_zeros(len(weight))
+        d_hidden, d_weight, d_bias = torch.empty_like(hidden), None, grad.new_zeros(len(weight))
         for chunk, targets, logprobs in _chunks(hidden, weight, bias, rows, ctx.temperature):
             # d log p(y) / d logits = onehot(y) - p, and d H / d logits = -p (log p + H)
             factor = row_grad[chunk, None]
@@ -65,18 +66,18 @@ class _Logprobs(torch.autograd.Function):
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
             d_hidden[chunk] = product(d_logits, weight.T)
-            if chunk.start == 0:
-                d_weight = product(d_logits.T, hidden[chunk].T).float()
-            else:
-                d_weight += product(d_logits.T, hidden[chunk].T)
-        return d_hidden, d_weight.to(weight.dtype), None if bias is None else d_bias.to(bias.dtype), None, None, None
+            if ctx.needs_input_grad[1]:
+                part = product(d_logits.T, hidden[chunk].T)
+                d_weight = part.float() if d_weight is None else d_weight.add_(part)
+        d_weight = None if d_weight is None else d_weight.to(weight.dtype)
+        return d_hidden, d_weight, None if bias is None else d_bias.to(bias.dtype), None, None, None
 
 
 def _chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, temperature: float
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each chunk of rows: its slice, the targets that read from it, and its [rows, vocabulary] log-probs."""
-    size = max(1, CHUNK_LOGITS // len(weight))
+    size = max(1, CHUNK_LOGITS * (1 if hidden.is_cpu else ACCELERATOR_FACTOR) // len(weight))
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         logits = product(hidden[chunk], weight, bias).float().div_(temperature)

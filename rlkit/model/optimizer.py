@@ -30,7 +30,7 @@ class ClippedAdamW(torch.optim.AdamW):
 
 def adamw_arguments(parameters: Iterable[nn.Parameter], weight_decay: float) -> dict[str, Any]:
     """The same optimizer on every back end. The learning rate comes with each update."""
-    params = list(parameters)
+    params = [parameter for parameter in parameters if parameter.requires_grad]
     fused = params[0].device.type in ("cpu", "cuda", "mps", "xpu")
     return {
         "params": params,

@@ -48,12 +48,16 @@ def pack(sequences: Sequence[Tokens]) -> PrefixTree:
     return PrefixTree(tokens, positions, ends, segments, paths)
 
 
-def share_out(sequences: Sequence[Tokens], ranks: int) -> list[list[int]]:
-    """The indices that each rank takes: runs of neighbours in the tree, with about equal numbers of nodes."""
+def share_out(sequences: Sequence[Tokens], ranks: int, attention_cost: float = 0.0) -> list[list[int]]:
+    """The indices that each rank takes: runs of neighbours in the tree, of about equal cost.
+
+    A node costs 1, and `attention_cost` for each node above it.
+    """
     order, shared = _sorted(sequences)
-    costs = np.array([len(sequences[index]) for index in order]) - shared
+    lengths = np.array([len(sequences[index]) for index in order])
+    costs = (lengths - shared) * (1 + attention_cost * (lengths + shared) / 2)
     owners = np.minimum((np.cumsum(costs) - costs / 2) * ranks // costs.sum(), ranks - 1)
-    return [[index for index, owner in zip(order, owners, strict=True) if owner == rank] for rank in range(ranks)]
+    return [np.array(order, dtype=np.intp)[owners == rank].tolist() for rank in range(ranks)]
 
 
 def packed_batches(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:

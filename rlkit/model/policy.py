@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlkit.core.protocols import Sample
 from rlkit.core.trace import Tokens
 from rlkit.model.attention import Attend, TreeAttention
+from rlkit.model.dimensions import Dimensions
 from rlkit.model.logprobs import LogprobHead
 from rlkit.model.packing import Indices, PrefixTree, pack, packed_batches, padded_batches
 
@@ -28,7 +29,11 @@ class Policy(nn.Module):
     def __init__(self, model: Any, layout: Layout, temperature: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self.layout, self.temperature, self.dtype = model, layout, temperature, dtype
-        self.shapes = {name: p.shape for name, p in model.named_parameters()}  # ZeRO-3 empties the parameters
+        # ZeRO-3 empties the parameters, so their sizes are taken now.
+        self.shapes = {name: p.shape for name, p in model.named_parameters()}
+        self.trained = [name for name, p in model.named_parameters() if p.requires_grad]
+        self.dimensions = Dimensions.of(model)
+        self.flops = 0.0  # that training on all its batches so far would take
         if layout is not Layout.STOCK:
             self.head = LogprobHead(model.get_output_embeddings())
         self.eval()  # dropout would make the learner's log-probs differ from the sampler's
@@ -75,6 +80,12 @@ class Policy(nn.Module):
             states, paths = self._states([sample.inputs for sample in samples])
         predictors = np.concatenate([path[s.targets - 1] for path, s in zip(paths, samples, strict=True)])
         needed, rows = (self.tensor(x) for x in np.unique(predictors, return_inverse=True))
+        positions = np.full(len(states), -1)
+        for path in paths:
+            positions[path] = np.arange(len(path))
+        self.flops += self.dimensions.training_flops(
+            int((positions >= 0).sum()), int((positions + 1).sum()), len(needed)
+        )
         return states[needed], rows
 
     def _states(self, sequences: list[Tokens]) -> tuple[Tensor, list[Indices]]:

@@ -9,6 +9,8 @@ import xxhash
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
+from rlkit.core.settings import LoraSettings
+from rlkit.model.dimensions import Dimensions
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
@@ -23,7 +25,7 @@ class Pretrained:
     folder: Path
     config: Any  # of the language model
     tokenizer: Any
-    parameters: int
+    dimensions: Dimensions
     stop_ids: frozenset[int]
     online: bool  # its weights may still have to be fetched
     classifier: bool
@@ -44,7 +46,7 @@ class Pretrained:
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             with torch.device("meta"):
-                parameters = loader.from_config(config).num_parameters()
+                dimensions = Dimensions.of(loader.from_config(config))
             stop_ids = _stop_ids(folder, config.get_text_config(), tokenizer)
         except Exception as error:  # a damaged file fails in whatever way its parser does
             cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
@@ -53,7 +55,17 @@ class Pretrained:
             raise ConfigError(f"{key}: {name} has no tokenizer files. Save the tokenizer into the same folder.")
         if classifier not in (None, classifies):
             raise ConfigError(f"{key}: {name} was saved as {config.architectures}, which is not a {kind}.")
-        return cls(key, name, folder, config.get_text_config(), tokenizer, parameters, stop_ids, online, classifies)
+        return cls(key, name, folder, config.get_text_config(), tokenizer, dimensions, stop_ids, online, classifies)
+
+    def with_adapters(self, lora: LoraSettings) -> Dimensions:
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        from rlkit.model.lora import add_adapters
+
+        with torch.device("meta"):
+            add_adapters(model := AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.folder)), lora)
+        return Dimensions.of(model)
 
     @property
     def max_positions(self) -> int | None:
@@ -109,6 +121,8 @@ def _locate(name: str, key: str) -> tuple[Path, bool]:
     if (folder := Path(name).expanduser()).is_dir():
         if not (folder / "config.json").is_file():
             hint = f" Did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
+            if (folder / "adapter_config.json").is_file():
+                hint = " It holds LoRA adapters: `python -m rlkit.export` merges a checkpoint's into their model."
             raise ConfigError(f"{key}: the folder {folder} has no config.json, so it is not a model.{hint}")
         return folder.resolve(), False
     if not is_hub_name(name):

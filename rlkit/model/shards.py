@@ -1,6 +1,7 @@
 """A learner's weights and optimizer in files that do not depend on how the ranks had divided them."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from rlkit.core.errors import ConfigError
 from rlkit.core.files import as_os_error
 from rlkit.model.engine import Engine
+from rlkit.model.lora import ADAPTER
 from rlkit.model.optimizer import MOMENTS
 from rlkit.model.policy import Policy
 
@@ -18,11 +20,11 @@ BUCKET_ELEMENTS = 1 << 26  # no rank holds more of a whole model than this, or t
 INDEX = "model.safetensors.index.json"
 
 
-def buckets(policy: Policy) -> list[list[str]]:
-    """The parameters' names, in runs of about equal size. A tied output layer is in none: its reader ties it again."""
+def buckets(sizes: Mapping[str, torch.Size]) -> list[list[str]]:
+    """The names, in runs of about equal size."""
     runs: list[list[str]] = []
     room = 0
-    for name, shape in policy.shapes.items():
+    for name, shape in sizes.items():
         if shape.numel() > room:
             runs.append([])
             room = BUCKET_ELEMENTS
@@ -32,8 +34,12 @@ def buckets(policy: Policy) -> list[list[str]]:
 
 
 def write_shards(folder: Path, policy: Policy, engine: Engine, *, weights_only: bool) -> None:
-    """All ranks call this together, and take turns to write. The weights lie as transformers would put them."""
-    model, runs = policy.model, buckets(policy)
+    """All ranks call this together, and take turns to write. The weights lie as transformers would put them.
+
+    Only trained weights are written. A tied output layer is not among them: its reader ties it again.
+    """
+    shapes = {name: policy.shapes[name] for name in policy.trained}
+    model, runs = policy.model, buckets(shapes)
     places: dict[str, str] = {}
     persistent = model.state_dict().keys()
     for number, names in enumerate(runs):
@@ -52,9 +58,10 @@ def write_shards(folder: Path, policy: Policy, engine: Engine, *, weights_only: 
             if mine and keys:
                 write_tensors(tensors, folder / f"{stem}-{suffix}")
     if engine.rank == 0:
-        size = 4 * sum(shape.numel() for shape in policy.shapes.values())
+        size = 4 * sum(shape.numel() for shape in shapes.values())
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=1))
-        model.config.save_pretrained(folder)
+        # Without a config.json, nothing can take the adapters for a whole model.
+        (model.peft_config[ADAPTER] if policy.dimensions.adapters else model.config).save_pretrained(folder)
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
@@ -62,10 +69,12 @@ def write_shards(folder: Path, policy: Policy, engine: Engine, *, weights_only: 
 def read_shards(folder: Path, policy: Policy, engine: Engine) -> None:
     """All ranks call this together, and each takes its part of one tensor after another."""
     places = json.loads((folder / INDEX).read_text())["weight_map"]
-    for name, shape in policy.shapes.items():
+    for name in policy.trained:
         weight = _read(folder / places[name], name) if name in places else None
-        if weight is None or weight.shape != shape:
-            raise ConfigError(f"model.path: its {name} is not in {folder} with that shape, so it is another model.")
+        if weight is None or weight.shape != policy.shapes[name]:
+            raise ConfigError(
+                f"model.path or model.lora: {name} is not in {folder} with that shape, so this is another model."
+            )
         parameter, optimizer = policy.model.get_parameter(name), folder / places[name].replace("model", "optimizer")
         engine.write(parameter, "weight", weight)
         for key in (*MOMENTS, "step"):

@@ -1,10 +1,11 @@
 """What a back end needs in order to load a policy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Literal
 
 from rlkit.core.protocols import Objective
+from rlkit.core.settings import LoraSettings
 
 Precision = Literal["fp32", "bf16"]
 
@@ -16,6 +17,7 @@ class SamplerSpec:
     stop_ids: frozenset[int]
     max_length: int  # of a prompt and its response together
     max_sequences: int
+    cache_bytes: int = field(default=16 << 20, kw_only=True)  # of an engine on a CPU
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,15 @@ class PolicySpec(SamplerSpec):
     critic_folder: Path | None = None  # if it does not start from the policy
     frozen: bool = False  # it is never updated, so it needs no fp32 weights
     key: str = "model.path"
+    lora: LoraSettings | None = None
+    seed: int = 0  # of the adapters
+    activation_checkpointing: bool = False
+    peak_tflops: float | None = None
+    scorers: dict[str, "PolicySpec"] = field(default_factory=dict)  # frozen models that the learners hold, by name
+
+    def as_frozen(self) -> "PolicySpec":
+        return replace(self, with_reference=False, critic=None, frozen=True, lora=None, scorers={})
 
     def for_sampler(self) -> SamplerSpec:
         """Without the objective, whose loss may come from a plugin that an engine has not imported."""
-        return SamplerSpec(self.folder, self.precision, self.stop_ids, self.max_length, self.max_sequences)
+        return SamplerSpec(**{each.name: getattr(self, each.name) for each in fields(SamplerSpec)})

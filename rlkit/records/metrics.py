@@ -24,6 +24,7 @@ class StepReport:
     outcomes: list[Outcome]
     seconds: dict[str, float]  # by phase
     logged: Metrics = field(default_factory=dict)  # through the context
+    busy: dict[str, float] = field(default_factory=dict)  # seconds, of the sampler and of the learner
 
 
 def step_metrics(report: StepReport) -> Metrics:
@@ -38,12 +39,15 @@ def step_metrics(report: StepReport) -> Metrics:
             "rollout/groups_kept": len(report.kept),
             "rollout/refills": report.refills,
             "rollout/unscored_traces": sum(not trace.scored for trace in traces),
-            "rollout/staleness_max": 0,  # every step samples from the weights that the step before published
+            "rollout/staleness_max": max(trace.staleness for trace in traces),
             **_update_metrics([outcome for outcome in report.outcomes if outcome.model == "policy"], report.logged),
             **_critic_metrics([outcome for outcome in report.outcomes if outcome.model == "critic"]),
             **{f"time/{phase}": taken for phase, taken in report.seconds.items()},
             "time/step": seconds,
             "time/tokens_per_second": sum(trace.length for trace in traces) / seconds,
+            **{f"time/{part}_idle_fraction": max(0.0, 1 - busy / seconds) for part, busy in report.busy.items()},
+            "time/mfu": sum(outcome.ideal_seconds for outcome in report.outcomes)
+            / (report.seconds["update"] or math.nan),
         }
     )
 

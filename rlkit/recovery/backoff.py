@@ -19,49 +19,60 @@ from rlkit.core.protocols import (
     Sampling,
     Update,
 )
+from rlkit.core.stopwatch import Stopwatch
 from rlkit.core.trace import Floats
 
 T = TypeVar("T")
 _KEYS = {"max_sequences": "rollout.max_sequences", "micro_batch_tokens": "trainer.micro_batch_tokens"}
 _ADVICE = (
-    "Lower rollout.max_response_tokens or rollout.max_prompt_tokens, set model.dtype=bf16, or use a smaller model or "
-    "more memory."
+    "Lower rollout.max_response_tokens or rollout.max_prompt_tokens, set model.dtype=bf16 or "
+    "trainer.activation_checkpointing=true, or use a smaller model or more memory."
 )
 
 
 class Retrying:
-    """An `Inference` around another, which it gives one call at a time."""
+    """An `Inference` around another. It gives the learner one call at a time, and the sampler any number."""
 
     def __init__(self, inference: Inference, chunks: Chunks, warn: Callable[[str], None]) -> None:
         self.inference, self.chunks, self.warn = inference, chunks, warn
+        self.busy = {"sampler": Stopwatch(), "learner": Stopwatch()}
         self._turn = asyncio.Lock()
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        return await self._retrying("generation", "max_sequences", lambda: self.inference.generate(requests, sampling))
+        with self.busy["sampler"]:
+            return await self._retrying(
+                "generation", "max_sequences", lambda: self.inference.generate(requests, sampling)
+            )
 
     async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
-        return await self._retrying(
-            "scoring", "micro_batch_tokens", lambda: self.inference.score(model, samples, with_entropy)
-        )
+        return await self._in_turn("scoring", lambda: self.inference.score(model, samples, with_entropy))
 
     async def resize(self, chunks: Chunks) -> None:
         self.chunks = chunks
 
+    async def _in_turn(self, site: str, work: Callable[[], Awaitable[T]]) -> T:
+        async with self._turn:
+            with self.busy["learner"]:
+                return await self._retrying(site, "micro_batch_tokens", work)
+
     async def _retrying(self, site: str, size: str, work: Callable[[], Awaitable[T]]) -> T:
         while True:
+            tried = getattr(self.chunks, size)
             try:
-                async with self._turn:
-                    await self.inference.resize(self.chunks)
-                    return await work()
+                await self.inference.resize(self.chunks)
+                return await work()
             except OutOfMemory as error:
                 if error.sequences == 1:
                     raise RunError(
                         f"Out of memory in {site}, with one sequence at a time. {_ADVICE} ({error})"
                     ) from None
-                # Half of what failed, which may have been far below the limit.
-                half = max(1, min(error.size, getattr(self.chunks, size)) // 2)
-                self.chunks = replace(self.chunks, **{size: half})
-                self.warn(f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})")
+                # Half of what failed, which may have been far below the limit. Another call may have got there first.
+                if getattr(self.chunks, size) == tried:
+                    half = max(1, min(error.size, tried) // 2)
+                    self.chunks = replace(self.chunks, **{size: half})
+                    self.warn(
+                        f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})"
+                    )
 
 
 class BackingOff(Retrying):
@@ -74,7 +85,7 @@ class BackingOff(Retrying):
         self._setting = {"hardware": hardware, **asdict(chunks)}
 
     async def update(self, update: Update) -> Outcome:
-        outcome = await self._retrying("training", "micro_batch_tokens", lambda: self.cluster.update(update))
+        outcome = await self._in_turn("training", lambda: self.cluster.update(update))
         self.updates += 1
         return outcome
 

@@ -26,6 +26,7 @@ _FREE = [
     "rollout.max_sequences",
     "trainer.steps",
     "trainer.micro_batch_tokens",
+    "trainer.activation_checkpointing",
     "trainer.max_idle_steps",
     "trainer.eval_every",
     "trainer.save_every",

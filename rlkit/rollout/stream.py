@@ -10,7 +10,7 @@ import numpy as np
 
 from rlkit.core.context import Context, Stream, generator
 from rlkit.core.trace import Group
-from rlkit.rollout.order import DataOrder
+from rlkit.rollout.order import DataOrder, Key
 
 P = TypeVar("P")
 UNSCORED = "having no score"
@@ -22,6 +22,7 @@ class Rollout:
     kept: list[Group] = field(default_factory=list)  # the step's batch, less unscored and filtered traces, with replay
     dropped: Counter[str] = field(default_factory=Counter)  # groups, by the filter that took them
     refills: int = 0
+    prompts: list[Key] = field(default_factory=list)  # all that it has taken, played or not
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,23 @@ class GroupStream(Generic[P]):
     top_up: Callable[[list[Group], Context], Awaitable[list[Group]]]
     max_refills: int
     seed: int
+    surplus: bool = True  # whether a refill may be larger than the gap, at the price of groups that are not used
 
     async def collect(self, context: Context) -> Rollout:
+        rollout = Rollout()
+        await self.fill(rollout, context)
+        rollout.kept = await self.top_up(rollout.kept, context)
+        return rollout
+
+    async def fill(self, rollout: Rollout, context: Context) -> None:
         """Sample until the batch is full or the refills are spent, whichever comes first. A refill is not a step."""
-        wanted = context.limits.prompts_per_step
+        wanted, skipped = context.limits.prompts_per_step, 0
         rng = generator(self.seed, Stream.ROLLOUT, context.step)
-        rollout, skipped = Rollout(), self.order.skipped
         while True:
-            for group in await self.play(self.order.take(_launch_size(rollout, wanted)), rng, context):
+            size = _launch_size(rollout, wanted) if self.surplus else wanted - len(rollout.kept)
+            before, prompts = self.order.skipped, self.order.take(size, rollout.prompts)
+            skipped += self.order.skipped - before
+            for group in await self.play(prompts, rng, context):
                 rollout.sampled.append(group)
                 scored = [trace for trace in group if trace.scored]
                 if reason := await self.judge(scored, context) if scored else UNSCORED:
@@ -47,9 +57,8 @@ class GroupStream(Generic[P]):
                 elif len(rollout.kept) < wanted:
                     rollout.kept.append(scored)
             if len(rollout.kept) == wanted or rollout.refills == self.max_refills:
-                context.log("rollout/overlong_prompts", self.order.skipped - skipped)
-                rollout.kept = await self.top_up(rollout.kept, context)
-                return rollout
+                context.log("rollout/overlong_prompts", skipped)
+                return
             rollout.refills += 1
 
 

@@ -1,11 +1,11 @@
 """One Ray, one pair of ranks and one engine serve all the tests here, since each takes many seconds to start."""
 
-import asyncio
 from contextlib import AsyncExitStack, contextmanager
 
 import pytest
 
 from rlkit.cluster.local_ray import local_ray
+from rlkit.cluster.placement import Placement
 from rlkit.cluster.process import environment
 from rlkit.cluster.restarts import Restarts
 from tests.support import build
@@ -19,27 +19,24 @@ def private_ray():
 
 
 @contextmanager
-def started(folder, learners, *, cores=0, deadline=120, restarts=3):
-    """Unless it is told to, it reserves no core, because the two ranks may have them all."""
+def started(folder, learners, *, cores=0.01, deadline=120, restarts=3, **placement):
+    """It reserves next to no core, since several of these share the machine."""
     from rlkit.cluster.ray_cluster import Layout, RayCluster
 
-    layout = Layout(learners, 3, [], deadline, cores)
-    with asyncio.Runner() as runner:
-        stack = AsyncExitStack()
-        yield runner.run(
-            stack.enter_async_context(RayCluster.start(build.spec(folder), layout, Restarts(restarts, print)))
-        )
-        runner.run(stack.aclose())
+    layout = Layout(Placement("ray", "cpu", "fp32", None, learners, 3, **placement), deadline, cores=cores)
+    stack = AsyncExitStack()
+    yield build.wait(stack.enter_async_context(RayCluster.start(build.spec(folder), layout, Restarts(restarts, print))))
+    build.wait(stack.aclose())
 
 
 @pytest.fixture(scope="package")
 def two_ranks(private_ray, llama):
-    with started(llama, 2, cores=1) as cluster:
+    with started(llama, 2) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="package")
 def one_rank(private_ray, qwen):
-    """Its engine holds the untied model."""
-    with started(qwen, 1) as cluster:
+    """Its engine holds the untied model, divided between two workers."""
+    with started(qwen, 1, tensor_parallel=2) as cluster:
         yield cluster

@@ -21,10 +21,10 @@ def optimizer_state(actor, key, model="policy"):
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
     learner = actor.learners.by_name[model]
-    named, optimizer = dict(learner.policy.model.named_parameters()), learner.engine.optimizer
+    named = {name: p for name, p in learner.policy.model.named_parameters() if p.requires_grad}
     if learner.engine.engine.zero_optimization_stage() == 0:
-        held = zip(named, optimizer.param_groups[0]["params"], strict=True)
-        return {name: (p if key == "master" else optimizer.state[p][key]).detach().clone() for name, p in held}
+        state = learner.engine.optimizer.state
+        return {name: (p if key == "master" else state[p][key]).detach().clone() for name, p in named.items()}
     read = safe_get_full_fp32_param if key == "master" else lambda p: safe_get_full_optimizer_state(p, key)
     return {name: read(parameter).detach().clone() for name, parameter in named.items()}
 
@@ -35,6 +35,14 @@ def masters(cluster):
     )
 
 
+def scale_reference(actor):
+    from deepspeed.runtime.zero import GatheredParameters
+
+    weight = actor.learners.policy.reference.model.get_input_embeddings().weight
+    with GatheredParameters([weight], modifier_rank=0):
+        weight.data.mul_(1.2)
+
+
 def checker(cluster, folder, stage, with_reference=False, **spec):
     spec = build.spec(folder, temperature=gradients.TEMPERATURE, with_reference=with_reference, **spec)
     wait(cluster.load(spec, stage))
@@ -42,9 +50,7 @@ def checker(cluster, folder, stage, with_reference=False, **spec):
     if with_reference:
         reference = tiny.load(folder)
         reference.get_input_embeddings().weight.data *= 1.2
-        on_ranks(
-            cluster, lambda actor: actor.learners.policy.reference.model.get_input_embeddings().weight.data.mul_(1.2)
-        )
+        on_ranks(cluster, scale_reference)
     return gradients.GradientCheck(
         cluster, lambda: on_ranks(cluster, lambda actor: optimizer_state(actor, "exp_avg"))[0], folder, reference
     )

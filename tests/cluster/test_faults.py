@@ -139,7 +139,7 @@ def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, 
     wait(two_ranks.load(build.spec(llama), 3))
     wait(two_ranks.update(replace(fixed_updates(llama)[0], lr=0.02)))
     wait(two_ranks.publish())
-    monkeypatch.setattr(two_ranks.engine, "restarts", Restarts(1, (warnings := []).append))
+    monkeypatch.setattr(two_ranks.pool, "restarts", Restarts(1, (warnings := []).append))
     cluster, requests = faults.backing_off(two_ranks, warnings, 4), [build.request([5, 6, 7], range(8))]
     (expected,) = wait(cluster.generate(requests, Sampling(40, 1.0)))
 
@@ -147,7 +147,7 @@ def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, 
         extension = "tests.cluster.failing_worker.Cramped"
 
     monkeypatch.setattr("rlkit.cluster.vllm_engine.VllmActor", CrampedActor)
-    process = psutil.Process(inside(two_ranks.engine.actor, lambda _: os.getpid()))
+    process = psutil.Process(inside(two_ranks.pool.engines[0].actor, lambda _: os.getpid()))
     family = process.children(recursive=True)
 
     async def killed_while_it_generates():
@@ -162,10 +162,10 @@ def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, 
     assert f"The vLLM engine (process {process.pid}) died" in warnings[0] and "max_sequences=2" in warnings[1]
     assert family and runs.survivors(family) == []
 
-    inside(two_ranks.engine.actor, lambda _: [child.kill() for child in psutil.Process().children()] and None)
+    inside(two_ranks.pool.engines[0].actor, lambda _: [child.kill() for child in psutil.Process().children()] and None)
     with pytest.raises(rlkit.RunError, match=r"its core process ended.*restarts of cluster.max_restarts are spent"):
         wait(cluster.generate(requests, Sampling(4, 1.0)))
-    two_ranks.engine._loss = None  # the next test that needs an engine gets a sound one
+    two_ranks.pool.engines[0].loss = None  # the next test that needs an engine gets a sound one
 
 
 def test_a_stalled_rank_is_named_and_not_the_one_that_waits_for_it(private_ray, llama):

@@ -41,19 +41,22 @@ def test_there_is_no_dashboard_and_the_daemons_have_no_reason_to_ask_cloud_metad
 def test_the_maths_verifier_works_inside_an_actor(two_ranks):
     import ray
 
-    build.wait(two_ranks.engine.ready())  # an earlier test may have ended it
+    build.wait(two_ranks.pool.ready())  # an earlier test may have ended it
 
     def verdicts(_):
         return [rlkit.verify_math(r"\boxed{\frac{8}{2}}", gold) for gold in "45"]
 
     assert (
-        ray.get([actor.__ray_call__.remote(verdicts) for actor in (two_ranks.learners[0], two_ranks.engine.actor)])
+        ray.get(
+            [actor.__ray_call__.remote(verdicts) for actor in (two_ranks.learners[0], two_ranks.pool.engines[0].actor)]
+        )
         == [[True, False]] * 2
     )
 
 
-def test_asking_for_too_much_fails_at_once_with_both_numbers(job, private_ray, llama):
+def test_asking_for_too_much_fails_at_once_with_both_numbers(job, private_ray, llama, monkeypatch):
     with pytest.raises(rlkit.ConfigError, match=f"need 4096 CPU cores, and this machine has {usable_cores()}"):
         rlkit.train([*job, "cluster=ray_cpu", "cluster.learners=4096"])
-    with pytest.raises(rlkit.ConfigError, match=f"need 4096 CPU cores, and Ray has {usable_cores()}"):
+    monkeypatch.setattr("rlkit.cluster.seats.WAIT_SECONDS", 0.5)
+    with pytest.raises(rlkit.ConfigError, match=r"needs 4096 CPU cores and 0 GPUs.*Ray has [\d.]+ and 0 free"):
         started(llama, 4096, cores=1).__enter__()

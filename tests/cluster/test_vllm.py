@@ -1,11 +1,14 @@
+import asyncio
 import importlib
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from rlkit.core.protocols import Sampling
 from rlkit.model.shards import BUCKET_ELEMENTS
 from tests.cluster.ranks import on_ranks
-from tests.support import build
+from tests.support import build, gradients, naive, tiny
 from tests.support.build import wait
 from tests.support.sampler_contract import SamplerContract
 
@@ -45,3 +48,28 @@ def test_an_engine_has_no_seed_of_its_own(two_ranks, llama):
     ((first,), (second,)) = wait(two_ranks.generate([request, request], Sampling(12, 2.0)))
     ((later,), (other,)) = wait(two_ranks.generate([request, build.request([5, 6], [12])], Sampling(12, 2.0)))
     assert first.tokens.tolist() == second.tokens.tolist() == later.tokens.tolist() != other.tokens.tolist()
+
+
+def test_a_generation_pauses_across_an_update_and_goes_on_with_the_new_weights(two_ranks, llama, tmp_path):
+    wait(two_ranks.load(build.spec(llama), 3))
+    wait(two_ranks.publish())
+    groups = gradients.hard_batch(tiny.load(llama))[0]
+    wait(two_ranks.update(replace(gradients.off_policy_update(None, groups), lr=0.01)))
+    wait(two_ranks.save(tmp_path, weights_only=True))
+
+    async def across():
+        running = asyncio.create_task(two_ranks.generate([build.request([5, 6], range(8))], Sampling(600, 0.2)))
+        await asyncio.sleep(0.2)
+        await two_ranks.publish()
+        assert not running.done()
+        return await running
+
+    (group,) = wait(across())
+    longest = max(group, key=lambda completion: len(completion.tokens))
+    row = naive.Row([5, 6], longest.tokens.tolist())
+    old, new = (
+        np.isclose(longest.logprobs, naive.logprobs(tiny.load(folder), [row], 0.2)[0].detach(), atol=2e-3)
+        for folder in (llama, tmp_path)
+    )
+    change = int(np.argmin(old))
+    assert change > 0 and not new[:change].all() and new[change:].all()

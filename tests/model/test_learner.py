@@ -6,6 +6,8 @@ import torch
 
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.core.protocols import Sampling
+from rlkit.model import attention
+from rlkit.model.packing import pack
 from rlkit.model.policy import Layout
 from tests.support import branching, build, gradients, naive, tiny
 from tests.support.build import wait
@@ -68,6 +70,51 @@ def test_a_history_that_branches_share_goes_through_the_model_once(llama):
     assert embedded == [50 + 4 + 3 + 3]
 
 
+def kept_for_the_backward_pass(policy, samples):
+    sizes = {}
+
+    def note(tensor):
+        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        _ = policy(samples)
+    return sum(sizes.values())
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "mistral"])
+def test_activation_checkpointing_keeps_less_and_leaves_the_gradient_as_it_is(tmp_path, family):
+    folder = tiny.make_model(tmp_path, family, **ARCHITECTURES[family][0])
+    plain, checkpointed = (checker(folder, activation_checkpointing=on) for on in (False, True))
+    checkpointed.check("token_mean")
+    kept = [
+        kept_for_the_backward_pass(own.cluster.sampler.policy, [build.sample(range(200))])
+        for own in (plain, checkpointed)
+    ]
+    assert kept[1] < kept[0] / 4
+
+
+def test_the_attention_for_fused_kernels_gives_the_same_gradient_and_builds_no_mask_for_a_chain(qwen, monkeypatch):
+    monkeypatch.setattr(attention, "FUSED", ("cpu",))
+    check = checker(qwen)
+    assert check.cluster.notes == []
+    check.check("token_mean")
+    history = list(range(250)) * 3
+    tree = pack([np.array([*history, *[token] * 200], np.int32) for token in (1, 2)])
+    blocks = attention.TreeAttention(tree, torch.device("cpu"), torch.float32).blocks
+    assert [(block.queries, block.keys, block.bias) for block in blocks] == [(950, 950, None), (200, 950, None)]
+
+
+def test_an_update_counts_its_arithmetic(llama):
+    cluster = EmbeddedCluster(build.spec(llama, peak_tflops=1e-12), "cpu")
+    group = [build.trace(i, prompt=range(10), response=[100 + i] * 3) for i in range(2)]
+    outcome = wait(cluster.update(*build.updates(cluster, [group], "trainer.minibatches=1")))
+    weights = 2 * (2 * 64 * 128 + 2 * 64 * 64 + 3 * 64 * 96 + 2 * 64) + 64
+    pairs = sum(range(1, 11)) + 2 * (11 + 12)  # of a query and a key
+    assert outcome.ideal_seconds == pytest.approx(6 * (14 * weights + 5 * 64 * 260) + 12 * pairs * 2 * 128)
+
+
 @pytest.mark.gpu
 def test_the_gradient_on_an_accelerator_is_the_naive_one(qwen):
     device = torch.accelerator.current_accelerator().type
@@ -79,7 +126,7 @@ def test_every_architecture_trains_and_samples_exactly_and_says_if_it_cannot_pac
     config, layout = ARCHITECTURES[family]
     check = checker(tiny.make_model(tmp_path, family, **config), micro_batch_tokens=300)
     assert check.cluster.learners.policy.policy.layout is layout
-    assert check.cluster.note is None if layout is Layout.PACKED else "padded rows" in check.cluster.note
+    assert check.cluster.notes == [] if layout is Layout.PACKED else "padded rows" in check.cluster.notes[0]
     check.check("token_mean")
 
     prompts = [[5, 1, 9], list(range(10, 40))]

@@ -47,3 +47,10 @@ def test_a_cut_falls_between_groups_where_it_can():
 def test_ranks_get_equal_shares_of_whole_groups():
     assert share_out(two_groups(), 2) == [list(range(8)), list(range(8, 16))]
     assert sorted(map(len, share_out(two_groups()[:1], 3))) == [0, 0, 1]
+
+
+def test_ranks_get_equal_cost_where_attention_makes_a_long_sequence_dearer():
+    sequences = [np.full(length, token, np.int32) for token, length in enumerate([600, *[100] * 18])]
+    assert [len(share) for share in share_out(sequences, 2)] == [7, 12]
+    # 600 x (1 + 300 / 100) = 2,400 for the long one, and 150 for each short one.
+    assert [len(share) for share in share_out(sequences, 2, attention_cost=0.01)] == [2, 17]

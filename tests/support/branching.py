@@ -25,7 +25,8 @@ def played(folder):
         for slot in ("tree", "{interview:{forgets:true}}")
     ]
     for branch in (branch for group in groups for trace in group for branch in trace.branches):
-        branch.logprobs[branch.mask] += rng.normal(0, 0.3, branch.mask.sum())
+        # These leave no ratio at the edge of a clip range, where the loss has no gradient to compare.
+        branch.logprobs[branch.mask] += rng.choice([-0.47, -0.21, -0.11, 0.05, 0.16, 0.42], branch.mask.sum())
     assert all(max(len(trace.branches) for trace in group) > 1 for group in groups)
     return groups
 

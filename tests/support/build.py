@@ -19,7 +19,7 @@ from tests.support.tiny import END, EOS
 LIMITS = rlkit.Limits(
     steps=10, prompts_per_step=2, group_size=4, max_prompt_tokens=400, max_response_tokens=300, vocabulary=100
 )
-wait = asyncio.run
+wait = asyncio.Runner().run  # one loop for all, since a lock belongs to the first that waits for it
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rlkit.cluster.embedded import EmbeddedCluster
+from rlkit.core.settings import LoraSettings
 from tests.support import build, naive, runs, tiny
 
 AGGREGATORS = ["token_mean", "sequence_mean", "constant", "sequence_sum"]
@@ -60,7 +61,9 @@ def moments_of(embedded, model="policy"):
     """A function that reads Adam's first moments."""
     learner = embedded.learners.by_name[model]
     named, state = dict(learner.policy.model.named_parameters()), learner.engine.optimizer.state
-    return lambda: {name: state[parameter]["exp_avg"].cpu().clone() for name, parameter in named.items()}
+    return lambda: {
+        name: state[parameter]["exp_avg"].cpu().clone() for name, parameter in named.items() if parameter.requires_grad
+    }
 
 
 class GradientCheck:
@@ -94,6 +97,27 @@ class GradientCheck:
         assert outcome.totals.loss == pytest.approx(loss.item(), rel=tolerance, abs=1e-6)
         assert outcome.grad_norm == pytest.approx(naive.norm(expected), rel=tolerance)
         return outcome
+
+
+LORA = LoraSettings(rank=4, alpha=12, targets="all-linear")
+
+
+def move_adapters(learner):
+    """New adapters add nothing, and half of them then have no gradient. Returns their new values."""
+    generator, moved = torch.Generator().manual_seed(0), {}
+    for name in learner.policy.trained:
+        moved[name] = 0.05 * torch.randn(learner.policy.shapes[name], generator=generator)
+        learner.engine.write(learner.policy.model.get_parameter(name), "weight", moved[name])
+    return moved
+
+
+def lora_check(cluster, read_moments, folder, adapters):
+    """Against peft's model with these adapters, and with the model that has none as the reference."""
+    check = GradientCheck(cluster, read_moments, folder, tiny.load(folder))
+    check.model = tiny.with_adapters(folder, LORA).get_base_model()
+    assert not check.model.load_state_dict(adapters, strict=False).unexpected_keys
+    check.moments = {name: torch.zeros_like(adapter) for name, adapter in adapters.items()}
+    return check
 
 
 def recipe_spec(folder, recipe, budget=4096):

@@ -12,6 +12,7 @@ class Row:
     response: list
     advantage: float = 0.0
     old: list | None = None  # None is on-policy
+    weights: torch.Tensor | float = 1.0  # of the policy term, for what another policy sampled
 
 
 def advantages(rewards):
@@ -44,6 +45,7 @@ def loss(model, rows, aggregator, *, temperature=1.0, clip=(0.2, 0.28), dual=10.
         objective = torch.min(ratio * row.advantage, ratio.clip(1 - clip[0], 1 + clip[1]) * row.advantage)
         if dual and row.advantage < 0:
             objective = objective.clip(min=dual * row.advantage)
+        objective = objective * row.weights
         if beta:
             objective = objective - beta * (torch.exp(ref.detach() - new) - (ref.detach() - new) - 1)
         by_row.append(-objective)
@@ -56,7 +58,7 @@ def loss(model, rows, aggregator, *, temperature=1.0, clip=(0.2, 0.28), dual=10.
 
 
 def gradient(model, total):
-    names, parameters = zip(*model.named_parameters(), strict=True)
+    names, parameters = zip(*((n, p) for n, p in model.named_parameters() if p.requires_grad), strict=True)
     return dict(zip(names, torch.autograd.grad(total, parameters), strict=True))
 
 

@@ -197,3 +197,11 @@ async def flaky(task, chat):
     await chat.reply()
     if chat.context.rng.random() < 0.4:
         raise ConnectionError("the sandbox is gone")
+
+
+@rlkit.environment("dawdles")
+async def dawdles(task, chat, *, seconds: float | None = None):
+    await chat.reply()
+    await asyncio.sleep(seconds or random.SystemRandom().expovariate(50))
+    chat.add("user", "1")
+    await chat.reply()

@@ -1,6 +1,7 @@
 """Whole runs, as a user starts and reads them."""
 
 import contextlib
+import copy
 import json
 import statistics
 import subprocess
@@ -75,9 +76,14 @@ def groups(rows):
     return [list(group) for _, group in groupby(rows, key=lambda row: row["group"])]
 
 
-def assert_equals_naive_training(folder, start, *, rates, aggregator="token_mean", weight_decay=0.0, **loss):
-    """Train a plain model on the logged samples, two updates a step, and compare every step and the export."""
-    model = tiny.load(start)
+def assert_equals_naive_training(
+    folder, start, *, rates, aggregator="token_mean", weight_decay=0.0, staleness=0, lora=None, **loss
+):
+    """Train a plain model on the logged samples, two updates a step, and compare every step and the export.
+
+    `lora` is the adapters' settings.
+    """
+    model, versions = (tiny.with_adapters(start, lora) if lora else tiny.load(start)), []
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=weight_decay)
     metrics = {line["step"]: line for line in lines(folder / "metrics.jsonl")}
     for step, rate in enumerate(rates, 1):
@@ -88,8 +94,11 @@ def assert_equals_naive_training(folder, start, *, rates, aggregator="token_mean
                 split = branch["mask"].index(1)
                 rows.append(naive.Row(branch["tokens"][:split], branch["tokens"][split:], advantage))
                 assert branch["advantages"] == pytest.approx([advantage * sampled for sampled in branch["mask"]])
-        for row, old in zip(rows, naive.logprobs(model, rows, loss.get("temperature", 1.0)), strict=True):
-            row.old = old.tolist()
+        versions.append(copy.deepcopy(model))
+        sampler = versions[max(0, step - 1 - staleness)]
+        olds, sampled = (naive.logprobs(each, rows, loss.get("temperature", 1.0)) for each in (model, sampler))
+        for row, old, own in zip(rows, olds, sampled, strict=True):
+            row.old, row.weights = old.tolist(), (old - own).exp().clamp(max=2).detach()
         optimizer.param_groups[0]["lr"], norms = rate, []
         for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
             optimizer.zero_grad()
@@ -100,8 +109,8 @@ def assert_equals_naive_training(folder, start, *, rates, aggregator="token_mean
         assert metrics[step]["lr"] == pytest.approx(rate)
 
     initial, exported = tiny.load(start).state_dict(), tiny.load(folder / "model").state_dict()
-    for name, weight in model.state_dict().items():
-        assert (exported[name] - weight).norm() < 0.01 * (weight - initial[name]).norm(), name
+    for name, weight in (model.merge_and_unload() if lora else model).state_dict().items():
+        assert (exported[name] - weight).norm() <= 0.01 * (weight - initial[name]).norm(), name
 
 
 EXAMPLE_PLUGIN = [

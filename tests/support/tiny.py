@@ -55,3 +55,13 @@ def make_model(folder, family="llama", tokenizer=None, seed=0, **config):
 
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def with_adapters(folder, lora, seed=0):
+    """As peft's own documentation makes them."""
+    import peft
+
+    model = load(folder)
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=lora.targets)
+    return peft.get_peft_model(model, config).eval()

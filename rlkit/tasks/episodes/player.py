@@ -61,6 +61,7 @@ class Player:
     reach: Reach  # the policy's
     at_once: int | None  # episodes; None where each is one turn, and so leaves nothing with the sampler
     on_error: Callable[[str], None] | None  # None stops the run
+    batched: bool = True  # false for a sampler that takes new requests while it works, so that no turn need wait
     _warned: set[type] = field(default_factory=set)
 
     async def play(self, prompts: Sequence[Prompt], rng: np.random.Generator, context: Context) -> list[Group]:
@@ -73,7 +74,9 @@ class Player:
 
         async def played(number: int, seed: int) -> Trace:
             async def sample(*query: Any) -> Completion:
-                return await batcher(_Query(number, *query))
+                if self.batched or not self.at_once:
+                    return await batcher(_Query(number, *query))
+                return (await generate([_Query(number, *query)]))[0]
 
             async with places:
                 live.add(number)
@@ -119,7 +122,9 @@ class Player:
         def context_of(query: _Query) -> Any:
             return query.episode // self.group_size, query.max_tokens, query.tokens.tobytes()
 
-        runs = [list(run) for _, run in itertools.groupby((queries[index] for index in order), context_of)]
-        requests = [Request(run[0].tokens, [query.seed for query in run], run[0].max_tokens, session) for run in runs]
+        requests = []
+        for (group, max_tokens, _), run in itertools.groupby((queries[index] for index in order), context_of):
+            alike = list(run)
+            requests.append(Request(alike[0].tokens, [query.seed for query in alike], max_tokens, session, group))
         found = dict(zip(order, itertools.chain(*await self.sampler.generate(requests, self.sampling)), strict=True))
         return [found[index] for index in range(len(queries))]

@@ -1,0 +1,21 @@
+# The recipe of the DAPO paper (arXiv 2503.14476): python -m rlkit --config-name dapo_32b cluster.address=auto
+defaults:
+  - algorithm: dapo
+  - task: dapo_math
+  - model: qwen2_5_32b
+  - cluster: ray_colocated
+  - _self_
+
+algorithm:
+  shapers:
+    soft_overlong:
+      cache: 4096
+rollout:
+  max_prompt_tokens: 2048
+  max_response_tokens: 20480  # 16,384, and 4,096 more in which the penalty grows
+  max_refills: 9
+trainer:
+  max_grad_norm: 1.0
+  micro_batch_tokens: 22528   # one whole sequence
+cluster:
+  gpus: 128

@@ -1,0 +1,62 @@
+"""The sizes of a model that its memory and its arithmetic follow from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    parameters: int  # without adapters
+    adapters: int
+    active: int  # of those within the layers, the ones that a token meets
+    layers: int
+    hidden: int
+    inner: int  # of the feed-forward block, over the experts that a token meets
+    heads: int
+    key_heads: int
+    head_size: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, model: Any) -> "Dimensions":
+        """The model may be on the meta device."""
+        config = model.config.get_text_config()
+
+        def first(*names: str) -> int:
+            """Families name these differently, and some lack them."""
+            values = (getattr(config, name, None) for name in names)
+            return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+        hidden, heads = model.get_input_embeddings().embedding_dim, first("num_attention_heads")
+        chosen, experts = first("num_experts_per_tok") or 1, first("num_experts", "num_local_experts") or 1
+        ends = [end.weight for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end]
+        named = dict(model.named_parameters())
+        adapters = sum(parameter.numel() for name, parameter in named.items() if ".lora_" in name)
+        within = {name: parameter for name, parameter in named.items() if not any(parameter is end for end in ends)}
+        return cls(
+            parameters=sum(parameter.numel() for parameter in named.values()) - adapters,
+            adapters=adapters,
+            active=sum(p.numel() * chosen // experts if ".experts." in n else p.numel() for n, p in within.items()),
+            layers=first("num_hidden_layers") or 1,
+            hidden=hidden,
+            inner=chosen * (first("moe_intermediate_size", "intermediate_size") or 4 * hidden),
+            heads=heads,
+            key_heads=first("num_key_value_heads") or heads,
+            head_size=first("head_dim") or hidden // max(heads, 1),
+            vocabulary=model.get_input_embeddings().num_embeddings,
+        )
+
+    @property
+    def cached(self) -> int:
+        """The numbers that a sampler keeps for each token."""
+        return 2 * self.layers * self.key_heads * self.head_size
+
+    @property
+    def attention_cost(self) -> float:
+        """Of attending to one more token, where a token's way through the weights costs 1."""
+        return 2 * self.layers * self.heads * self.head_size / self.active
+
+    def training_flops(self, tokens: int, attended: int, predictions: int) -> float:
+        """Forward and backward, without what is computed a second time. A frozen weight has no gradient to compute."""
+        dense = tokens * self.active + predictions * self.hidden * self.vocabulary
+        return (4 if self.adapters else 6) * dense + 6 * attended * self.attention_cost * self.active
