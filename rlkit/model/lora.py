@@ -72,18 +72,23 @@ def _adapted(model: nn.Module) -> dict[str, Any]:
 
 
 def _targets(model: Any, lora: LoraSettings) -> list[str]:
-    """peft passes over a name that matches nothing, so long as another does."""
+    """peft passes over a name that matches nothing, so long as another does.
+
+    In a mixture of experts only attention is adapted: peft would take a feed-forward layer's name for the experts' too.
+    """
+    mixture = any(".experts." in name for name, _ in model.named_parameters())
     linear = {
         name.rpartition(".")[2]
         for name, module in model.named_modules()
         if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
         and module is not model.get_output_embeddings()
+        and (not mixture or "attn" in name or "attention" in name)
     }
     if lora.targets == "all-linear":
         return sorted(linear)
     if unknown := sorted(set(lora.targets) - linear):
         raise ConfigError(
-            f"model.lora.targets: '{unknown[0]}' is not one of the model's inner linear layers. "
+            f"model.lora.targets: '{unknown[0]}' is not one of the layers that can be adapted. "
             f"Choose from: {', '.join(sorted(linear))}."
         )
     return lora.targets

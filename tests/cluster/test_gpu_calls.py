@@ -1,0 +1,166 @@
+"""The calls that only a GPU can carry out, held against the installed vLLM and DeepSpeed.
+
+vLLM's real trainer engines run, and its real workers' records parse what they are sent. Only what touches a device is
+replaced, by stand-ins with the same signatures.
+"""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pytest
+import torch
+
+from rlkit.cluster.embedded import EmbeddedCluster
+from rlkit.cluster.placement import Placement
+from tests.support import build, gradients, tiny
+
+pytestmark = pytest.mark.cluster
+
+
+class Engine:
+    """An actor's handle that keeps what it is sent, once that has been through vLLM's own messages."""
+
+    def __init__(self):
+        self.calls = []
+
+    def __getattr__(self, method):
+        from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+        from rlkit.cluster.vllm_actor import VllmActor
+
+        def remote(*arguments):
+            create_autospec(getattr(VllmActor, method))(None, *arguments).close()
+            self.calls.append((method, *MsgpackDecoder().decode(MsgpackEncoder().encode(arguments))))
+
+        return SimpleNamespace(remote=remote)
+
+
+@pytest.fixture
+def send(llama, monkeypatch):
+    """Sends a bf16 policy with adapters to two engines of two workers, and returns their calls."""
+    from rlkit.cluster.gpu_transfer import gpu_sender
+    from rlkit.cluster.transfer import Client, Weights
+
+    policy = EmbeddedCluster(build.spec(llama, precision="bf16", lora=gradients.LORA), "cpu").sampler.policy
+    monkeypatch.setattr("ray.get", lambda result: result)
+    monkeypatch.setattr("rlkit.cluster.gpu_transfer.get_open_port", lambda: 29500)
+
+    def sent(transport, rank=0):
+        from vllm.distributed.weight_transfer.base import VLLMWeightSyncClient
+
+        client = Client([Engine(), Engine()], 2)
+        assert isinstance(client, VLLMWeightSyncClient)
+        gpu_sender(transport, Weights(policy, lambda _: nullcontext()), client, rank, "127.0.0.1").send_weights()
+        return [engine.calls for engine in client.engines]
+
+    return sent
+
+
+def replace_in(monkeypatch, module, name, **behaviour):
+    monkeypatch.setattr(module, name, create_autospec(getattr(module, name), **behaviour))
+
+
+def assert_whole(calls, update, streamed, folder):
+    order = ["init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update"]
+    expected = {name: weight.bfloat16() for name, weight in tiny.load(folder).named_parameters()}
+    assert [call[0] for call in calls] == order and update.names == list(expected)
+    assert set(update.dtype_names) == {"bfloat16"} and update.shapes == [list(x.shape) for x in expected.values()]
+    assert all(torch.equal(streamed[name], weight) for name, weight in expected.items())
+
+
+def test_by_nccl_every_worker_has_a_rank_of_its_own_and_gets_every_weight(send, llama, monkeypatch):
+    from vllm.distributed.weight_transfer import nccl_engine as nccl
+
+    streamed = {}
+    replace_in(monkeypatch, nccl, "open_trainer_endpoint", return_value=SimpleNamespace(rank=0))
+    replace_in(
+        monkeypatch, nccl, "packed_nccl_broadcast_producer", side_effect=lambda iterator, **_: streamed.update(iterator)
+    )
+    engines = send("nccl")
+    joined = [nccl.NCCLWeightTransferEngine.init_info_cls(**calls[0][1]) for calls in engines]
+    assert [(own.rank_offset, own.world_size, own.packed) for own in joined] == [(1, 5, True), (3, 5, True)]
+    for calls in engines:
+        assert_whole(calls, nccl.NCCLWeightTransferEngine.update_info_cls(**calls[2][1]), streamed, llama)
+    assert send("nccl", rank=1) == [[], []]
+
+
+def test_by_ipc_the_handles_reach_the_workers(send, llama, monkeypatch):
+    from vllm.distributed.weight_transfer import ipc_engine as ipc
+    from vllm.distributed.weight_transfer.packed_tensor import PackedIpcChunk
+
+    from rlkit.cluster.vllm_actor import EngineOptions, engine_environment
+
+    streamed, handle = {}, {"uuid": (torch.Tensor, torch.Size([4]), torch.uint8)}
+
+    def one_chunk(iterator, **_):
+        streamed.update(iterator)
+        shapes, dtypes = zip(*((list(x.shape), str(x.dtype)[6:]) for x in streamed.values()), strict=True)
+        yield PackedIpcChunk(
+            names=list(streamed),
+            shapes=list(shapes),
+            dtype_names=list(dtypes),
+            ipc_handle=handle,
+            chunk_capacity=8,
+            last=True,
+        )
+
+    replace_in(monkeypatch, ipc, "packed_ipc_producer", side_effect=one_chunk)
+    replace_in(monkeypatch, torch.accelerator, "current_device_index", return_value=0)
+    replace_in(monkeypatch, torch.cuda, "get_device_properties", return_value=SimpleNamespace(uuid="uuid"))
+    replace_in(monkeypatch, torch.cuda, "ipc_collect")
+    engines = send("ipc")
+    environment = engine_environment(EngineOptions(True, 2, "ipc", gpus=("4", "5")))
+    assert environment.pop("CUDA_VISIBLE_DEVICES") == "4,5"
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    for calls in engines:
+        assert ipc.IPCWeightTransferEngine.init_info_cls(**calls[0][1]).packed
+        assert_whole(calls, update := ipc.IPCWeightTransferEngine.update_info_cls(**calls[2][1]), streamed, llama)
+        assert update.ipc_handles == handle
+
+
+@pytest.mark.parametrize("colocated", [False, True])
+def test_vllm_takes_the_arguments_of_an_engine_on_gpus(llama, colocated):
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+    from rlkit.cluster.vllm_actor import EngineOptions, VllmActor, engine_arguments
+
+    transport = Placement("ray", "cuda", "bf16", colocated=colocated).transport
+    options = EngineOptions(True, 2, transport, colocated, 0.6)
+    found = engine_arguments(build.spec(llama, precision="bf16").for_sampler(), options, VllmActor.extension)
+    assert (found.enable_sleep_mode, found.gpu_memory_utilization, found.enforce_eager) == (colocated, 0.6, False)
+    engine = WeightTransferEngineFactory._resolve_engine(found.weight_transfer_config.backend)
+    assert engine.__name__ == ("IPCWeightTransferEngine" if colocated else "NCCLWeightTransferEngine")
+
+
+def test_the_gpu_worker_has_the_methods_that_the_extension_wraps():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from rlkit.cluster.vllm_transfer import WorkerExtension
+
+    worker = create_autospec(Worker, instance=True)
+    WorkerExtension.report_lack_of_memory(worker, "unused")
+    assert worker.execute_model.args[0].called is False and not hasattr(Worker, "report_lack_of_memory")
+
+
+def test_deepspeed_takes_the_config_of_learners_on_gpus(two_ranks, llama):
+    from tests.cluster.ranks import on_ranks
+
+    def parsed(actor):
+        from deepspeed.runtime.config import DeepSpeedConfig
+
+        from rlkit.cluster.deepspeed_engine import DeepSpeedHost
+
+        placement = Placement("ray", "cuda", "bf16", zero_stage=3, offload="all")
+        found = DeepSpeedConfig(DeepSpeedHost(spec, placement, None).config(actor.learners.policy.policy))
+        zero = found.zero_config
+        return (
+            found.bfloat16_config.enabled,
+            found.grad_accum_dtype,
+            zero.offload_param.pin_memory,
+            zero.offload_optimizer.pin_memory,
+        )
+
+    build.wait(two_ranks.load(spec := build.spec(llama, precision="bf16"), 0))
+    assert on_ranks(two_ranks, parsed)[0] == (True, "fp32", True, True)

@@ -1,0 +1,140 @@
+"""Layouts and memory plans, for hardware that is described and need not be here."""
+
+import re
+import shutil
+from contextlib import nullcontext
+
+import pytest
+import transformers
+
+import rlkit
+from rlkit.cluster import placement
+from rlkit.cluster.hardware import Node
+from rlkit.launch.entry import compose
+from tests.support import build
+
+TEACHER = "+models.teacher={path:any,backend:vllm}"
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def has(gpus, gib=80, installed=True):
+        monkeypatch.setattr(placement, "this_machine", lambda: Node("this machine", 64, gpus, gib << 30))
+        monkeypatch.setattr(placement, "find_device", lambda name, key: name.replace("auto", "cuda"))
+        monkeypatch.setattr(placement, "find_spec", lambda package: installed or None)
+        monkeypatch.setattr(placement, "free_memory", lambda device: gib << 30)
+        monkeypatch.setattr(placement, "best_precision", lambda device: "bf16")
+
+    return has
+
+
+def placed(*overrides):
+    return placement.place(build.settings(*overrides), lambda _: nullcontext())
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "expected"),
+    [
+        (8, [], ("ipc", 8, 8)),
+        (1, [], ("ipc", 1, 1)),
+        (8, ["rollout.max_staleness=1"], ("nccl", 4, 4)),
+        (3, ["cluster=ray_split"], ("nccl", 1, 2)),
+        (8, ["cluster=ray_split", "cluster.learners=2", "cluster.tensor_parallel=2"], ("nccl", 2, 3)),
+        (8, ["cluster=ray_split", "cluster.engines=1", "cluster.gpus=4"], ("nccl", 3, 1)),
+        (8, ["cluster=ray_colocated", "cluster.tensor_parallel=4"], ("ipc", 8, 2)),
+        (8, [TEACHER], ("ipc", 7, 7)),
+        (8, ["cluster=ray_cpu"], ("rlkit_file", 2, 1)),
+    ],
+)
+def test_learners_and_engines_fill_the_gpus(machine, gpus, overrides, expected):
+    machine(gpus)
+    found = placed(*overrides)
+    assert (found.transport, found.learners, found.engines) == expected
+
+
+@pytest.mark.parametrize(
+    ("hardware", "overrides", "reason"),
+    [
+        ((8, 80, False), [], "lacks ray, deepspeed, vllm"),
+        ((1,), ["rollout.max_staleness=1"], "one GPU cannot be split"),
+        ((8,), ["cluster.device=cuda:3"], "one device was named"),
+    ],
+)
+def test_auto_says_why_it_stays_in_one_process(machine, hardware, overrides, reason):
+    machine(*hardware)
+    assert (found := placed(*overrides)).backend == "embedded" and reason in found.description
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "message"),
+    [
+        (0, ["cluster=ray_colocated"], "need 1 GPU, and this machine has 0"),
+        (1, ["cluster=ray_split"], "need 2 GPUs, and this machine has 1"),
+        (8, ["cluster.gpus=16"], "need 16 GPUs, and this machine has 8"),
+        (8, ["cluster.gpus=4", "cluster.learners=6"], "need 6, not 4"),
+        (8, ["cluster.learners=3", "cluster.tensor_parallel=2"], "3 learners do not go with 1 engines"),
+        (8, ["cluster.offload=all"], "zero_stage of at least 3"),
+        (8, ["cluster.address=ray://host:10001"], "must be the HOST:PORT"),
+    ],
+)
+def test_a_layout_that_cannot_be_had_is_refused_with_the_numbers(machine, gpus, overrides, message):
+    machine(gpus)
+    with pytest.raises(rlkit.ConfigError, match=message):
+        placed(*overrides)
+
+
+def test_tensor_parallel_must_divide_the_heads(machine, job):
+    machine(6)
+    with pytest.raises(rlkit.ConfigError, match="3 does not divide the 4 attention heads"):
+        rlkit.train([*job, "cluster.device=cuda", "cluster.tensor_parallel=3"])
+
+
+def described(toy, folder, config):
+    """A folder with that config and a tokenizer, and no weights."""
+    shutil.copytree(toy, folder, ignore=shutil.ignore_patterns("*.safetensors", "config.json"))
+    config.save_pretrained(folder)
+    return f"model.path={folder}"
+
+
+@pytest.fixture
+def qwen3_4b(toy, digits, public_data, tmp_path):
+    path = described(toy, tmp_path / "4b", transformers.AutoConfig.from_pretrained(public_data / "qwen3"))
+    return ["model=qwen3_4b", path, f"task.train={digits}", "task.eval=null", f"output_dir={tmp_path / 'run'}"]
+
+
+def shown(capsys, *overrides):
+    rlkit.train([*overrides, "dry_run=true"])
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_qwen3_4b_is_counted_exactly_and_fits_eight_gpus_as_it_stands(machine, qwen3_4b, capsys):
+    machine(8)
+    plan = shown(capsys, *qwen3_4b)
+    layer = 2 * 2560 * 4096 + 2 * 2560 * 1024 + 2 * 128 + 3 * 2560 * 9728 + 2 * 2560
+    assert f"{151936 * 2560 + 36 * layer + 2560:,} parameters" in plan and "not fit" not in plan and "smaller chunks" not in plan
+    assert "8 DeepSpeed ranks at ZeRO-2, colocated with 8 vLLM engines" in plan
+    # 2 bytes a parameter; 4 and 12, divided by 8.
+    assert re.search(r"training [\d.]+ GiB: weights 7.5, optimizer 5.6, gradients 1.9", plan)
+
+
+def test_what_will_not_fit_stops_before_the_weights_with_settings_that_would(machine, qwen3_4b, capsys):
+    machine(2, gib=40)
+    with pytest.raises(rlkit.ConfigError, match=r"does not fit on cuda.*40.0 GiB on each GPU") as refusal:
+        rlkit.train(qwen3_4b)
+    remedies = re.findall(r"^  (.+)$", str(refusal.value), re.MULTILINE)
+    assert "cluster.offload=optimizer" in remedies
+    for remedy in remedies:
+        assert "does not fit" not in shown(capsys, *qwen3_4b, *remedy.split())
+    with pytest.raises(rlkit.ConfigError, match=r"lacks model.safetensors"):
+        rlkit.train([*qwen3_4b, "cluster.check_memory=false"])
+
+
+def test_the_papers_recipe_passes_a_dry_run_on_a_machine_without_gpus(toy, digits, tmp_path, capsys):
+    recipe = compose(["--config-name", "dapo_32b"])
+    batch = recipe["trainer"]["prompts_per_step"], recipe["rollout"]["group_size"], recipe["trainer"]["minibatches"]
+    assert batch == (512, 16, 16) and recipe["algorithm"]["shapers"] == {"soft_overlong": {"cache": 4096}}
+    shape = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "num_attention_heads": 40}
+    path = described(toy, tmp_path / "32b", transformers.Qwen2Config(**shape, num_key_value_heads=8, vocab_size=152064))
+    plan = shown(capsys, "--config-name", "dapo_32b", path, f"task.train={digits}", "task.eval=null")
+    assert "128 DeepSpeed ranks at ZeRO-3, colocated with 32 vLLM engines at tensor parallel 4" in plan
+    assert "does not fit" not in plan and "Could not check the hardware" in plan
