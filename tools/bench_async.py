@@ -1,6 +1,7 @@
 """Staleness 1 against staleness 0, with an environment that waits as a remote sandbox would.
 
-A first run without waiting sets the wait, so that a rollout takes about as long as an update.
+A first run without waiting sets the wait, so that a rollout takes about as long as an update. On a CPU the
+sampler and the learner have half of the cores each, in both runs, as they would have half of the GPUs.
 """
 
 import argparse
@@ -10,10 +11,13 @@ import tempfile
 from contextlib import redirect_stdout
 from io import StringIO
 
+import torch
+
 import rlkit
+from rlkit.cluster.process import usable_cores
 
 JOB = ["algorithm=grpo", "task.rewards=random", "task.eval=null", "task.environment=waits", "trainer.save_every=0"]
-JOB += ["rollout.max_response_tokens=8", "trainer.epochs=2"]
+JOB += ["rollout.max_response_tokens=8", "trainer.minibatches=1"]
 
 
 @rlkit.environment("waits")
@@ -38,8 +42,10 @@ def measure(steps: int, *overrides: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--threads", type=int, default=max(1, usable_cores() // 2), help="for each of the two")
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_args()
+    torch.set_num_threads(args.threads)
     quick, steps = measure(2, *args.overrides), []
     wait = max(0.0, quick["credit"] + quick["update"] - quick["rollout"])
     print(f"Each episode waits {wait:.1f} s.")
