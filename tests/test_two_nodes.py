@@ -34,6 +34,7 @@ def cluster():
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = {**os.environ, **PRIVATE, "HOME": home, "RAY_TMPDIR": home, "RAY_AUTH_MODE": "token"}
+        env["RES_OPTIONS"] = "attempts:0"  # PyTorch's TCP store would ask the name server what 127.0.0.1 is called
         env.setdefault("VLLM_CACHE_ROOT", str(Path.home() / ".cache/vllm"))
         command = [sys.executable, runs.ROOT / "tests/support/two_nodes.py"]
         with subprocess.Popen(

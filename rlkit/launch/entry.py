@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra import version
 from hydra._internal.hydra import Hydra
@@ -99,7 +99,9 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def _run_one(hydra: Hydra, name: str, overrides: list[str]) -> Result:
-    existed = Path(hydra.compose_config(name, overrides, RunMode.RUN).hydra.run.dir).exists()
+    overrides, loader = [*_QUIET, *overrides], cast(Loader, hydra.config_loader)
+    loader.composed = hydra.compose_config(name, overrides, RunMode.RUN)
+    existed = Path(loader.composed.hydra.run.dir).exists()
 
     def job(config: DictConfig) -> Result | RunError:
         try:
@@ -108,7 +110,7 @@ def _run_one(hydra: Hydra, name: str, overrides: list[str]) -> Result:
         except RunError as error:  # raised through Hydra, it would get a line of Hydra's above it
             return error
 
-    outcome = hydra.run(name, job, [*_QUIET, *overrides], False).return_value
+    outcome = hydra.run(name, job, overrides, False).return_value
     if isinstance(outcome, RunError):
         raise outcome
     return outcome

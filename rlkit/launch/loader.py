@@ -26,6 +26,8 @@ MISTAKE = "_mistake"  # where a sweep's job that could not be composed carries t
 
 
 class Loader(ConfigLoaderImpl):
+    composed: DictConfig | None = None  # what the next call returns, where the caller has already asked for the same
+
     def load_configuration(
         self,
         config_name: str | None,
@@ -34,6 +36,9 @@ class Loader(ConfigLoaderImpl):
         from_shell: bool = True,
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
+        if self.composed is not None:
+            config, self.composed = self.composed, None
+            return config
         try:
             parsed = OverridesParser.create().parse_overrides(overrides)
             if validate_sweep_overrides:
