@@ -64,7 +64,14 @@ def assemble(plan: Plan, running: Running, recorder: Recorder, start: Start, sto
     stream = GroupStream(
         order, player.play, algorithm.judge, top_up, rollout.max_refills, seed, not rollout.max_staleness
     )
-    groups = Lookahead(stream, rollout.max_staleness, rollout.pause_for_updates, models)
+    groups = Lookahead(
+        stream,
+        rollout.max_staleness,
+        rollout.pause_for_updates,
+        models,
+        lambda: stop.signal is not None,
+        bool(start.changes),
+    )
 
     own: dict[str, Stateful] = {"order": order, "ahead": groups, "guard": guard, "chunks": cluster, "records": recorder}
     own |= algorithm.own_state

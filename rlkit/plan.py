@@ -8,7 +8,7 @@ from rlkit.algorithm.combinations import cautions, conflicts
 from rlkit.algorithm.description import describe
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.cast import Cast
-from rlkit.cluster.memory_plan import MemoryPlan
+from rlkit.cluster.memory_plan import LEAST_LORA_LR, MemoryPlan
 from rlkit.cluster.placement import Placement, place
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
@@ -73,6 +73,12 @@ class Plan:
             own_samples = settings.actor == "policy"
             plan.warnings += cautions(algorithm, trainer, single_turn=setting.single_turn, own_samples=own_samples)
         plan.placement = place(settings, plan._unless_unavailable)
+        narrow = plan.placement.backend == "ray" and plan.placement.precision == "bf16"
+        if narrow and settings.model.lora.rank and trainer.steps and trainer.lr < LEAST_LORA_LR:
+            plan.warnings.append(
+                f"At trainer.lr={trainer.lr:g} the adapters may stay too small to show in the merged bf16 weights, so "
+                f"that vLLM samples and evaluates the base model. LoRA wants {LEAST_LORA_LR:g} or more."
+            )
         with quiet_libraries():
             cast.open(plan.placement, plan._unless_unavailable)
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):

@@ -1,14 +1,19 @@
 """Whole runs in which sampling is ahead of training."""
 
+import asyncio
 import os
+import shutil
 import signal
 import threading
+import time
 
 import pytest
 
 import rlkit
 from rlkit.model.draws import Draws
 from rlkit.model.engine import LocalEngine
+from rlkit.recovery.checkpoints import Checkpoints
+from rlkit.tasks.rewards.scoring import Scorer
 from tests.support import runs
 
 pytestmark = pytest.mark.slow
@@ -43,24 +48,69 @@ def test_tokens_are_sampled_while_an_update_is_under_way(job, monkeypatch):
     assert sampled.is_set()
 
 
-def test_a_stopped_run_keeps_what_was_sampled_ahead_and_resumes_to_the_same_end(job, digits, tmp_path, monkeypatch):
-    job = [*job, *runs.STATEFUL, "rollout.max_staleness=2", "trainer.steps=6", "algorithm.replay.capacity=4"]
-    job += [f"task.eval={digits}", "trainer.eval_every=2", "trainer.keep_checkpoints=1"]
-    rlkit.train([*job, f"output_dir={tmp_path / 'whole'}"])
+def at_call(monkeypatch, number, action):
     step, calls = LocalEngine.step, []
 
-    def signalling(*arguments):
+    def counting(*arguments):
         calls.append(1)
-        if len(calls) == 5:
-            os.kill(os.getpid(), signal.SIGTERM)
+        if len(calls) == number:
+            action()
         return step(*arguments)
 
-    monkeypatch.setattr(LocalEngine, "step", signalling)
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(LocalEngine, "step", counting)
+
+
+def test_a_checkpoint_holds_what_was_sampled_ahead_so_a_crash_changes_nothing(job, digits, tmp_path, monkeypatch):
+    job = [*job, *runs.STATEFUL, "rollout.max_staleness=2", "trainer.steps=6", "algorithm.replay.capacity=4"]
+    job += [f"task.eval={digits}", "trainer.eval_every=2", "trainer.keep_checkpoints=1", "trainer.save_every=3"]
+    rlkit.train([*job, f"output_dir={tmp_path / 'whole'}"])
+    at_call(monkeypatch, 9, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
         rlkit.train(job)
-    assert (tmp_path / "run/checkpoints/step_3").is_dir()
+    assert Checkpoints.of(tmp_path / "run").steps() == [3]
+    shutil.copytree(tmp_path / "run", tmp_path / "changed")
     rlkit.train(job)
     assert runs.differences(runs.outcome(tmp_path / "run"), runs.outcome(tmp_path / "whole")) == []
+
+    rlkit.train([*job, f"output_dir={tmp_path / 'changed'}", "rollout.max_staleness=0", "resume.allow_changes=true"])
+    least = 6 * 2 * 4  # refills differ, and the order of the prompts does not
+    assert asked(tmp_path / "changed", 6)[:least] == asked(tmp_path / "whole", 6)[:least]
+    assert runs.lines(tmp_path / "changed/metrics.jsonl")[4]["rollout/staleness_max"] == 0
+
+
+def asked(folder, steps):
+    return [row["prompt"] for step in range(1, steps + 1) for row in runs.rollouts(folder, step)]
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_signal_neither_waits_for_a_rollout_ahead_nor_keeps_scores_that_it_may_have_spoilt(
+    job, tmp_path, monkeypatch, hangs
+):
+    job = [*job, "rollout.max_staleness=1", "trainer.steps=3", "algorithm=grpo"]
+    rlkit.train([*job, f"output_dir={tmp_path / 'whole'}"])
+    score, signalled = Scorer.score, threading.Event()
+
+    async def spoilt(scorer, groups, context):
+        await score(scorer, groups, context)
+        if context.step == 2:
+            await asyncio.to_thread(signalled.wait, 60)
+            await asyncio.sleep(600 * hangs)
+            groups[0][0].reward = -100.0
+
+    def stop():
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.2)
+        signalled.set()
+        time.sleep(0.2)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Scorer, "score", spoilt)
+        at_call(patch, 1, stop)
+        rlkit.train(job)
+    assert Checkpoints.of(tmp_path / "run").steps() == [1]
+    rlkit.train(job)
+    assert asked(tmp_path / "run", 3) == asked(tmp_path / "whole", 3)
+    assert min(row["reward"] for row in runs.rollouts(tmp_path / "run", 2)) >= 0
 
 
 def test_episodes_that_pause_for_updates_stay_within_the_bound_under_random_delays(job, digits):

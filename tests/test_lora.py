@@ -96,6 +96,8 @@ def test_resume_is_exact_with_adapters_on_the_policy_and_the_critic(job, tmp_pat
     assert whole.metrics[-1]["critic/value_mean"] != 0
     with pytest.raises(rlkit.ConfigError, match=r"model.lora.rank: was 4, is now 8"):
         rlkit.train([*job, "trainer.steps=5", "model.lora.rank=8"])
+    with pytest.raises(rlkit.ConfigError, match="adapters that this model would lose"):
+        rlkit.train([*job, "trainer.steps=5", "model.lora.targets=q_proj", "resume.allow_changes=true"])
 
 
 def test_the_plan_counts_the_adapters_and_a_target_that_matches_nothing_is_refused(job, capsys):

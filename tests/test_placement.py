@@ -111,7 +111,11 @@ def test_qwen3_4b_is_counted_exactly_and_fits_eight_gpus_as_it_stands(machine, q
     machine(8)
     plan = shown(capsys, *qwen3_4b)
     layer = 2 * 2560 * 4096 + 2 * 2560 * 1024 + 2 * 128 + 3 * 2560 * 9728 + 2 * 2560
-    assert f"{151936 * 2560 + 36 * layer + 2560:,} parameters" in plan and "not fit" not in plan and "smaller chunks" not in plan
+    assert (
+        f"{151936 * 2560 + 36 * layer + 2560:,} parameters" in plan
+        and "not fit" not in plan
+        and "smaller chunks" not in plan
+    )
     assert "8 DeepSpeed ranks at ZeRO-2, colocated with 8 vLLM engines" in plan
     # 2 bytes a parameter; 4 and 12, divided by 8.
     assert re.search(r"training [\d.]+ GiB: weights 7.5, optimizer 5.6, gradients 1.9", plan)
@@ -127,6 +131,14 @@ def test_what_will_not_fit_stops_before_the_weights_with_settings_that_would(mac
         assert "does not fit" not in shown(capsys, *qwen3_4b, *remedy.split())
     with pytest.raises(rlkit.ConfigError, match=r"lacks model.safetensors"):
         rlkit.train([*qwen3_4b, "cluster.check_memory=false"])
+
+
+def test_offload_at_stage_2_still_counts_the_gradients_and_lora_in_bf16_needs_a_larger_rate(machine, qwen3_4b, capsys):
+    machine(1, gib=24)
+    plan = shown(capsys, *qwen3_4b, "cluster.offload=optimizer")
+    assert "gradients 15.0" in plan and "does not fit" in plan
+    assert "too small to show in the merged bf16" in shown(capsys, *qwen3_4b, "model.lora.rank=8")
+    assert "too small" not in shown(capsys, *qwen3_4b, "model.lora.rank=8", "trainer.lr=1e-5")
 
 
 def test_the_papers_recipe_passes_a_dry_run_on_a_machine_without_gpus(toy, digits, tmp_path, capsys):

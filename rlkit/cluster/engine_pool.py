@@ -13,14 +13,19 @@ from rlkit.core.errors import OutOfMemory
 from rlkit.core.protocols import Chunks, Completion, ModelName, Request, Sample, Sampling
 from rlkit.core.trace import Floats
 
+Step = Callable[[], Awaitable[None]]
+
 
 class EnginePool:
-    """`feed` sends the present weights to all the engines, for a model whose weights change."""
+    """`feed` sends the present weights to all the engines, for a model whose weights change.
+
+    `make_room` comes before an engine is started again.
+    """
 
     def __init__(
-        self, engines: list[VllmEngine], restarts: Restarts, feed: Callable[[], Awaitable[None]] | None = None
+        self, engines: list[VllmEngine], restarts: Restarts, feed: Step | None = None, make_room: Step | None = None
     ) -> None:
-        self.engines, self.restarts, self.feed = engines, restarts, feed
+        self.engines, self.restarts, self.feed, self.make_room = engines, restarts, feed, make_room
         self.cap, self.asleep = 0, False
         self._is_current = True
         self._homes: dict[tuple[int, int], VllmEngine] = {}  # by session and group
@@ -74,6 +79,8 @@ class EnginePool:
                     if engine.loss:
                         self.restarts.spend(engine.loss, "Starting another, with the present weights")
                         engine.loss = None
+                    if self.make_room:
+                        await self.make_room()
                     engine.launch()
                 with suppress(Gone):
                     await self._refresh()

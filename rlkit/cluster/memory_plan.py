@@ -13,6 +13,7 @@ BUCKET_BYTES = 1 * GIB  # in flight, as gradients are reduced or weights are sen
 USABLE = 0.9  # of a GPU, for what vLLM reserves ahead
 CPU_CACHE_BYTES = 2 * GIB  # of an engine, unless two sequences need more
 SUGGESTED_RANK = 32
+LEAST_LORA_LR = 1e-5  # an adapter that adds less than about 1e-4 to a weight is partly lost when merged in bf16
 
 Parts = dict[str, float]  # bytes, by what they hold
 
@@ -110,7 +111,7 @@ class MemoryPlan:
             return replace(own, adapters=own.adapters or SUGGESTED_RANK * model.layers * edges)
 
         yield (
-            f"model.lora.rank={SUGGESTED_RANK}",
+            f"model.lora.rank={SUGGESTED_RANK} trainer.lr={2 * LEAST_LORA_LR:g}",
             lambda plan: replace(plan, policy=adapted(model), critic=plan.critic and adapted(plan.critic)),
         )
         half = max(1, self.response_tokens // 2)
@@ -171,7 +172,8 @@ class MemoryPlan:
             4 * tokens * model.hidden * model.layers + 2 * layer if self.checkpointing else (model.layers + 1) * layer
         )
         trained, head = model.adapters or model.parameters, model.hidden * model.vocabulary
-        held = placement.zero_stage == 3 or (placement.on_gpus and placement.offload != "none")
+        # Under offload too, ZeRO-2 sums bf16 gradients in an fp32 buffer on the GPU.
+        held = placement.zero_stage == 3 or (placement.on_gpus and placement.offload != "none" and width == 4)
         cast = width == 2 and placement.zero_stage < 2 and not model.adapters
         return {
             "weights": 2 * model.parameters * cast + 2 * width * head * (placement.zero_stage == 3),

@@ -3,6 +3,7 @@
 A dead learner raises `WorkerLost`.
 """
 
+import asyncio
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -40,6 +41,8 @@ from rlkit.core.protocols import (
 from rlkit.core.trace import Floats
 from rlkit.model.packing import share_out
 from rlkit.model.spec import PolicySpec, SamplerSpec
+
+BROADCASTS = ("nccl",)
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ class RayCluster:
         names = [f"vLLM engine {n}" for n in range(placement.engines)] if placement.engines > 1 else ["The vLLM engine"]
         shares = (tuple(gpus[n * parallel : (n + 1) * parallel]) for n in range(placement.engines))
         engines = [launched(name, spec, replace(own, gpus=share)) for name, share in zip(names, shares, strict=True)]
-        self.pool = EnginePool(engines, restarts, self._send_weights)
+        self.pool = EnginePool(engines, restarts, self._send_weights, self._make_room)
         self.named = {n: EnginePool([launched(f"The engine of '{n}'", s, plain)], restarts) for n, s in named.items()}
 
     async def _join(self, layout: Layout) -> None:
@@ -163,20 +166,31 @@ class RayCluster:
     async def _send_weights(self) -> None:
         """Colocated, the engines take their weights back first, and their cache only once the buckets are gone."""
         engines = self.pool.engines
-        if self.placement.colocated:
-            await self._call("make_room")
+        await self._make_room()
         await all_of(engine.call("before_update") for engine in engines)
         if not all(actors := [engine.actor for engine in engines]):
             raise Gone
-        failures, *_ = await self._call("send_weights", actors, self.scratch)
+        sending = asyncio.ensure_future(self._call("send_weights", actors, self.scratch))
+        (failures, *_), _ = await all_of([sending, self._watch(sending)])
         for number, error in failures.items():
             if engines[number].actor is actors[number]:
                 engines[number].lose(
                     WorkerLost(f"{engines[number].name} did not take its weights ({first_sentences(error)})")
                 )
+        await self._make_room()
+        await all_of(engine.call("after_update") for engine in engines if engine.actor)
+
+    async def _watch(self, sending: asyncio.Future[Any]) -> Any:
+        """A broadcast waits for ever for an engine that has failed, so then the learners are lost with it."""
+        while self.placement.transport in BROADCASTS and (await asyncio.wait([sending], timeout=1))[1]:
+            try:
+                await all_of(engine.call("check") for engine in self.pool.engines)
+            except Gone:
+                raise WorkerLost("A vLLM engine failed while weights were being broadcast") from None
+
+    async def _make_room(self) -> None:
         if self.placement.colocated:
             await self._call("make_room")
-        await all_of(engine.call("after_update") for engine in engines if engine.actor)
 
     async def _on_all(self, method: str, *arguments: Any, starting: bool = False) -> list[Any]:
         return await self._on_each(method, [arguments] * len(self.learners), starting=starting)

@@ -1,6 +1,8 @@
 """A vLLM engine, as a Ray actor. It has a process of its own because it patches torch and starts torch.distributed."""
 
 import os
+import re
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ import numpy as np
 
 from rlkit.cluster.placement import Transport
 from rlkit.cluster.process import network_environment
-from rlkit.core.errors import ConfigError, OutOfMemory, WorkerLost
+from rlkit.core.errors import ConfigError, OutOfMemory, RunError, WorkerLost
 from rlkit.core.protocols import Completion, Sample, Sampling
 from rlkit.core.trace import Floats, Tokens
 from rlkit.model.spec import SamplerSpec
@@ -33,6 +35,7 @@ class EngineOptions:
 
 class VllmActor:
     extension = "rlkit.cluster.vllm_transfer.WorkerExtension"
+    failed = False
 
     async def load(self, spec: SamplerSpec, options: EngineOptions, last_words: Path) -> None:
         import ray
@@ -47,12 +50,19 @@ class VllmActor:
                 "`make setup-all` installs the one for the machine. Or use cluster=embedded."
             )
         self.stop_ids, self.last_words, self.asleep = spec.stop_ids, last_words, False
-        self.engine = AsyncLLM.from_engine_args(engine_arguments(spec, options, self.extension))
+        try:
+            self.engine = AsyncLLM.from_engine_args(engine_arguments(spec, options, self.extension))
+        except (RuntimeError, ValueError) as error:
+            raise RunError(f"vLLM did not start: {_cause(error)}") from None
         await self.engine.collective_rpc("report_lack_of_memory", args=(str(last_words),))
 
     async def is_waiting(self) -> bool:
         """It has no other workers to wait for."""
         return False
+
+    async def check(self) -> None:
+        if self.failed or self.engine.errored:
+            raise WorkerLost("A vLLM engine failed")
 
     async def generate(self, prompt: Tokens, seed: int, sampling: Sampling) -> Completion:
         """One sample at a time: with n > 1 vLLM seeds sample i with seed + i, and neighbouring seeds overlap."""
@@ -141,11 +151,21 @@ class VllmActor:
         try:
             yield
         except Exception:
+            self.failed = True
             if self.last_words.exists():
                 raise OutOfMemory(self.last_words.read_text()) from None
             if self.engine.errored:
                 raise WorkerLost("The vLLM engine died (its core process ended)") from None
             raise
+
+
+def _cause(error: Exception) -> str:
+    """vLLM's core is another process, and says what stopped it only in the log that it shares with this one."""
+    logs = [log for descriptor in (1, 2) if (log := Path(f"/proc/self/fd/{descriptor}").resolve()).is_file()]
+    said = [line for log in logs for line in re.findall(r"\b\w+Error: .*", log.read_text(errors="replace"))]
+    return f"{said[0] if said else error}" + "".join(
+        f" Its log is {log}, on {socket.gethostname()}." for log in logs[:1]
+    )
 
 
 def engine_arguments(spec: SamplerSpec, options: EngineOptions, extension: str) -> Any:

@@ -37,7 +37,10 @@ class VllmEngine:
     _loading: Any = None
 
     def launch(self) -> None:
-        self.actor = self.workers.spawn(VllmActor, self.name, self.seat)
+        # Paused requests hold their places, and an update must still get through.
+        self.actor = self.workers.spawn(
+            VllmActor, self.name, self.seat | {"max_concurrency": 2 * self.spec.max_sequences + 8}
+        )
         self._loading = self.actor.load.remote(self.spec, self.options, self.scratch / uuid.uuid4().hex)
 
     async def loaded(self) -> None:

@@ -72,7 +72,7 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: flo
     mask, idle = block.bias, 0
     if query.device.type in FUSED:  # those kernels do not take a mask and grouped heads together
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        mask = causal_lower_right(block.queries, block.keys) if mask is None else mask
+        mask = _lower_right(block) if mask is None else mask
     elif mask is None:
         # Idle queries in the ancestors' places make it square and causal, which needs no mask in memory.
         query = F.pad(query, (0, 0, idle := block.keys - block.queries, 0))
@@ -81,6 +81,13 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: flo
         query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
     )
     return output[:, :, idle:] if idle else output
+
+
+def _lower_right(block: _Block) -> Tensor:
+    """Given its lengths at once, PyTorch would allocate a tensor of that size, and never use it."""
+    mask = causal_lower_right(1, 1)
+    mask.seq_len_q, mask.seq_len_kv = block.queries, block.keys
+    return mask
 
 
 def _runs(segments: list[Segment]) -> list[list[Segment]]:

@@ -69,6 +69,8 @@ def write_shards(folder: Path, policy: Policy, engine: Engine, *, weights_only: 
 def read_shards(folder: Path, policy: Policy, engine: Engine) -> None:
     """All ranks call this together, and each takes its part of one tensor after another."""
     places = json.loads((folder / INDEX).read_text())["weight_map"]
+    if lost := sorted(name for name in places.keys() - policy.shapes if ".lora_" in name):
+        raise ConfigError(f"model.lora: {folder} has adapters that this model would lose, such as {lost[0]}.")
     for name in policy.trained:
         weight = _read(folder / places[name], name) if name in places else None
         if weight is None or weight.shape != policy.shapes[name]:

@@ -75,10 +75,9 @@ def find_start(path: Path, settings: Settings, experiment: Experiment) -> Start:
             f"evaluate that step, give model.path={store.path(step)} and another output_dir."
         )
     assert record and state
-    # A position in other data means nothing, the guard has yet to see the changed experiment fail, and what was
-    # sampled ahead belongs to the old one.
-    stale = {"order"} if "task.train" in changes else set()
-    state = state.without(stale | ({"guard", "ahead"} if changes else set()))
+    # A position in other data means nothing, and the guard has yet to see the changed experiment fail.
+    stale = {"order", "ahead"} if "task.train" in changes else set()
+    state = state.without(stale | ({"guard"} if changes else set()))
     if any(map(is_about_evaluation, different)):
         since = step + any(line["step"] == step and has_evaluation(line) for line in lines)
     return Start(experiment, record["horizon"], step, state, changes, damaged, logged, since)

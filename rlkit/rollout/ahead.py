@@ -6,7 +6,7 @@ more than S steps old, whatever the delays, and none is ever dropped for its age
 
 import asyncio
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ from rlkit.core.context import Context, Stream, generator
 from rlkit.core.stored import revived, stored
 from rlkit.core.trace import NamedModel
 from rlkit.rollout.stream import GroupStream, Rollout
+
+POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Lookahead:
     staleness: int
     pauses: bool  # rollouts run across new weights, and beside each other
     models: Mapping[str, NamedModel]
+    stopping: Callable[[], bool] = lambda: False
+    changed: bool = False  # the experiment, since the checkpoint, whose rollouts are then played again
     _launches: dict[int, _Launch] = field(default_factory=dict)  # by the step that will train on it
 
     async def collect(self, context: Context) -> Rollout:
@@ -51,8 +55,11 @@ class Lookahead:
 
     async def settle(self, *, wholly: bool = False) -> None:
         """Before new weights, running rollouts finish, unless they may pause. A failure waits for its own step."""
-        if (running := self._tasks()) and (wholly or not self.pauses):
-            await asyncio.wait(running)
+        running = set(self._tasks() if wholly or not self.pauses else ())
+        while running and not self.stopping():
+            _, running = await asyncio.wait(running, timeout=POLL_SECONDS)
+        if self.stopping():
+            await self.close()
 
     async def close(self) -> None:
         for task in (tasks := self._tasks()):
@@ -67,8 +74,11 @@ class Lookahead:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._launches = {step: self._revived(each) for step, each in state["finished"].items()}
-        self.stream.order.returned[:0] = state["prompts"]
+        finished, again = state["finished"], state["prompts"]
+        if self.changed:
+            finished, again = {}, [key for each in finished.values() for key in each["prompts"]] + again
+        self._launches = {step: self._revived(each) for step, each in finished.items()}
+        self.stream.order.returned[:0] = again
 
     def _launch(self, step: int, now: Context) -> None:
         context = Context(step, now.limits, generator(self.stream.seed, Stream.AHEAD, step))
@@ -79,7 +89,8 @@ class Lookahead:
             if earlier:  # one after another, they meet the data in the same order whatever the delays
                 await asyncio.wait(earlier)
             await self.stream.fill(launch.rollout, context)
-            launch.task = None
+            if not self.stopping():  # Ctrl-C may have ended a reward's own processes, and so changed its scores
+                launch.task = None
 
         launch.task = asyncio.create_task(fill())
 
@@ -89,9 +100,8 @@ class Lookahead:
     def _revived(self, state: dict[str, Any]) -> _Launch:
         sampled = [revived(group, models=self.models) for group in state["sampled"]]
         kept = [[sampled[group][place] for group, place in places] for places in state["kept"]]
-        return _Launch(
-            state["at"], Rollout(sampled, kept, Counter(state["dropped"]), state["refills"]), state["logged"]
-        )
+        rollout = Rollout(sampled, kept, Counter(state["dropped"]), state["refills"], state["prompts"])
+        return _Launch(state["at"], rollout, state["logged"])
 
 
 def _stored(launch: _Launch) -> dict[str, Any]:
@@ -103,5 +113,6 @@ def _stored(launch: _Launch) -> dict[str, Any]:
         "kept": [[places[trace] for trace in group] for group in rollout.kept],
         "dropped": dict(rollout.dropped),
         "refills": rollout.refills,
+        "prompts": rollout.prompts,
         "logged": launch.logged,
     }

@@ -168,10 +168,23 @@ def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, 
     two_ranks.pool.engines[0].loss = None  # the next test that needs an engine gets a sound one
 
 
-def test_a_stalled_rank_is_named_and_not_the_one_that_waits_for_it(private_ray, llama):
+def test_a_stalled_rank_is_named_and_a_broadcast_does_not_wait_for_an_engine_that_has_died(
+    private_ray, llama, monkeypatch
+):
+    import ray
+
     with started(llama, 2, deadline=3) as cluster:
         processes = [psutil.Process(pid) for pid in on_ranks(cluster, lambda _: os.getpid())]
         inside(cluster.learners[1], lambda actor: setattr(actor.engines[0], "forward", lambda _: time.sleep(600)))
         with pytest.raises(WorkerLost, match=rf"^Learner rank 1 \(process {processes[1].pid}\) stalled for 3 s"):
             wait(cluster.update(fixed_updates(llama)[0]))
+
+        async def killed_while_the_learners_are_stuck(actor):
+            asyncio.get_running_loop().call_later(0.5, ray.kill, actor)
+            await cluster.publish()
+
+        monkeypatch.setattr("rlkit.cluster.ray_cluster.BROADCASTS", ("rlkit_file",))
+        cluster.workers.deadline = 120
+        with pytest.raises(WorkerLost, match="failed while weights were being broadcast"):
+            wait(killed_while_the_learners_are_stuck(cluster.pool.engines[0].actor))
     assert runs.survivors(processes) == []
