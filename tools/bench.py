@@ -1,28 +1,32 @@
-"""Time a training step of rlkit and of TRL's GRPOTrainer, in turn, each in a process of its own.
+"""Time a training step of rlkit and of TRL's GRPOTrainer.
 
-    python tools/bench.py --gsm8k train.jsonl [--workloads short gsm8k fewshot] [--steps 3]
+    python tools/bench.py --gsm8k train.jsonl [--workloads short gsm8k fewshot] [--steps 3] [--tune]
 
-Both get the same model, dtype, prompts, lengths, threads and reward, and make one update a step. The first step
-of each is a warm-up, and the figure is the median of the rest. Run nothing else meanwhile.
+Both get the same model, dtype, prompts, lengths, threads and reward, and make one update a step. They take turns,
+step by step, so that a machine whose speed drifts slows both alike. The first step of each is a warm-up. Run nothing
+else meanwhile.
 """
 
 import argparse
 import json
 import os
-import random
-import resource
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+
+import torch
+
+from rlkit.cluster.hardware import find_device
+from rlkit.model.linear import matrix_rate
+from rlkit.model.pretrained import Pretrained
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
+from tools.bench_trainers import GROUP_SIZE, Failed, Job, Step, started
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUP_SIZE = 8
-LR = 1e-6
 
 
 @dataclass(frozen=True)
@@ -30,103 +34,11 @@ class Workload:
     prompts: int
     prompt_tokens: int  # the prompts nearest to this length are used
     new_tokens: int
-    trl_micro_batch: int
+    trl_micro_batch: int  # the fastest that --tune found
+    micro_batch_tokens: int = 1024
 
 
-WORKLOADS = {"short": Workload(4, 47, 20, 8), "gsm8k": Workload(2, 90, 128, 4), "fewshot": Workload(1, 666, 32, 2)}
-
-
-@dataclass(frozen=True)
-class Job:
-    model: str
-    questions: list[str]  # every step samples all of them
-    new_tokens: int
-    trl_micro_batch: int
-    steps: int
-    folder: str
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: list[float]  # of each step
-    lengths: list[float]  # the mean response length of each step
-    peak_gib: float
-
-
-def time_rlkit(job: Job) -> tuple[list[float], list[float]]:
-    import rlkit
-
-    @rlkit.reward("noise")
-    def noise(trace: rlkit.Trace) -> float:
-        return random.random()
-
-    data = Path(job.folder, "prompts.jsonl")
-    data.write_text("".join(json.dumps({"prompt": question, "answer": "0"}) + "\n" for question in job.questions))
-    overrides = {
-        "algorithm": "grpo",
-        "algorithm.aggregator": "token_mean",
-        "cluster": "embedded",
-        "model.path": job.model,
-        "model.dtype": "fp32",
-        "task": "custom",
-        "task.train": data,
-        "task.rewards": "noise",
-        "rollout.group_size": GROUP_SIZE,
-        "rollout.max_response_tokens": job.new_tokens,
-        "trainer.prompts_per_step": len(job.questions),
-        "trainer.minibatches": 1,
-        "trainer.steps": job.steps,
-        "trainer.lr": LR,
-        "output_dir": Path(job.folder, "run"),
-    }
-    metrics = rlkit.train([f"{key}={value}" for key, value in overrides.items()]).metrics
-    return [line["time/step"] for line in metrics], [line["response/length_mean"] for line in metrics]
-
-
-def time_trl(job: Job) -> tuple[list[float], list[float]]:
-    import torch
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    seconds: list[float] = []
-
-    class Stopwatch(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if torch.accelerator.is_available():
-                torch.accelerator.synchronize()
-            seconds.append(time.perf_counter() - self.began)
-
-    def noise(completions: list[Any], **_: Any) -> list[float]:
-        return [random.random() for _ in completions]
-
-    config = GRPOConfig(
-        output_dir=job.folder,
-        model_init_kwargs={"dtype": torch.float32},
-        bf16=False,
-        gradient_checkpointing=False,
-        use_cpu=not torch.accelerator.is_available(),
-        num_generations=GROUP_SIZE,
-        max_completion_length=job.new_tokens,
-        per_device_train_batch_size=job.trl_micro_batch,
-        gradient_accumulation_steps=len(job.questions) * GROUP_SIZE // job.trl_micro_batch,
-        max_steps=job.steps,
-        learning_rate=LR,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
-    data = Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in job.questions])
-    trainer = GRPOTrainer(model=job.model, reward_funcs=noise, args=config, train_dataset=data, callbacks=[Stopwatch()])
-    trainer.train()
-    key = "completions/mean_length"
-    return seconds, [line[key] for line in trainer.state.log_history if key in line]
-
-
-TRAINERS = {"TRL": time_trl, "rlkit": time_rlkit}
+WORKLOADS = {"short": Workload(4, 47, 20, 8), "gsm8k": Workload(2, 90, 128, 4, 640), "fewshot": Workload(1, 666, 32, 2)}
 
 
 def questions_for(name: str, model: str, gsm8k: Path) -> tuple[list[str], float]:
@@ -152,12 +64,54 @@ def questions_for(name: str, model: str, gsm8k: Path) -> tuple[list[str], float]
     return chosen, statistics.mean(map(length, chosen))
 
 
-def measure(trainer: str, job: Job) -> Timing:
-    command = [sys.executable, __file__, "--child", trainer, json.dumps(asdict(job))]
-    child = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1"})
-    if child.returncode:
-        sys.exit(f"{trainer} failed:\n{child.stderr[-3000:]}")
-    return Timing(**json.loads(child.stdout.splitlines()[-1]))
+def tune(name: str, trl: Job) -> None:
+    """The first step under each of some settings near TRL's present ones."""
+    sizes = (trl.micro_batch // 2, trl.micro_batch, trl.micro_batch * 2)
+    for job in [*(replace(trl, micro_batch=size) for size in sizes if size), replace(trl, continuous_batching=True)]:
+        with started(job) as step:
+            try:
+                found = step()
+                outcome = f"{found.seconds:.1f} s ({found.sampling_seconds:.1f} sampling), {found.peak_gib:.1f} GiB"
+            except Failed as error:
+                outcome = str(error)
+        print(f"{name}, micro-batch {job.micro_batch}{', continuous' * job.continuous_batching}: {outcome}", flush=True)
+
+
+def compare(name: str, jobs: dict[str, Job], count: int, prompt_tokens: float) -> None:
+    steps: dict[str, list[Step]] = {label: [] for label in jobs}
+    rates, device = [], torch.device(find_device("auto", ""))
+    with ExitStack() as stack:
+        trainers = {label: stack.enter_context(started(job)) for label, job in jobs.items()}
+        for step in trainers.values():
+            step()
+        for _ in range(count):
+            for label, step in trainers.items():
+                steps[label].append(step())
+            rates.append(matrix_rate.__wrapped__(device, torch.float32, 1.0))
+    job, ours, rate = jobs["rlkit"], steps["rlkit"], statistics.median(rates)
+    for label, own in steps.items():
+        seconds, sampling = [step.seconds for step in own], statistics.median(step.sampling_seconds for step in own)
+        tokens = statistics.mean(step.tokens for step in own)
+        floor = _least_flops(job, prompt_tokens, tokens) / rate
+        print(
+            f"| `{name}` | {label} | {tokens:.0f} | {_spread(seconds)} | {sampling:.1f} "
+            f"| {_spread(a / b.seconds for a, b in zip(seconds, ours, strict=True))} | {own[-1].peak_gib:.1f} "
+            f"| {floor / statistics.median(seconds):.0%} at {rate / 1e9:.0f} GFLOP/s |",
+            flush=True,
+        )
+
+
+def _least_flops(job: Job, prompt_tokens: float, sampled: float) -> float:
+    """Each token goes through the model once to be sampled, and once forward and back to be trained."""
+    prompts, length = len(job.questions), sampled / len(job.questions) / GROUP_SIZE
+    attended = prompts * prompt_tokens**2 / 2 + sampled * (prompt_tokens + length / 2)
+    model = Pretrained.open(job.model).dimensions
+    return model.training_flops(round(prompts * prompt_tokens + sampled), round(attended), round(sampled)) * 4 / 3
+
+
+def _spread(values: Iterable[float]) -> str:
+    ranked = sorted(values)
+    return f"{statistics.median(ranked):.1f} ({ranked[0]:.1f} to {ranked[-1]:.1f})"
 
 
 def main() -> None:
@@ -167,32 +121,24 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--tune", action="store_true", help="only try other settings for TRL")
+    parser.add_argument("--allocator", action="store_true", help="also run TRL with rlkit's allocator setting")
     args = parser.parse_args()
-    if args.child:
-        seconds, lengths = TRAINERS[args.child[0]](Job(**json.loads(args.child[1])))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-        print(json.dumps(asdict(Timing(seconds[1:], lengths[1:], peak))))
-        return
     if set(args.workloads) != {"short"} and not args.gsm8k.is_file():
         parser.error(f"there is no {args.gsm8k}; give GSM8K's train.jsonl (openai/grade-school-math) with --gsm8k")
 
-    print("| Workload | Prompt tokens | Trainer | Response tokens | Step, s (range) | Peak, GiB | Speed |")
-    print("|---|---|---|---|---|---|---|")
+    if not args.tune:
+        print("| Workload | Trainer | Tokens sampled | Step, s | Sampling, s | Times rlkit's | Peak, GiB | Floor |")
+        print("|---|---|---|---|---|---|---|---|")
     for name in args.workloads:
-        workload, medians = WORKLOADS[name], []
-        questions, prompt_tokens = questions_for(name, args.model, args.gsm8k)
-        for trainer in TRAINERS:
-            with tempfile.TemporaryDirectory() as folder:
-                job = Job(args.model, questions, workload.new_tokens, workload.trl_micro_batch, args.steps + 1, folder)
-                timing = measure(trainer, job)
-            medians.append(statistics.median(timing.seconds))
-            print(
-                f"| `{name}` | {prompt_tokens:.0f} | {trainer} | {statistics.mean(timing.lengths):.0f} "
-                f"| {medians[-1]:.1f} ({min(timing.seconds):.1f} to {max(timing.seconds):.1f}) "
-                f"| {timing.peak_gib:.1f} | {medians[0] / medians[-1]:.1f}x |",
-                flush=True,
-            )
+        workload, (questions, prompt_tokens) = WORKLOADS[name], questions_for(name, args.model, args.gsm8k)
+        jobs = {"TRL": (trl := Job("TRL", args.model, questions, workload.new_tokens, workload.trl_micro_batch))}
+        jobs |= {"TRL, same allocator": replace(trl, keep_freed_memory=True)} if args.allocator else {}
+        jobs["rlkit"] = replace(trl, trainer="rlkit", micro_batch=workload.micro_batch_tokens)
+        if args.tune:
+            tune(name, trl)
+        else:
+            compare(name, jobs, args.steps, prompt_tokens)
 
 
 if __name__ == "__main__":

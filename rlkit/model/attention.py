@@ -15,6 +15,7 @@ from rlkit.model.packing import PrefixTree, Segment
 
 IMPLEMENTATION = "rlkit"
 BLOCK_TOKENS = 192  # short segments share one masked call up to this size, since each call has a fixed cost
+SHORT_KEYS = 512  # up to here the CPU's causal kernel skips nothing
 FUSED = ("cuda",)  # devices whose kernels take a causal mask that ends in the lower right corner, without building it
 
 # (layer, query, key, value, scale) -> output. Tensors are [batch, heads, tokens, head size].
@@ -54,7 +55,8 @@ class TreeAttention:
             own = np.arange(run[0].start, run[-1].stop)
             keys.append(seen := np.concatenate([run[0].ancestors, own]))
             bias = None
-            if len(run) > 1 or (len(seen) > 2 * len(own) and device.type not in FUSED):
+            mask_is_cheaper = len(seen) > 2 * len(own) or len(own) < len(seen) <= SHORT_KEYS  # than idle queries
+            if len(run) > 1 or (mask_is_cheaper and device.type not in FUSED):
                 hidden = torch.as_tensor((seen > own[:, None]) | (own[:, None] >= tree.ends[seen]), device=device)
                 bias = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
             self.blocks.append(_Block(len(own), len(seen), bias))

@@ -25,6 +25,7 @@ class GroupCache:
         self.length = 0  # of what the rows have added
         self.shared: dict[int, list[Tensor]] = {}  # by layer: keys and values, [prompts, heads, prompt tokens, size]
         self.own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [rows, heads, room, size]
+        self._seat()
 
     def prefilling(self, prompts: list[int], tree: PrefixTree, attend: Attend) -> Attend:
         """Wrap the attention over a tree of these prompts, so that it leaves their keys and values here."""
@@ -86,13 +87,13 @@ class GroupCache:
         shared_keys, shared_values = self.shared[layer]
 
         query = query.reshape(rows, heads, -1, query.shape[-1]) * scale
-        on_prompt = self._by_group(query, shared_keys.mT).masked_fill_(
-            self.padding[self.owners, None, None], -torch.inf
-        )
+        on_prompt = self._by_group(query, shared_keys.mT)
+        if self._hidden is not None:
+            on_prompt = on_prompt.masked_fill(self._hidden, -torch.inf)
         weights = torch.cat([on_prompt, query @ own_keys.mT], dim=-1).softmax(-1, dtype=torch.float32).to(value.dtype)
         on_prompt, on_own = weights.split([self.padding.shape[1], self.length + 1], dim=-1)
-        output = self._by_group(on_prompt, shared_values) + on_own @ own_values
-        return output.reshape(rows, -1, 1, value.shape[-1])
+        output = (on_own @ own_values).add_(self._by_group(on_prompt, shared_values))
+        return output.view(rows, -1, 1, value.shape[-1])
 
     def retire(self, finished: Rows) -> Rows:
         """Drop these places, by moving the last live rows into them. Returns each remaining place's former one."""
@@ -103,6 +104,7 @@ class GroupCache:
             for store in (store for pair in self.own.values() for store in pair):
                 store[hole, :, : self.length] = store[mover, :, : self.length]
         self.owners, self.seats = self.owners[places], self.seats[places]
+        self._seat()
         return places
 
     def _make_room(self, layer: int, key: Tensor, value: Tensor) -> None:
@@ -116,11 +118,24 @@ class GroupCache:
         grown[:, :, : self.length] = store
         return grown
 
+    def _seat(self) -> None:
+        """What every layer needs, until a row retires. An empty seat computes row 0 again, and nobody reads it."""
+        rows = torch.arange(len(self.owners), device=self.device)
+        self._rows = rows.new_zeros(len(self.padding) * self.group_size)
+        self._places = self.owners * self.group_size + self.seats
+        self._rows[self._places] = rows
+        self._in_order = len(rows) == len(self._rows) and torch.equal(self._rows, rows)
+        self._hidden = self.padding[self.owners, None, None] if self.padding.any() else None
+
     def _by_group(self, x: Tensor, shared: Tensor) -> Tensor:
         """Each row's [heads, stack, n] times its prompt's [heads, n, m], reading each prompt's matrix once."""
-        seated = x.new_zeros(len(shared), x.shape[1], self.group_size, *x.shape[2:])
-        seated[self.owners, :, self.seats] = x
-        return (seated.flatten(2, 3) @ shared).unflatten(2, (self.group_size, -1))[self.owners, :, self.seats]
+        (prompts, heads), stack = shared.shape[:2], x.shape[2]
+        seated = (x if self._in_order else x.index_select(0, self._rows)).view(
+            prompts, self.group_size, heads, stack, -1
+        )
+        found = seated.transpose(1, 2).reshape(prompts, heads, self.group_size * stack, -1) @ shared
+        found = found.view(prompts, heads, self.group_size, stack, -1).transpose(1, 2).flatten(0, 1)
+        return found if self._in_order else found.index_select(0, self._places)
 
 
 def _room(like: Tensor, rows: int, tokens: int) -> Tensor:

@@ -1,10 +1,9 @@
-"""fp32 matrix products through oneDNN, on CPUs where it beats PyTorch's default.
+"""fp32 matrix products on a CPU, where another way beats PyTorch's default.
 
-With AVX-512 the default, MKL, runs at half of oneDNN's rate on an AMD core. On an Intel core it is the slower only for
-the few rows of a decoding step. Everywhere else nothing changes.
+With AVX-512 the default, MKL, runs at half of oneDNN's rate on an AMD core. On an Intel core it is slow only for the
+few rows of a decoding step, and twice as fast with the weights as the left operand. Everywhere else nothing changes.
 """
 
-import sys
 import time
 from functools import cache
 from typing import Any
@@ -13,52 +12,64 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-INTEL_ROWS = range(8, 49)
+FEW_ROWS = range(4, 97)
 
 
 @cache
-def onednn_rows() -> range:
-    """The numbers of rows for which oneDNN is used."""
+def vendor() -> str | None:
+    """Of a CPU with AVX-512."""
     cpu = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     if not (cpu.get("avx512_f") and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
-        return range(0)
-    return range(1, sys.maxsize) if "AMD" in cpu.get("cpu_name", "") else INTEL_ROWS
+        return None
+    return "AMD" if "AMD" in cpu.get("cpu_name", "") else "Intel"
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, for use outside autograd."""
-    if _applies(x, weight):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if _is_plain(x, weight):
+        if vendor() == "AMD":
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        if vendor() and weight.is_contiguous() and x.numel() // x.shape[-1] in FEW_ROWS:
+            found = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+            return found if bias is None else found.add_(bias)
     return F.linear(x, weight, bias)
 
 
+def accumulated(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+    """total + x @ weight.T in fp32. In place where it can be: so large a new tensor is slow to touch."""
+    if total is None:
+        return product(x, weight).float()
+    return total.addmm_(x, weight.T) if x.dtype == total.dtype and vendor() != "AMD" else total.add_(product(x, weight))
+
+
 @cache
-def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best FLOP/s of a few large matrix products."""
-    size, times = 512 if device.type == "cpu" else 4096, []
+def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -> float:
+    """The FLOP/s that large matrix products keep up for this long."""
+    size = 512 if device.type == "cpu" else 4096
     x = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    for _ in range(6):
-        began = time.perf_counter()
-        product(x, x)[0, 0].item()  # which waits for the device
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)
+    product(x, x)[0, 0].item()  # which waits for the device
+    began, count = time.perf_counter(), 0
+    while (taken := time.perf_counter() - began) < seconds:
+        product(x, x)[0, 0].item()
+        count += 1
+    return count * 2 * size**3 / taken
 
 
 def use_fast_linears(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and module.weight.is_cpu and onednn_rows():
+        if type(module) is nn.Linear and module.weight.is_cpu and vendor():
             module.__class__ = _FastLinear
 
 
-def _applies(x: Tensor, weight: Tensor) -> bool:
-    plain_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return x.is_cpu and plain_fp32 and x.numel() // x.shape[-1] in onednn_rows()
+def _is_plain(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 class _FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            return (_Product.apply if _applies(input, self.weight) else F.linear)(input, self.weight, self.bias)
+            own = vendor() == "AMD" and _is_plain(input, self.weight)
+            return (_Product.apply if own else F.linear)(input, self.weight, self.bias)
         return product(input, self.weight, self.bias)
 
 

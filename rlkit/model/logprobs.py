@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit.model.linear import product
+from rlkit.model.linear import accumulated, product
 
 CHUNK_LOGITS = 1 << 23  # 32 MiB in fp32
 ACCELERATOR_FACTOR = 16  # there a chunk of a few dozen rows would spend its time reading the weights
@@ -67,8 +67,7 @@ class _Logprobs(torch.autograd.Function):
             d_logits = d_logits.to(weight.dtype)
             d_hidden[chunk] = product(d_logits, weight.T)
             if ctx.needs_input_grad[1]:
-                part = product(d_logits.T, hidden[chunk].T)
-                d_weight = part.float() if d_weight is None else d_weight.add_(part)
+                d_weight = accumulated(d_weight, d_logits.T, hidden[chunk].T)
         d_weight = None if d_weight is None else d_weight.to(weight.dtype)
         return d_hidden, d_weight, None if bias is None else d_bias.to(bias.dtype), None, None, None
 

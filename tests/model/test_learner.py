@@ -182,3 +182,11 @@ def test_under_bf16_the_gradient_is_close_and_a_rate_of_1e_6_moves_the_weights(l
     assert set(seen) == {torch.bfloat16}
     assert naive.norm({name: found[name] - grad for name, grad in expected.items()}) < 0.3 * naive.norm(expected)
     assert (weights(check.cluster) != before).float().mean() > 0.99
+
+
+def test_a_long_chain_below_a_short_prompt_needs_no_mask_and_has_the_naive_gradient(llama):
+    checker(llama).check("token_mean", lengths=((600, 580),))
+    tree = pack([np.array([5, 6, *[token] * 600], np.int32) for token in (1, 2)])
+    assert [block.bias for block in attention.TreeAttention(tree, torch.device("cpu"), torch.float32).blocks] == [
+        None
+    ] * 2

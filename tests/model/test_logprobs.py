@@ -61,8 +61,9 @@ def test_memory_does_not_grow_as_tokens_times_vocabulary(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize("bias", [False, True])
-def test_the_onednn_linear_equals_pytorchs(monkeypatch, bias):
-    monkeypatch.setattr(linear, "onednn_rows", lambda: range(1, 100))
+@pytest.mark.parametrize("vendor", ["AMD", "Intel"])
+def test_the_fast_linear_equals_pytorchs(monkeypatch, bias, vendor):
+    monkeypatch.setattr(linear, "vendor", lambda: vendor)
     layer, x = torch.nn.Linear(24, 40, bias=bias), torch.randn(5, 3, 24, requires_grad=True)
 
     def results():
@@ -73,3 +74,5 @@ def test_the_onednn_linear_equals_pytorchs(monkeypatch, bias):
     linear.use_fast_linears(layer)
     assert type(layer) is not torch.nn.Linear
     torch.testing.assert_close(results(), expected)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x.transpose(0, 1)), expected[0])

@@ -1,0 +1,169 @@
+"""rlkit and TRL's GRPOTrainer on the same job, each in a process that makes one step whenever it is asked to."""
+
+import json
+import os
+import random
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rlkit.cluster.process import keep_freed_memory, kill_all, with_descendants
+
+GROUP_SIZE = 8
+LR = 1e-6
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: str
+    model: str
+    questions: list[str]  # every step samples all of them
+    new_tokens: int
+    micro_batch: int  # sequences for TRL, tokens for rlkit
+    continuous_batching: bool = False  # TRL's
+    keep_freed_memory: bool = False  # rlkit's allocator setting, for TRL
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    sampling_seconds: float
+    tokens: float  # sampled
+    peak_gib: float = field(default_factory=lambda: _peak() / 2**30)
+
+
+class Failed(Exception):
+    pass
+
+
+@contextmanager
+def started(job: Job) -> Iterator[Callable[[], Step]]:
+    ours, theirs = get_context("spawn").Pipe()
+    with tempfile.TemporaryDirectory() as folder:
+        process = get_context("spawn").Process(target=_serve, args=(job, Path(folder), theirs))
+        process.start()
+        theirs.close()
+
+        def step() -> Step:
+            try:
+                ours.send(None)
+                return ours.recv()
+            except (EOFError, OSError):
+                raise Failed(Path(folder, "log").read_text().strip().splitlines()[-1]) from None
+
+        try:
+            yield step
+        finally:
+            kill_all(with_descendants([psutil.Process(process.pid)]))
+            process.join()
+
+
+def _serve(job: Job, folder: Path, pipe: Connection) -> None:
+    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT)
+    for descriptor in (1, 2):
+        os.dup2(log, descriptor)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+    def report(step: Step) -> None:
+        pipe.send(step)
+        pipe.recv()
+
+    pipe.recv()
+    {"rlkit": _rlkit, "TRL": _trl}[job.trainer](job, folder, report)
+
+
+def _rlkit(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
+    import rlkit
+    from rlkit.records.terminal import Terminal
+
+    @rlkit.reward("noise")
+    def noise(trace: rlkit.Trace) -> float:
+        return random.random()
+
+    def shown(terminal: Terminal, step: int, steps: int, line: dict[str, float]) -> None:
+        report(Step(line["time/step"], line["time/rollout"], line["time/tokens_per_second"] * line["time/step"]))
+
+    Terminal.step = shown  # type: ignore[method-assign,assignment]
+    data = folder / "prompts.jsonl"
+    data.write_text("".join(json.dumps({"prompt": question, "answer": "0"}) + "\n" for question in job.questions))
+    overrides = {
+        "algorithm": "grpo",
+        "algorithm.aggregator": "token_mean",
+        "cluster": "embedded",
+        "model.path": job.model,
+        "model.dtype": "fp32",
+        "task": "custom",
+        "task.train": data,
+        "task.rewards": "noise",
+        "rollout.group_size": GROUP_SIZE,
+        "rollout.max_response_tokens": job.new_tokens,
+        "trainer.prompts_per_step": len(job.questions),
+        "trainer.minibatches": 1,
+        "trainer.micro_batch_tokens": job.micro_batch,
+        "trainer.lr": LR,
+        "trainer.save_every": 0,
+        "output_dir": folder / "run",
+    }
+    rlkit.train([f"{key}={value}" for key, value in overrides.items()])
+
+
+def _trl(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
+    import torch
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    clock: dict[str, float] = {}
+
+    class Stopwatch(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            clock["began"] = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            report(Step(time.perf_counter() - clock["began"], clock["sampled"] - clock["began"], clock["tokens"]))
+
+    def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        clock.update(sampled=time.perf_counter(), tokens=sum(map(len, completion_ids)))
+        return [random.random() for _ in completion_ids]
+
+    if job.keep_freed_memory:
+        keep_freed_memory()
+    config = GRPOConfig(
+        output_dir=str(folder),
+        model_init_kwargs={"dtype": torch.float32},
+        bf16=False,
+        gradient_checkpointing=False,
+        use_cpu=not torch.accelerator.is_available(),
+        use_transformers_continuous_batching=job.continuous_batching,
+        num_generations=GROUP_SIZE,
+        max_completion_length=job.new_tokens,
+        per_device_train_batch_size=job.micro_batch,
+        gradient_accumulation_steps=len(job.questions) * GROUP_SIZE // job.micro_batch,
+        max_steps=100,
+        learning_rate=LR,
+        save_strategy="no",
+        report_to="none",
+    )
+    data = Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in job.questions])
+    GRPOTrainer(model=job.model, reward_funcs=noise, args=config, train_dataset=data, callbacks=[Stopwatch()]).train()
+
+
+def _peak() -> float:
+    """Bytes, of the GPU if there is one."""
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
