@@ -22,6 +22,7 @@ import torch
 from rlkit.cluster.hardware import find_device
 from rlkit.model.linear import matrix_rate
 from rlkit.model.pretrained import Pretrained
+from rlkit.records.terminal import quiet_libraries
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
 from tools.bench_trainers import GROUP_SIZE, Failed, Job, Step, started
@@ -38,7 +39,11 @@ class Workload:
     micro_batch_tokens: int = 1024
 
 
-WORKLOADS = {"short": Workload(4, 47, 20, 8), "gsm8k": Workload(2, 90, 128, 4, 640), "fewshot": Workload(1, 666, 32, 2)}
+WORKLOADS = {
+    "short": Workload(4, 47, 20, 16),
+    "gsm8k": Workload(2, 90, 128, 2, 640),
+    "fewshot": Workload(1, 666, 32, 2),
+}
 
 
 def questions_for(name: str, model: str, gsm8k: Path) -> tuple[list[str], float]:
@@ -105,7 +110,8 @@ def _least_flops(job: Job, prompt_tokens: float, sampled: float) -> float:
     """Each token goes through the model once to be sampled, and once forward and back to be trained."""
     prompts, length = len(job.questions), sampled / len(job.questions) / GROUP_SIZE
     attended = prompts * prompt_tokens**2 / 2 + sampled * (prompt_tokens + length / 2)
-    model = Pretrained.open(job.model).dimensions
+    with quiet_libraries():
+        model = Pretrained.open(job.model).dimensions
     return model.training_flops(round(prompts * prompt_tokens + sampled), round(attended), round(sampled)) * 4 / 3
 
 

@@ -39,7 +39,8 @@ class LocalEngine:
 
     def __init__(self, policy: Policy, spec: PolicySpec) -> None:
         self.policy = policy
-        self.optimizer = ClippedAdamW(policy.parameters(), spec.weight_decay, spec.max_grad_norm)
+        if not spec.frozen:
+            self.optimizer = ClippedAdamW(policy.parameters(), spec.weight_decay, spec.max_grad_norm)
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         return self.policy(samples)
