@@ -59,7 +59,7 @@ def memory_rows(memory: MemoryPlan) -> Iterator[tuple[str, str]]:
     yield "memory", f"up to {memory.peak / GIB:.1f} GiB{offer}" + "; smaller chunks are taken if need be" * bool(tight)
     for phase, parts in memory.phases.items():
         listed = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size >= 0.05 * GIB)
-        yield f"  {phase}", f"{sum(parts.values()) / GIB:.1f} GiB: {listed}"
+        yield f"for {phase}", f"{sum(parts.values()) / GIB:.1f} GiB: {listed}"
 
 
 def _offer(placement: Placement) -> str:
