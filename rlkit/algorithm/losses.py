@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Positive = Annotated[float, Field(gt=0)]
 
 
-@registry.loss("ppo")
+@registry.loss("ppo", proportional=True)
 def ppo(
     tokens: LossInputs,
     clip: ClipRange,
@@ -34,13 +34,13 @@ def ppo(
     return loss.minimum(-dual_clip * a).where(a < 0, loss)
 
 
-@registry.loss("gspo")
+@registry.loss("gspo", proportional=True)
 def gspo(tokens: LossInputs, clip: ClipRange) -> Tensor:
     """`ppo` on the geometric mean of the sequence's ratios, for which the clip range must be far narrower."""
     return ppo(tokens, clip, ratio="sequence")
 
 
-@registry.loss("cispo")
+@registry.loss("cispo", proportional=True)
 def cispo(tokens: LossInputs, clip: ClipRange) -> Tensor:
     """-sg(clip(r, 1 - low, 1 + high)) A log p: the weight is clipped, and every token keeps a gradient."""
     r = tokens.ratio.detach()
@@ -49,7 +49,7 @@ def cispo(tokens: LossInputs, clip: ClipRange) -> Tensor:
     return -r.clamp(1 - clip.low, 1 + clip.high) * tokens.advantages * tokens.logprobs
 
 
-@registry.loss("sapo")
+@registry.loss("sapo", proportional=True)
 def sapo(tokens: LossInputs, *, tau_positive: Positive = 1.0, tau_negative: Positive = 1.05) -> Tensor:
     """-A (4 / tau) sigmoid(tau (r - 1)), with tau by the sign of A: a soft gate in place of a clip."""
     a = tokens.advantages

@@ -39,15 +39,25 @@ class UpdatePlanner:
         trained = {trace for trace, own in credits.items() if any(len(_targets(credit)) for credit in own)}
         minibatches = self._minibatches([[trace for trace in group if trace in trained] for group in groups], context)
         blank = await self._policy_update([trace for trace in credits if trace in trained], context)
+        needed = self._needed(credits, blank)
         # The first update meets the policy that sampled, so its own forward pass gives the old log-probs.
-        later = {trace: None for minibatch in minibatches[1:] for trace in minibatch if not trace.off_policy}
-        await self.measurer.fill(later if blank else [], ["logprobs"])
+        later = {trace: None for own in minibatches[1:] for trace in own if trace in needed and not trace.off_policy}
+        await self.measurer.fill(later, ["logprobs"])
         batches = [
             await self._weighed([_samples(trace, credits[trace], later=index > 0) for trace in minibatch], context)
             for index, minibatch in enumerate(minibatches)
         ]
-        blanks = [blank, self._critic_update(credits, context)]
-        return [replace(blank, samples=samples) for blank in blanks if blank for samples in batches]
+        trimmed = [_only(needed, *pair) for pair in zip(minibatches, batches, strict=True)]
+        plans = [(blank, trimmed), (self._critic_update(credits, context), batches)]
+        return [replace(blank, samples=samples) for blank, own in plans if blank for samples in own]
+
+    def _needed(self, credits: Credits, blank: Update | None) -> set[Trace]:
+        """The traces that may add to the policy's gradient. The others only count in the aggregator's weights."""
+        if blank is None:
+            return set()
+        if blank.kl_coef or blank.entropy_coef or not self.algorithm.objective.loss.traits["proportional"]:
+            return set(credits)
+        return {t for t, own in credits.items() if any(c.advantages.any() or c.ce_weights is not None for c in own)}
 
     async def _policy_update(self, traces: list[Trace], context: Context) -> Update | None:
         """Without its samples. None while a critic warms up."""
@@ -112,6 +122,12 @@ class UpdatePlanner:
             result = await aggregator.run(counts[trained], context)
             weights[trained] = returns.numbers(aggregator, result, int(trained.sum()), "trace")
         return weights
+
+
+def _only(needed: set[Trace], minibatch: list[Trace], samples: list[Sample]) -> list[Sample]:
+    """Adam takes its step even on a gradient of 0, so one trace always stays."""
+    places = {place for place, trace in enumerate(minibatch) if trace in needed} or {0}
+    return [sample for sample in samples if sample.trace in places]
 
 
 def _targets(credit: Credit) -> NDArray[np.intp]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from rlkit.cluster.placement import GIB, Placement
-from rlkit.model.dimensions import Dimensions
+from rlkit.model.dimensions import ACCELERATOR_FACTOR, CHUNK_LOGITS, KEPT_CHUNKS, Dimensions
 
 RUNTIME = {"cpu": 0.7 * GIB, "other": 1.5 * GIB}  # of one process: libraries, a device's context, buffers
-CHUNK_BYTES = {"cpu": 32 << 20, "other": 512 << 20}  # of the logits that the learner makes at once
+CHUNK_BYTES = {"cpu": 4 * CHUNK_LOGITS, "other": 4 * CHUNK_LOGITS * ACCELERATOR_FACTOR}
 BUCKET_BYTES = 1 * GIB  # in flight, as gradients are reduced or weights are sent
 USABLE = 0.9  # of a GPU, for what vLLM reserves ahead
 CPU_CACHE_BYTES = 2 * GIB  # of an engine, unless two sequences need more
@@ -126,6 +126,11 @@ class MemoryPlan:
         return self.prompt_tokens + self.response_tokens
 
     @property
+    def _lean(self) -> bool:
+        on_one_cpu = self.placement.backend == "embedded" and self._kind == "cpu" and self._width == 4
+        return on_one_cpu and self.policy.llama_style and not (self.policy.adapters or self.checkpointing)
+
+    @property
     def _kind(self) -> str:
         return "cpu" if self.placement.device == "cpu" else "other"
 
@@ -168,6 +173,9 @@ class MemoryPlan:
         # Norms keep their values in fp32. Queries and keys are kept before and after the rotation and the gather.
         attention = (4 * model.heads + 4 * model.key_heads) * model.head_size
         layer = tokens * (4 * 4 * model.hidden + width * (2 * model.hidden + attention + 4 * model.inner))
+        lean = self._lean
+        if lean:
+            layer = tokens * 4 * (2 * model.hidden + attention * 3 // 4 + 2 * model.inner)
         kept = (
             4 * tokens * model.hidden * model.layers + 2 * layer if self.checkpointing else (model.layers + 1) * layer
         )
@@ -175,11 +183,13 @@ class MemoryPlan:
         # Under offload too, ZeRO-2 sums bf16 gradients in an fp32 buffer on the GPU.
         held = placement.zero_stage == 3 or (placement.on_gpus and placement.offload != "none" and width == 4)
         cast = width == 2 and placement.zero_stage < 2 and not model.adapters
+        chunk, every = CHUNK_BYTES[self._kind], 4 * tokens * model.vocabulary
+        logits = 3 * min(chunk, every) + min(KEPT_CHUNKS * chunk, every)
         return {
             "weights": 2 * model.parameters * cast + 2 * width * head * (placement.zero_stage == 3),
             "gradients": 4 * trained * self._share(2) * (not held),
             "activations": kept,
-            "logits": 4 * min(CHUNK_BYTES[self._kind], 4 * tokens * model.vocabulary) + 8 * head * (not model.adapters),
+            "logits": logits + 8 * head * (not (model.adapters or lean)),
             "buffers": min(BUCKET_BYTES, 8 * trained) * (placement.zero_stage > 0),
         }
 

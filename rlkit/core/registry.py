@@ -130,10 +130,15 @@ class ShaperRegistry(Registry):
 
 
 class LossRegistry(Registry):
-    """One whose ratio is `against_sampler` gets no further correction for the sampler's mismatch."""
+    """One whose ratio is `against_sampler` gets no further correction for the sampler's mismatch.
 
-    def __call__(self, name: str, *, against_sampler: bool = False, check: Check | None = None) -> Callable[[T], T]:
-        return self._decorator(name, check, {"against_sampler": against_sampler})
+    A `proportional` one is 0 wherever the advantage is, so a trace with no advantage need not go through the model.
+    """
+
+    def __call__(
+        self, name: str, *, against_sampler: bool = False, proportional: bool = False, check: Check | None = None
+    ) -> Callable[[T], T]:
+        return self._decorator(name, check, {"against_sampler": against_sampler, "proportional": proportional})
 
 
 class RewardRegistry(Registry):

@@ -1,5 +1,7 @@
 """The sampler's keys and values: a prompt's are kept once for its whole group, and each row has its own after that."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,18 +16,16 @@ GROWTH_TOKENS = 256
 
 
 class GroupCache:
-    """Row i continues prompt `owners[i]`. All rows advance together, and the live ones fill the first places."""
+    """Place i continues prompt `owners[i]`, for all the rows that have the same tokens so far. All advance together."""
 
-    def __init__(self, prompt_lengths: Rows, group_sizes: list[int], max_tokens: int, device: torch.device) -> None:
-        self.device, self.max_length, self.group_size = device, max_tokens - 1, max(group_sizes)
-        self.owners = torch.as_tensor(np.repeat(np.arange(len(group_sizes)), group_sizes), device=device)
-        self.seats = torch.as_tensor(np.concatenate([np.arange(size) for size in group_sizes]), device=device)
+    def __init__(self, prompt_lengths: Rows, rows: int, max_tokens: int, device: torch.device) -> None:
+        self.device, self.max_length, self.prompt_lengths = device, max_tokens - 1, prompt_lengths
+        self.owners, self.unfinished = np.arange(len(prompt_lengths)), rows
         self.padding = torch.as_tensor(np.arange(prompt_lengths.max()) >= prompt_lengths[:, None], device=device)
-        self.prompt_lengths = prompt_lengths
         self.length = 0  # of what the rows have added
         self.shared: dict[int, list[Tensor]] = {}  # by layer: keys and values, [prompts, heads, prompt tokens, size]
-        self.own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [rows, heads, room, size]
-        self._seat()
+        self.own: dict[int, list[Tensor]] = {}  # by layer: keys and values, [places, heads, room, size]
+        self._seating: _Seating | None = None
 
     def prefilling(self, prompts: list[int], tree: PrefixTree, attend: Attend) -> Attend:
         """Wrap the attention over a tree of these prompts, so that it leaves their keys and values here."""
@@ -67,8 +67,8 @@ class GroupCache:
         return attend
 
     def history(self, place: int) -> KeysAndValues:
-        """A copy of all that a live row has seen."""
-        owner = int(self.owners[place])
+        """A copy of all that a place has seen."""
+        owner = self.owners[place]
         return {
             layer: [
                 torch.cat([shared[owner, :, : self.prompt_lengths[owner]], own[place, :, : self.length]], dim=1)
@@ -78,64 +78,82 @@ class GroupCache:
         }
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """One new token for each live row. Queries that share a key head are stacked: [rows, heads, stack, size]."""
-        rows, heads = key.shape[:2]
+        """One new token for each place. Queries that share a key head are stacked: [places x heads, stack, size]."""
+        places, heads, _, size = key.shape
         if self.length == self.own[layer][0].shape[2]:
-            self.own[layer] = [self._grown(store[:rows]) for store in self.own[layer]]
-        own_keys, own_values = (store[:rows, :, : self.length + 1] for store in self.own[layer])
-        own_keys[:, :, -1:], own_values[:, :, -1:] = key, value
-        shared_keys, shared_values = self.shared[layer]
+            self.own[layer] = [self._grown(store) for store in self.own[layer]]
+        own_keys, own_values = (self._extended(*pair) for pair in zip(self.own[layer], (key, value), strict=True))
+        shared_keys, shared_values = (store.flatten(0, 1) for store in self.shared[layer])
+        self._seating = seating = self._seating or _Seating.of(self.owners, heads, self.padding)
 
-        query = query.reshape(rows, heads, -1, query.shape[-1]) * scale
-        on_prompt = self._by_group(query, shared_keys.mT)
-        if self._hidden is not None:
-            on_prompt = on_prompt.masked_fill(self._hidden, -torch.inf)
-        weights = torch.cat([on_prompt, query @ own_keys.mT], dim=-1).softmax(-1, dtype=torch.float32).to(value.dtype)
-        on_prompt, on_own = weights.split([self.padding.shape[1], self.length + 1], dim=-1)
-        output = (on_own @ own_values).add_(self._by_group(on_prompt, shared_values))
-        return output.view(rows, -1, 1, value.shape[-1])
+        query = (query * scale).reshape(places * heads, -1, size)
+        on_prompt = seating.product(query, shared_keys.mT)
+        if seating.hidden is not None:
+            on_prompt.masked_fill_(seating.hidden, -torch.inf)
+        weights = torch.cat([on_prompt, query.bmm(own_keys.mT)], dim=-1).softmax(-1, dtype=torch.float32)
+        on_prompt, on_own = weights.to(value.dtype).split_with_sizes([on_prompt.shape[2], self.length + 1], dim=-1)
+        return (
+            seating.product(on_prompt, shared_values).baddbmm_(on_own, own_values).view(places, -1, 1, value.shape[3])
+        )
 
-    def retire(self, finished: Rows) -> Rows:
-        """Drop these places, by moving the last live rows into them. Returns each remaining place's former one."""
-        places = np.arange(len(self.owners) - len(finished))
-        holes = finished[finished < len(places)]
-        places[holes] = movers = np.setdiff1d(np.arange(len(places), len(self.owners)), finished)
-        for hole, mover in zip(holes.tolist(), movers.tolist(), strict=True):
-            for store in (store for pair in self.own.values() for store in pair):
-                store[hole, :, : self.length] = store[mover, :, : self.length]
-        self.owners, self.seats = self.owners[places], self.seats[places]
-        self._seat()
+    def regroup(self, sources: Rows, unfinished: int) -> Rows:
+        """Make a place for each of these rising ones, of which some may be missing and some repeated, and return it.
+
+        Whatever can stays where it is.
+        """
+        self.unfinished, places = unfinished, sources.copy()
+        moves = (sources >= len(sources)) | np.append(False, sources[1:] == sources[:-1])
+        places[moves] = np.setdiff1d(np.arange(len(sources)), sources[~moves])
+        if moves.any() and self.length:
+            holes, movers = (torch.as_tensor(x[moves], device=self.device) for x in (places, sources))
+            for store in (store[:, :, : self.length] for pair in self.own.values() for store in pair):
+                store.index_copy_(0, holes, store.index_select(0, movers))
+        if moves.any() or len(sources) != len(self.owners):
+            self.owners, self._seating = self.owners[sources[np.argsort(places)]], None
         return places
 
     def _make_room(self, layer: int, key: Tensor, value: Tensor) -> None:
         if layer not in self.shared:
             self.shared[layer] = [_room(x, *self.padding.shape) for x in (key, value)]
-            self.own[layer] = [_room(x, len(self.owners), 0) for x in (key, value)]
+            self.own[layer] = [_room(x, self.unfinished, 0) for x in (key, value)]
 
     def _grown(self, store: Tensor) -> Tensor:
-        """Room for the live rows only, and as they come to need it: most end long before the limit."""
-        grown = _room(store, len(store), min(self.max_length, self.length + GROWTH_TOKENS))
-        grown[:, :, : self.length] = store
+        """Room for the unfinished rows only, and as they come to need it: most end long before the limit."""
+        grown = _room(store, self.unfinished, min(self.max_length, self.length + GROWTH_TOKENS))
+        grown[: len(self.owners), :, : self.length] = store[: len(self.owners)]
         return grown
 
-    def _seat(self) -> None:
-        """What every layer needs, until a row retires. An empty seat computes row 0 again, and nobody reads it."""
-        rows = torch.arange(len(self.owners), device=self.device)
-        self._rows = rows.new_zeros(len(self.padding) * self.group_size)
-        self._places = self.owners * self.group_size + self.seats
-        self._rows[self._places] = rows
-        self._in_order = len(rows) == len(self._rows) and torch.equal(self._rows, rows)
-        self._hidden = self.padding[self.owners, None, None] if self.padding.any() else None
+    def _extended(self, store: Tensor, new: Tensor) -> Tensor:
+        """Write the new token's, and return all that is in use. A slice would cost four operations."""
+        (places, heads, _, size), strides = new.shape, store.stride()
+        store.as_strided(new.shape, strides, self.length * size).copy_(new)
+        return store.as_strided((places * heads, self.length + 1, size), strides[1:])
 
-    def _by_group(self, x: Tensor, shared: Tensor) -> Tensor:
-        """Each row's [heads, stack, n] times its prompt's [heads, n, m], reading each prompt's matrix once."""
-        (prompts, heads), stack = shared.shape[:2], x.shape[2]
-        seated = (x if self._in_order else x.index_select(0, self._rows)).view(
-            prompts, self.group_size, heads, stack, -1
+
+@dataclass(frozen=True)
+class _Seating:
+    """The places' heads, by prompt, head and seat. An empty seat computes the first again, and nobody reads it."""
+
+    seated: Tensor  # for each seat, its place and head
+    seats: Tensor  # and the reverse
+    hidden: Tensor | None  # the padding of each one's prompt
+
+    @classmethod
+    def of(cls, owners: Rows, heads: int, padding: Tensor) -> "_Seating":
+        order, ranks = np.argsort(owners, kind="stable"), np.empty_like(owners)
+        ranks[order] = np.arange(len(owners)) - np.searchsorted(owners[order], owners[order])
+        seats = ((owners[:, None] * heads + np.arange(heads)) * (width := ranks.max() + 1) + ranks[:, None]).ravel()
+        seated = np.zeros(len(padding) * heads * width, dtype=np.int64)
+        seated[seats] = np.arange(len(seats))
+        hidden = padding[owners.repeat(heads), None] if padding.any() else None
+        return cls(
+            torch.as_tensor(seated, device=padding.device), torch.as_tensor(seats, device=padding.device), hidden
         )
-        found = seated.transpose(1, 2).reshape(prompts, heads, self.group_size * stack, -1) @ shared
-        found = found.view(prompts, heads, self.group_size, stack, -1).transpose(1, 2).flatten(0, 1)
-        return found if self._in_order else found.index_select(0, self._places)
+
+    def product(self, x: Tensor, shared: Tensor) -> Tensor:
+        """Each one's [stack, n] times its prompt's [n, m], reading each prompt's matrix once."""
+        found = x.index_select(0, self.seated).view(shared.shape[0], -1, x.shape[2]).bmm(shared)
+        return found.view(-1, x.shape[1], shared.shape[2]).index_select(0, self.seats)
 
 
 def _room(like: Tensor, rows: int, tokens: int) -> Tensor:

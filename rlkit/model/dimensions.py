@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+LLAMA_STYLE = ("llama", "mistral", "qwen2", "qwen3")
+CHUNK_LOGITS = 1 << 23  # that the learner makes at once: 32 MiB in fp32
+ACCELERATOR_FACTOR = 16  # there a chunk of a few dozen rows would spend its time reading the weights
+KEPT_CHUNKS = 4  # for the backward pass: on a CPU, those of a usual micro-batch
+
 
 @dataclass(frozen=True)
 class Dimensions:
@@ -16,6 +21,7 @@ class Dimensions:
     key_heads: int
     head_size: int
     vocabulary: int
+    llama_style: bool = False  # its layers are those that `LeanDecoder` computes
 
     @classmethod
     def of(cls, model: Any) -> "Dimensions":
@@ -44,6 +50,7 @@ class Dimensions:
             key_heads=first("num_key_value_heads") or heads,
             head_size=first("head_dim") or hidden // max(heads, 1),
             vocabulary=model.get_input_embeddings().num_embeddings,
+            llama_style=config.model_type in LLAMA_STYLE and config.hidden_act == "silu",
         )
 
     @property

@@ -54,7 +54,8 @@ class Learners:
         self.notes: list[str] = []
 
         def loaded(source: PolicySpec, kind: Callable[[Policy], Policy] = lambda policy: policy) -> Policy:
-            policy, note = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard)
+            alone = isinstance(host, LocalHost)
+            policy, note = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard, alone=alone)
             self.notes += [note] if note and note not in self.notes else []
             if source.frozen:
                 host.serve(policy)

@@ -1,7 +1,8 @@
 """fp32 matrix products on a CPU, where another way beats PyTorch's default.
 
 With AVX-512 the default, MKL, runs at half of oneDNN's rate on an AMD core. On an Intel core it is slow only for the
-few rows of a decoding step, and twice as fast with the weights as the left operand. Everywhere else nothing changes.
+few rows of a decoding step, since it copies the weights first. Given them in narrow panels, it reads them where they
+are, up to three times as fast. Everywhere else nothing changes.
 """
 
 import time
@@ -13,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 FEW_ROWS = range(4, 97)
+VERY_FEW_ROWS = 12  # above this, the panels are faster as the left operand
+PANEL = 32
 
 
 @cache
@@ -26,13 +29,25 @@ def vendor() -> str | None:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, for use outside autograd."""
-    if _is_plain(x, weight):
-        if vendor() == "AMD":
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        if vendor() and weight.is_contiguous() and x.numel() // x.shape[-1] in FEW_ROWS:
-            found = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
-            return found if bias is None else found.add_(bias)
-    return F.linear(x, weight, bias)
+    if not _is_plain(x, weight):
+        return F.linear(x, weight, bias)
+    return plain_product(x.reshape(-1, x.shape[-1]), weight, bias).contiguous().view(*x.shape[:-1], -1)
+
+
+def plain_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The same for an fp32 matrix on a CPU. The result may lie column by column in memory."""
+    if vendor() == "AMD":
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    (rows, width), (count, rest) = x.shape, divmod(weight.shape[0], PANEL)
+    if rest or rows not in FEW_ROWS or not (vendor() and weight.is_contiguous()):
+        return F.linear(x, weight, bias)
+    if rows <= VERY_FEW_ROWS:
+        panels = weight.as_strided((count, width, PANEL), (PANEL * width, 1, width))
+        found = torch.bmm(x.expand(count, -1, -1), panels).transpose(0, 1).reshape(rows, -1)
+    else:
+        found = torch.bmm(weight.view(count, PANEL, width), x.t().contiguous().expand(count, -1, -1))
+        found = found.as_strided((rows, count * PANEL), (1, rows))
+    return found if bias is None else found.add_(bias)
 
 
 def accumulated(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:

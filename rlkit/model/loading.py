@@ -16,8 +16,10 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
 from rlkit.model import attention
 from rlkit.model.layers import checkpoint_activations, layers_of, streamed
+from rlkit.model.lean import LeanDecoder
 from rlkit.model.linear import use_fast_linears
 from rlkit.model.lora import add_adapters
+from rlkit.model.packing import pack
 from rlkit.model.policy import Layout, Policy
 from rlkit.model.pretrained import sliding_window
 from rlkit.model.spec import PolicySpec
@@ -33,11 +35,13 @@ def load_policy(
     kind: Callable[[Policy], Policy] = lambda policy: policy,
     cast: bool = False,
     shard: Callable[[nn.Module], None] | None = None,
+    alone: bool = False,
 ) -> tuple[Policy, str | None]:
     """The policy, and a note if it cannot use packed trees.
 
     Trained weights are fp32, unless they are `cast` to the arithmetic's precision, as frozen ones are. Until a layer
-    goes to the device, and to `shard`, its weights are only mapped from their file.
+    goes to the device, and to `shard`, its weights are only mapped from their file. `alone` says that no engine
+    watches its parameters.
     """
     dtype = DTYPES[spec.precision]
     trained = dtype if cast else torch.float32
@@ -60,6 +64,8 @@ def load_policy(
     use_fast_linears(model)
     if spec.activation_checkpointing:
         checkpoint_activations(model)
+    elif alone and device.type == "cpu" and dtype == torch.float32 and not spec.lora:
+        _make_lean(policy)
     return policy, note
 
 
@@ -117,6 +123,17 @@ def _choose_layout(model: Any, max_length: int) -> tuple[Layout, str | None]:
         model.set_attn_implementation(stock_attention)
     plain_head = not _transforms_logits(model) and not _mismatch(model, Layout.PADDED, samples, expected, tolerance)
     return Layout.PADDED if plain_head else Layout.STOCK, reason
+
+
+@torch.no_grad()
+def _make_lean(policy: Policy) -> None:
+    """If the result is the stock code's, which another version of transformers may have changed."""
+    if policy.layout is Layout.PACKED and policy.dimensions.llama_style:
+        tree = pack([sample.tokens for sample in _probe(policy.dimensions.vocabulary)])
+        attend = attention.TreeAttention(tree, policy.device, policy.dtype)
+        expected, policy.lean = policy.tree_hidden(tree, attend), LeanDecoder(policy.model.get_decoder())
+        if not (policy.tree_hidden(tree, attend) - expected).abs().max() <= TOLERANCE * expected.std():
+            policy.lean = None
 
 
 def _transforms_logits(model: Any) -> bool:

@@ -13,6 +13,8 @@ from rlkit.core.protocols import Sample
 from rlkit.core.trace import Tokens
 from rlkit.model.attention import Attend, TreeAttention
 from rlkit.model.dimensions import Dimensions
+from rlkit.model.fused import look_up
+from rlkit.model.lean import LeanDecoder
 from rlkit.model.logprobs import LogprobHead
 from rlkit.model.packing import Indices, PrefixTree, pack, packed_batches, padded_batches
 
@@ -34,6 +36,7 @@ class Policy(nn.Module):
         self.trained = [name for name, p in model.named_parameters() if p.requires_grad]
         self.dimensions = Dimensions.of(model)
         self.flops = 0.0  # that training on all its batches so far would take
+        self.lean: LeanDecoder | None = None
         if layout is not Layout.STOCK:
             self.head = LogprobHead(model.get_output_embeddings())
         self.eval()  # dropout would make the learner's log-probs differ from the sampler's
@@ -60,12 +63,14 @@ class Policy(nn.Module):
         states, rows = self._predictors(samples)
         tokens = self.tensor(np.concatenate([sample.tokens[sample.targets] for sample in samples]))
         if self.layout is not Layout.STOCK:
-            return self.head(states, rows, tokens, self.temperature, self.dtype)
+            return self.head(states, rows, tokens, self.temperature, self.dtype, in_place=bool(self.lean))
         logprobs = (states.float() / self.temperature).log_softmax(-1)
         return logprobs[rows, tokens], -torch.linalg.vecdot(logprobs.exp(), logprobs)[rows]
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The last hidden states, with attention done by `attend`. For the packed layout only."""
+        if self.lean:
+            return self.lean(look_up(self.model.get_input_embeddings(), tokens), positions, attend)
         return self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)[0]
 
     def tree_hidden(self, tree: PrefixTree, attend: Attend) -> Tensor:

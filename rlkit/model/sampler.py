@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -57,23 +58,26 @@ class Sampler:
         policy, sizes = self.policy, [len(request.seeds) for request in requests]
         output_layer = policy.model.get_output_embeddings()
         lengths = np.array([len(request.prompt) for request in requests])
-        cache = GroupCache(lengths, sizes, int(draws.limits.max()), policy.device)
-        logits = output_layer(await self._prefill(requests, cache))[cache.owners]
-        rows, starts = np.arange(sum(sizes)), np.repeat(lengths, sizes)
+        cache = GroupCache(lengths, sum(sizes), int(draws.limits.max()), policy.device)
+        hidden = await self._prefill(requests, cache)
+        rows, places = np.arange(sum(sizes)), np.repeat(np.arange(len(sizes)), sizes)  # of the unfinished rows
         while True:
-            tokens = draws.draw(rows, logits)
-            finished = np.flatnonzero(draws.finished[rows])
-            for place in finished.tolist() if self.histories.session else ():
-                seen = requests[int(cache.owners[place])].prompt, draws.tokens[rows[place], : cache.length]
+            draws.draw(rows, output_layer(hidden)[places])
+            finished = draws.finished[rows]
+            for row, place in zip(rows[finished], places[finished], strict=True) if self.histories.session else ():
+                seen = requests[cache.owners[place]].prompt, draws.tokens[row, : cache.length]
                 self.histories.keep(np.concatenate(seen), cache.history(place), 2 * self.max_sequences)
             await self._pause()
-            if draws.finished.all():
+            if finished.all():
                 return
-            if len(finished):
-                places = cache.retire(finished)
-                rows, tokens = rows[places], tokens[places]
-            positions = policy.tensor(starts[rows] + cache.length)
-            logits = output_layer(policy.hidden(tokens[:, None], positions[:, None], cache.attend)[:, 0])
+            rows, places = rows[~finished], places[~finished]
+            steps, step_of = np.unique(np.c_[places, draws.tokens[rows, cache.length]], axis=0, return_inverse=True)
+            with torch.inference_mode() if policy.lean else nullcontext():  # autocast would not reuse its casts
+                moved = cache.regroup(steps[:, 0], len(rows))
+                places, tokens = moved[step_of.ravel()], policy.tensor(steps[np.argsort(moved), 1:])
+                hidden = policy.hidden(tokens, policy.tensor(lengths[cache.owners, None] + cache.length), cache.attend)[
+                    :, 0
+                ]
             cache.length += 1
 
     async def _prefill(self, requests: list[Request], cache: GroupCache) -> Tensor:

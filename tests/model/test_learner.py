@@ -190,3 +190,18 @@ def test_a_long_chain_below_a_short_prompt_needs_no_mask_and_has_the_naive_gradi
     assert [block.bias for block in attention.TreeAttention(tree, torch.device("cpu"), torch.float32).blocks] == [
         None
     ] * 2
+
+
+@pytest.mark.parametrize(
+    ("override", "passed"),
+    [("seed=0", 2), ("algorithm.entropy.coef=0.1", 5), ("algorithm.kl.coef=0.1", 5), ("algorithm.loss=dppo", 5)],
+)
+def test_a_flat_group_counts_in_the_weights_and_skips_the_model_unless_another_term_needs_it(llama, override, passed):
+    check = checker(llama, with_reference=True)
+    rows = [naive.Row([5, 6], [7 + i] * (i + 1), a) for i, a in enumerate([0, 0, 0, *naive.advantages([0, 1])])]
+    traces = [build.trace(r, row.prompt, row.response) for r, row in zip([1, 1, 1, 0, 1], rows, strict=True)]
+    (update,) = build.updates(check.cluster, [traces[:3], traces[3:]], "trainer.minibatches=1", override)
+    assert len(update.samples) == passed
+    if passed == 2:
+        loss = naive.loss(check.model, rows, "token_mean", temperature=gradients.TEMPERATURE)
+        naive.assert_same_gradient(check.apply(update)[1], naive.gradient(check.model, loss))

@@ -62,9 +62,10 @@ def test_memory_does_not_grow_as_tokens_times_vocabulary(monkeypatch):
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("vendor", ["AMD", "Intel"])
-def test_the_fast_linear_equals_pytorchs(monkeypatch, bias, vendor):
+@pytest.mark.parametrize(("rows", "width"), [(5, 40), (2, 64), (5, 64)])
+def test_the_fast_linear_equals_pytorchs(monkeypatch, bias, vendor, rows, width):
     monkeypatch.setattr(linear, "vendor", lambda: vendor)
-    layer, x = torch.nn.Linear(24, 40, bias=bias), torch.randn(5, 3, 24, requires_grad=True)
+    layer, x = torch.nn.Linear(24, width, bias=bias), torch.randn(rows, 3, 24, requires_grad=True)
 
     def results():
         output = layer(x.transpose(0, 1))
