@@ -17,6 +17,8 @@ model:
   path: ???                   # a folder, or a name on the hub
   dtype: auto                 # fp32 or bf16; auto is bf16 on a CUDA device that has it, else fp32
   chat_template_kwargs: {}
+  processor_kwargs: {}        # for a vision-language model's image processor, such as do_image_splitting or size
+  freeze_vision: false        # leave its vision tower and connector as they are; LoRA always does
   lora:
     rank: 0                   # 0 trains all the weights
     alpha: null               # the adapter is scaled by alpha / rank; null is the rank
@@ -31,6 +33,9 @@ task:
   tool_format: auto           # hermes or plain; auto is hermes if the chat template asks for it
   prompt_key: null            # null detects the column; a dotted name reaches into a nested one
   answer_key: null
+  image_key: null             # null detects `image` or `images`; false leaves a column of that name alone
+  max_image_pixels: 50000000  # a larger picture is refused before it is decoded
+  fetch_image_urls: false     # download the pictures that rows name by http(s) URL
   deduplicate: false          # keep only the first row of each prompt
   overlong_prompts: skip      # or refuse
   unreadable_answers: refuse  # or skip: rows whose gold a reward cannot judge by
@@ -137,6 +142,7 @@ resume:
 
 log:
   tokens: false               # also write token ids and advantages in the rollout log
+  image_attention: false      # measure the grounding/ metrics, at the price of a pass, where no component does
 
 hydra:
   output_subdir: null

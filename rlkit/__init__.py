@@ -6,6 +6,7 @@ import rlkit.algorithm  # noqa: F401  (registers the built-in components, as rlk
 from rlkit.algorithm.loss_inputs import ClipRange, LossInputs
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ConfigError, RunError
+from rlkit.core.images import Image
 from rlkit.core.registry import (
     advantage,
     aggregator,
@@ -32,6 +33,7 @@ __all__ = [
     "ConfigError",
     "Context",
     "Credit",
+    "Image",
     "Limits",
     "LossInputs",
     "Result",

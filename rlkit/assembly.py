@@ -78,6 +78,7 @@ def assemble(plan: Plan, running: Running, recorder: Recorder, start: Start, sto
     store, tokenizer = Checkpoints.of(recorder.folder.path), plan.pretrained.tokenizer
     reference = running.language.get("reference")
     measurer = Measurer(cluster, plan.exact_sampler, reference.score if reference else None)
+    measurer = replace(measurer, logged=("image_attention",) if settings.log.image_attention else ())
     return Loop(
         cluster=cluster,
         groups=groups,
@@ -86,7 +87,9 @@ def assemble(plan: Plan, running: Running, recorder: Recorder, start: Start, sto
         guard=guard,
         evaluator=Evaluator(examinee, held_out, seed) if held_out else None,
         recorder=recorder,
-        keeper=Keeper(store, cluster, recorder, guard, stop, trainer, start, tokenizer, own, plugged_state(plan)),
+        keeper=Keeper(
+            store, cluster, recorder, guard, stop, trainer, start, plan.pretrained.save_inputs, own, plugged_state(plan)
+        ),
         stop=stop,
         limits=replace(plan.limits, vocabulary=len(tokenizer), first_steps=start.horizon),
         trainer=trainer,

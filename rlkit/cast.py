@@ -122,8 +122,12 @@ class Cast:
 
                     Endpoint(name, model, opened.stop_ids).check(opened.tokenizer)
 
-    def check_against(self, policy: Pretrained, max_length: int) -> None:
+    def check_against(self, policy: Pretrained, max_length: int, *, images: bool) -> None:
         for name, model in ((name, model) for name, model in self.opened.items() if not model.classifier):
+            if images and (self.settings.models[name].url or not model.processor):
+                raise ConfigError(
+                    f"models.{name}: the tasks have images, which it would not see. Use a local vision-language model."
+                )
             ours, theirs = policy.tokenizer.get_vocab(), model.tokenizer.get_vocab()
             if differing := sorted({token for token, _ in ours.items() ^ theirs.items()}):
                 raise ConfigError(

@@ -1,6 +1,7 @@
 """A run's memory plan, and what the user is told of it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rlkit.cast import Cast
 from rlkit.cluster.memory_plan import MemoryPlan
@@ -14,9 +15,9 @@ def plan_memory(cast: Cast, placement: Placement, policy: Pretrained) -> MemoryP
     settings, rollout, trainer = cast.settings, cast.settings.rollout, cast.settings.trainer
 
     def trained(model: Pretrained) -> Dimensions:
-        return (
-            model.with_adapters(settings.model.lora) if settings.model.lora.rank and cast.training else model.dimensions
-        )
+        if settings.model.lora.rank and cast.training:
+            return model.with_adapters(settings.model.lora)
+        return replace(model.dimensions, tower_frozen=settings.model.freeze_vision)
 
     traces, own = trainer.prompts_per_step * rollout.group_size * cast.training, trained(policy)
     critic = cast.opened.get("critic")

@@ -82,7 +82,7 @@ class Plan:
         with quiet_libraries():
             cast.open(plan.placement, plan._unless_unavailable)
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
-                plan.pretrained = Pretrained.open(settings.model.path)
+                plan.pretrained = Pretrained.open(settings.model.path, processor_kwargs=settings.model.processor_kwargs)
                 plan._check_heads()
                 plan.memory = plan_memory(cast, plan.placement, plan.pretrained)
                 plan._check_memory(plan.pretrained)
@@ -94,7 +94,7 @@ class Plan:
             material.check_training_tasks(algorithm.advantage)
             if plan.pretrained:
                 plan._render_prompts(plan.pretrained, wording)
-                cast.check_against(plan.pretrained, plan.max_length)
+                cast.check_against(plan.pretrained, plan.max_length, images=material.most_images > 0)
                 plan._plan_memory_for_the_data(plan.pretrained)
         return plan
 
@@ -154,7 +154,7 @@ class Plan:
         self.warnings += filter(None, [shortfall(self.memory, pretrained.name)])
 
     def _render_prompts(self, pretrained: Pretrained, wording: Wording) -> None:
-        self.rules = self.setting.rules(pretrained.tokenizer, wording, pretrained.max_positions)
+        self.rules = self.setting.rules(pretrained.tokenizer, wording, pretrained.max_positions, pretrained.processor)
         if self.rules.renderer.raw and not self.settings.task.raw_prompts:
             self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")
         self.material.render(self.rules.renderer, pretrained.max_positions, self.warnings.append)
@@ -182,6 +182,13 @@ class Plan:
         if settings.model.lora.rank and trainer.steps:
             adapters = f", {self.memory.policy.adapters:,} trained parameters" if self.pretrained else ""
             yield "LoRA", f"rank {settings.model.lora.rank}{adapters}"
+        if self.pretrained and self.pretrained.processor:
+            frozen = settings.model.freeze_vision or settings.model.lora.rank or not trainer.steps
+            options = "".join(f", {key}={value}" for key, value in settings.model.processor_kwargs.items())
+            yield (
+                "vision",
+                f"{self.pretrained.dimensions.tower:,} parameters, {'frozen' if frozen else 'trained'}{options}",
+            )
         yield from self.cast.rows(self.placement)
         yield "cluster", self.placement.description
         yield from memory_rows(self.memory) if self.pretrained else ()

@@ -112,6 +112,7 @@ def _frozen_spec(plan: Plan, policy: PolicySpec, model: Pretrained) -> PolicySpe
     """vLLM can only score a sequence that leaves it room for one more token."""
     length = min(policy.max_length + 1, model.max_positions or policy.max_length + 1)
     own = replace(policy, folder=model.folder, key=model.key, stop_ids=policy.stop_ids | model.stop_ids)
+    own = replace(own, most_images=policy.most_images if model.processor else None)
     return replace(own, max_length=length, cache_bytes=_cache_bytes(plan, model)).as_frozen()
 
 
@@ -135,6 +136,9 @@ def _policy_spec(plan: Plan) -> PolicySpec:
         cache_bytes=_cache_bytes(plan, plan.pretrained),
         lora=plan.settings.model.lora if plan.memory.policy.adapters else None,
         seed=plan.settings.seed,
+        most_images=plan.material.most_images if plan.pretrained.processor else None,
+        processor_kwargs=plan.settings.model.processor_kwargs,
+        freeze_vision=plan.settings.model.freeze_vision,
         activation_checkpointing=trainer.activation_checkpointing,
         peak_tflops=plan.settings.cluster.peak_tflops,
     )

@@ -192,6 +192,9 @@ class _Model(NamedModel):
     async def values(self, trace: Trace) -> list[Any]:
         return await self.logprobs(trace)
 
+    async def measure_attention(self, trace: Trace) -> None:
+        """The traces here come with it."""
+
 
 def _groups(task: Task) -> list[Group]:
     """One whose rewards differ, a flat one, and one of a single trace, as is left when the rest could not be scored."""
@@ -200,6 +203,7 @@ def _groups(task: Task) -> list[Group]:
     def trace(score: float, response: str, length: int) -> Trace:
         branch = Branch.reply([1, 2, 3], rng.integers(100, size=length), -rng.exponential(size=length))
         measures = {"logprobs": -1, "reference_logprobs": -1, "entropy": 1, "values": 1, "kl_penalty": 0.01}
+        measures |= {"text_attention": 0.1, "image_attention": 0.1}
         measured: Any = {name: sign * rng.random(len(branch.mask)) * branch.mask for name, sign in measures.items()}
         messages = [*task.messages, {"role": "assistant", "content": response}]
         made = Trace(

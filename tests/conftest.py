@@ -9,7 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait by spinning would s
     os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import gradients, runs, tiny  # noqa: E402
+from tests.support import gradients, runs, sight, tiny  # noqa: E402
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -74,6 +74,12 @@ def toy(tmp_path_factory):
 def teacher(tmp_path_factory):
     """Another model with the toy's tokenizer."""
     return tiny.make_model(tmp_path_factory.mktemp("teacher"), tokenizer=tiny.make_tokenizer(list("abu:1234")), seed=1)
+
+
+@pytest.fixture(scope="session")
+def seer(tmp_path_factory):
+    """A vision-language model of SmolVLM's family."""
+    return sight.make_model(tmp_path_factory.mktemp("seer"))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """Time a training step of rlkit and of TRL's GRPOTrainer.
 
-    python tools/bench.py --gsm8k train.jsonl [--workloads short gsm8k fewshot] [--steps 3] [--tune]
+    python tools/bench.py --gsm8k train.jsonl [--workloads short gsm8k fewshot image] [--steps 3] [--tune]
 
 Both get the same model, dtype, prompts, lengths, threads and reward, and make one update a step. They take turns,
 step by step, so that a machine whose speed drifts slows both alike. The first step of each is a warm-up. Run nothing
@@ -23,11 +23,13 @@ from rlkit.cluster.hardware import find_device
 from rlkit.model.linear import matrix_rate
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import quiet_libraries
+from rlkit.tasks.shapes import shapes
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
 from tools.bench_trainers import GROUP_SIZE, Failed, Job, Step, started
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # its vision tower is trained too, so neither can keep its outputs
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ WORKLOADS = {
     "short": Workload(4, 47, 20, 16),
     "gsm8k": Workload(2, 90, 128, 2, 640),
     "fewshot": Workload(1, 666, 32, 2),
+    "image": Workload(1, 89, 20, 2),
 }
 
 
@@ -67,6 +70,18 @@ def questions_for(name: str, model: str, gsm8k: Path) -> tuple[list[str], float]
 
     chosen = sorted(candidates, key=lambda question: abs(length(question) - workload.prompt_tokens))[: workload.prompts]
     return chosen, statistics.mean(map(length, chosen))
+
+
+def job_for(name: str, args: argparse.Namespace) -> tuple[Job, float]:
+    """TRL's, and the mean length of its prompts."""
+    workload = WORKLOADS[name]
+    job = Job("TRL", args.model, [], workload.new_tokens, workload.trl_micro_batch)
+    if name != "image":
+        questions, length = questions_for(name, args.model, args.gsm8k)
+        return replace(job, questions=questions), length
+    images = tuple(task.images[0].data for task in shapes("eval")[: workload.prompts])
+    questions = ["Describe the picture in detail."] * len(images)
+    return replace(job, model=args.seeing_model, questions=questions, images=images), workload.prompt_tokens
 
 
 def tune(name: str, trl: Job) -> None:
@@ -97,11 +112,11 @@ def compare(name: str, jobs: dict[str, Job], count: int, prompt_tokens: float) -
     for label, own in steps.items():
         seconds, sampling = [step.seconds for step in own], statistics.median(step.sampling_seconds for step in own)
         tokens = statistics.mean(step.tokens for step in own)
-        floor = _least_flops(job, prompt_tokens, tokens) / rate
+        floor = _least_flops(job, prompt_tokens, tokens) / rate / statistics.median(seconds)
         print(
             f"| `{name}` | {label} | {tokens:.0f} | {_spread(seconds)} | {sampling:.1f} "
-            f"| {_spread(a / b.seconds for a, b in zip(seconds, ours, strict=True))} | {own[-1].peak_gib:.1f} "
-            f"| {floor / statistics.median(seconds):.0%} at {rate / 1e9:.0f} GFLOP/s |",
+            f"| {_spread(a / b.seconds for a, b in zip(seconds, ours, strict=True))} | {own[-1].peak_gib:.2f} "
+            f"| {'not counted' if job.images else f'{floor:.0%}'} at {rate / 1e9:.0f} GFLOP/s |",
             flush=True,
         )
 
@@ -117,7 +132,7 @@ def _least_flops(job: Job, prompt_tokens: float, sampled: float) -> float:
 
 def _spread(values: Iterable[float]) -> str:
     ranked = sorted(values)
-    return f"{statistics.median(ranked):.1f} ({ranked[0]:.1f} to {ranked[-1]:.1f})"
+    return f"{statistics.median(ranked):.2f} ({ranked[0]:.1f} to {ranked[-1]:.1f})"
 
 
 def main() -> None:
@@ -127,18 +142,19 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--seeing-model", default=SEEING_MODEL)
     parser.add_argument("--tune", action="store_true", help="only try other settings for TRL")
     parser.add_argument("--allocator", action="store_true", help="also run TRL with rlkit's allocator setting")
     args = parser.parse_args()
-    if set(args.workloads) != {"short"} and not args.gsm8k.is_file():
+    if {"gsm8k", "fewshot"} & set(args.workloads) and not args.gsm8k.is_file():
         parser.error(f"there is no {args.gsm8k}; give GSM8K's train.jsonl (openai/grade-school-math) with --gsm8k")
 
     if not args.tune:
         print("| Workload | Trainer | Tokens sampled | Step, s | Sampling, s | Times rlkit's | Peak, GiB | Floor |")
         print("|---|---|---|---|---|---|---|---|")
     for name in args.workloads:
-        workload, (questions, prompt_tokens) = WORKLOADS[name], questions_for(name, args.model, args.gsm8k)
-        jobs = {"TRL": (trl := Job("TRL", args.model, questions, workload.new_tokens, workload.trl_micro_batch))}
+        workload, (trl, prompt_tokens) = WORKLOADS[name], job_for(name, args)
+        jobs = {"TRL": trl}
         jobs |= {"TRL, same allocator": replace(trl, keep_freed_memory=True)} if args.allocator else {}
         jobs["rlkit"] = replace(trl, trainer="rlkit", micro_batch=workload.micro_batch_tokens)
         if args.tune:

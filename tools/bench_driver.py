@@ -17,7 +17,7 @@ from rlkit import Branch, Context, Limits, Task, Trace
 from rlkit.algorithm.measuring import Measurer
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.algorithm.updates import UpdatePlanner
-from rlkit.core.protocols import Sample
+from rlkit.core.protocols import Detail, Sample
 from rlkit.core.settings import Settings
 from rlkit.core.trace import Floats
 from rlkit.core.validation import validate
@@ -30,7 +30,7 @@ PROMPT_TOKENS, RANKS = 200, 8
 class Learners:
     """In place of the pass that gives the old log-probs."""
 
-    async def score(self, model: str, samples: list[Sample], with_entropy: bool) -> list[Floats]:
+    async def score(self, model: str, samples: list[Sample], detail: Detail) -> list[Floats]:
         return [np.full(len(sample.targets), -1, np.float32) for sample in samples]
 
 

@@ -21,6 +21,7 @@ from rlkit.cluster.process import keep_freed_memory, kill_all, with_descendants
 
 GROUP_SIZE = 8
 LR = 1e-6
+ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Job:
     micro_batch: int  # sequences for TRL, tokens for rlkit
     continuous_batching: bool = False  # TRL's
     keep_freed_memory: bool = False  # rlkit's allocator setting, for TRL
+    images: tuple[bytes, ...] = ()  # one for each question
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,18 @@ def _rlkit(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
 
     Terminal.step = shown  # type: ignore[method-assign,assignment]
     data = folder / "prompts.jsonl"
-    data.write_text("".join(json.dumps({"prompt": question, "answer": "0"}) + "\n" for question in job.questions))
+    rows = [{"prompt": question, "answer": "0"} for question in job.questions]
+    for number, image in enumerate(job.images):
+        rows[number]["image"] = f"{number}.png"
+        (folder / f"{number}.png").write_bytes(image)
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     overrides = {
         "algorithm": "grpo",
         "algorithm.aggregator": "token_mean",
         "cluster": "embedded",
         "model.path": job.model,
         "model.dtype": "fp32",
+        "model.processor_kwargs": json.dumps(ONE_TILE if job.images else {}).replace('"', ""),
         "task": "custom",
         "task.train": data,
         "task.rewards": "noise",
@@ -119,8 +126,8 @@ def _rlkit(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
 
 def _trl(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
     import torch
-    from datasets import Dataset
-    from transformers import TrainerCallback
+    from datasets import Dataset, Image
+    from transformers import AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     clock: dict[str, float] = {}
@@ -157,7 +164,13 @@ def _trl(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
         report_to="none",
     )
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in job.questions])
-    GRPOTrainer(model=job.model, reward_funcs=noise, args=config, train_dataset=data, callbacks=[Stopwatch()]).train()
+    processor = None
+    if job.images:
+        data = data.add_column("image", [{"bytes": image} for image in job.images]).cast_column("image", Image())
+        processor = AutoProcessor.from_pretrained(job.model, padding_side="left", **ONE_TILE)
+    GRPOTrainer(
+        job.model, noise, config, train_dataset=data, processing_class=processor, callbacks=[Stopwatch()]
+    ).train()
 
 
 def _peak() -> float:

@@ -14,5 +14,6 @@ rollout:
 trainer:
   steps: 20
   lr_schedule: linear
+  micro_batch_tokens: 512     # two groups; more would take memory and save no time
 eval:
   max_prompts: 200

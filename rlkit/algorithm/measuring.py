@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlkit.core.errors import Unsound
-from rlkit.core.protocols import Cluster, ModelName, Sample
+from rlkit.core.protocols import MEASURES, Cluster, Detail, ModelName, Sample
 from rlkit.core.trace import Branch, Floats, Measure, Trace
 
 
@@ -15,12 +15,17 @@ class Measurer:
     cluster: Cluster
     exact_sampler: bool  # its log-probs are the learner's, so those need no pass
     reference: Callable[[list[Sample]], Awaitable[list[Floats]]] | None = None  # if it is not the cluster's
+    logged: tuple[Measure, ...] = ()  # wanted of every batch, for the metrics
 
     async def fill(self, traces: Collection[Trace], needs: Iterable[Measure]) -> None:
         needs, branches = set(needs), [branch for trace in traces for branch in trace.branches]
         for trace in traces:
             for branch in trace.branches if self.exact_sampler and not trace.off_policy else ():
                 branch.measured.setdefault("logprobs", branch.logprobs)
+        if needs & {"text_attention", "image_attention"}:
+            await self._pass("policy", [branch for branch in branches if branch.images], *MEASURES)
+            for branch in (branch for branch in branches if not branch.images):
+                branch.measured.update({name: np.zeros(len(branch.mask)) for name in MEASURES[Detail.ENTROPY :]})
         if "entropy" in needs:
             await self._pass("policy", branches, "logprobs", "entropy")
         if "logprobs" in needs:
@@ -32,8 +37,8 @@ class Measurer:
 
     async def _pass(self, model: ModelName, branches: list[Branch], *measures: Measure) -> None:
         wanted = [branch for branch in branches if measures[-1] not in branch.measured]
-        samples = [Sample.unweighted(b.tokens, np.flatnonzero(b.mask)) for b in wanted if b.mask.any()]
-        found = iter(await self._score(model, samples, len(measures) > 1) if samples else [])
+        samples = [Sample.of(branch) for branch in wanted if branch.mask.any()]
+        found = iter(await self._score(model, samples, Detail(len(measures))) if samples else [])
         for branch in wanted:
             columns = np.zeros((len(branch.tokens), len(measures)), dtype=np.float32)
             if branch.mask.any():
@@ -43,7 +48,7 @@ class Measurer:
             for measure, column in zip(measures, columns.T, strict=True):
                 branch.measured.setdefault(measure, column)
 
-    async def _score(self, model: ModelName, samples: list[Sample], with_entropy: bool) -> list[Floats]:
+    async def _score(self, model: ModelName, samples: list[Sample], detail: Detail) -> list[Floats]:
         if model == "reference" and self.reference:
             return await self.reference(samples)
-        return await self.cluster.score(model, samples, with_entropy)
+        return await self.cluster.score(model, samples, detail)

@@ -107,7 +107,8 @@ class Algorithm:
 
     async def credit(self, groups: list[Group], context: Context, measurer: Measurer) -> Credits:
         traces = [trace for group in groups for trace in group]
-        await measurer.fill(traces, [n for part in (self.advantage, *self.weighters) for n in part.traits["needs"]])
+        needs = [need for part in (self.advantage, *self.weighters) for need in part.traits["needs"]]
+        await measurer.fill(traces, [*needs, *measurer.logged])
         await self._penalise(traces, context, measurer)
         stored = self.replay.stored_credits if self.replay and not self.replay.settings.recompute else {}
         found = stored | await self._estimate([group for group in groups if group[0] not in stored], context)

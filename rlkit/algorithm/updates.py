@@ -158,4 +158,5 @@ def _sample(branch: Branch, credit: Credit, later: bool, off_policy: bool) -> Sa
         old_values=at(branch.measured.get("values")),
         value_targets=at(credit.value_targets),
         off_policy=off_policy,
+        images=branch.images,
     )

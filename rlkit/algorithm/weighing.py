@@ -34,14 +34,22 @@ async def reweigh(weighter: Component, credits: Credits, context: Context) -> Cr
     return weighed
 
 
-def token_weights(raw: Floats, advantages: Floats, *, sigma: float, quantile: float, negative_scale: float) -> Floats:
-    """A source's weights for a trace's trained tokens: smooth, cap, bring to a mean of 1, and scale where A < 0."""
+def token_weights(
+    raw: Floats,
+    advantages: Floats,
+    *,
+    sigma: float,
+    quantile: float,
+    negative_scale: float,
+    bounds: tuple[float, float] = (0, math.inf),
+) -> Floats:
+    """A source's weights for a trace's trained tokens: smooth, cap, bring to a mean of 1, bound, scale where A < 0."""
     if sigma:
         radius = math.ceil(3 * sigma)
         kernel = np.exp(-((np.arange(-radius, radius + 1) / sigma) ** 2) / 2)
         raw = np.convolve(np.pad(raw, radius, mode="edge"), kernel / kernel.sum(), mode="valid")
     capped = np.minimum(raw, np.quantile(raw, quantile))
-    weights = capped / capped.mean() if capped.any() else np.ones(len(raw))
+    weights = (capped / capped.mean()).clip(*bounds) if capped.any() else np.ones(len(raw))
     return np.where(advantages < 0, negative_scale * weights, weights)
 
 
@@ -57,7 +65,7 @@ def _factors(weighter: Component, credits: list[Credit], answer: Any) -> list[Fl
         raise ConfigError(f"The weighter '{weighter.name}' is a source, so it must return weights of 0 or more.")
     weights, advantages = np.ones(len(raw)), np.concatenate([credit.advantages for credit in credits])
     if mask.any():
-        weights[mask] = token_weights(raw[mask], advantages[mask], **weighter.options)
+        weights[mask] = token_weights(raw[mask], advantages[mask], bounds=weighter.traits["bounds"], **weighter.options)
     return np.split(weights, np.cumsum([len(own) for own in factors])[:-1])
 
 

@@ -26,3 +26,14 @@ def top_entropy(traces: list[Trace], *, fraction: Annotated[float, Field(gt=0, l
 def entropy(trace: Trace) -> list[Floats]:
     """Weigh each token by the policy's entropy there."""
     return [branch.measured["entropy"].clip(min=0) for branch in trace.branches]
+
+
+@registry.weighter("image_attention", needs=["image_attention"], source=True, bounds=(0.2, 3.0))
+def image_attention(trace: Trace) -> list[Floats]:
+    """1 / (VGR + 1e-6), where VGR is a token's attention on text over that on the image. With no image, 1."""
+    if not any(branch.images for branch in trace.branches):
+        return [np.ones(len(branch.tokens)) for branch in trace.branches]
+    measured = [branch.measured for branch in trace.branches]
+    return [
+        own["image_attention"] / (own["text_attention"] + 1e-6 * own["image_attention"] + 1e-30) for own in measured
+    ]

@@ -107,6 +107,9 @@ class DeepSpeedEngine:
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
 
     def read(self, parameter: nn.Parameter, key: str) -> Tensor:
+        if not parameter.requires_grad:
+            with self.gathered([parameter]):
+                return parameter.detach().to(torch.float32, copy=True)
         if key == "step" or self.stage == 0:
             return self._unsharded(parameter, key).detach().clone()
         if key == "weight":
@@ -119,6 +122,8 @@ class DeepSpeedEngine:
         if key == "weight":
             with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
                 parameter.copy_(value)
+            if not parameter.requires_grad:
+                return
         else:
             self._link_adam()
         if self.stage == 0:

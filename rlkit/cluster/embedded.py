@@ -16,7 +16,7 @@ import torch
 
 from rlkit.cluster.process import keep_freed_memory, release_freed_memory
 from rlkit.core.errors import OutOfMemory
-from rlkit.core.protocols import Chunks, Completion, ModelName, Outcome, Request, Sample, Sampling, Update
+from rlkit.core.protocols import Chunks, Completion, Detail, ModelName, Outcome, Request, Sample, Sampling, Update
 from rlkit.core.trace import Floats
 from rlkit.model.learners import Learners, LocalHost
 from rlkit.model.loading import frozen_copy
@@ -45,8 +45,8 @@ class EmbeddedCluster:
             self.sampler.histories.clear()
             raise
 
-    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
-        return await self._on_learner(partial(self.learners.score, model, samples, with_entropy))
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
+        return await self._on_learner(partial(self.learners.score, model, samples, detail))
 
     async def update(self, update: Update) -> Outcome:
         if not self._thread:

@@ -12,7 +12,7 @@ import numpy as np
 from rlkit.core.batching import all_of
 from rlkit.core.errors import ConfigError, RunError, suggest
 from rlkit.core.hub import Unavailable
-from rlkit.core.protocols import Chunks, Completion, ModelName, Request, Sample, Sampling
+from rlkit.core.protocols import Chunks, Completion, Detail, ModelName, Request, Sample, Sampling
 from rlkit.core.settings import NamedModelSettings
 from rlkit.core.trace import Floats
 
@@ -69,7 +69,7 @@ class Endpoint:
         completions = map(self._completion, await self._choices(bodies))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
-    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
         prompts = [sample.tokens[: sample.targets[-1] + 1].tolist() for sample in samples]
         choices = await self._choices([{"prompt": own, "max_tokens": 1, "prompt_logprobs": 0} for own in prompts])
         with self._expecting("`prompt_logprobs`"):

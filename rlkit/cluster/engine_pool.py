@@ -10,7 +10,7 @@ from rlkit.cluster.restarts import Restarts
 from rlkit.cluster.vllm_engine import Gone, VllmEngine
 from rlkit.core.batching import all_of
 from rlkit.core.errors import OutOfMemory
-from rlkit.core.protocols import Chunks, Completion, ModelName, Request, Sample, Sampling
+from rlkit.core.protocols import Chunks, Completion, Detail, ModelName, Request, Sample, Sampling
 from rlkit.core.trace import Floats
 
 Step = Callable[[], Awaitable[None]]
@@ -44,13 +44,14 @@ class EnginePool:
         async def answered(request: Request) -> list[Completion]:
             own = replace(sampling, max_tokens=request.limit(sampling))
             home = (request.session, request.group) if request.session else None
-            return await self._on_one([("generate", request.prompt, seed, own) for seed in request.seeds], home)
+            calls = [("generate", request.prompt, seed, own, request.images) for seed in request.seeds]
+            return await self._on_one(calls, home)
 
         if not requests:
             self._homes.clear()
         return await all_of(map(answered, requests))
 
-    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
         """At a temperature of 1."""
         return [found for (found,) in await all_of(self._on_one([("score", sample)]) for sample in samples)]
 

@@ -19,7 +19,7 @@ from rlkit.cluster.shipping import received
 from rlkit.cluster.transfer import Client, FileSender, Weights
 from rlkit.core.errors import WorkerLost
 from rlkit.core.memory import first_sentences
-from rlkit.core.protocols import ModelName, Outcome, Sample, Update
+from rlkit.core.protocols import Detail, ModelName, Outcome, Sample, Update
 from rlkit.core.trace import Floats
 from rlkit.model.learners import Learners
 
@@ -65,10 +65,10 @@ class LearnerActor:
             self._build()
         return self.learners.notes, self.learners.policy.policy.dimensions.attention_cost
 
-    def score(self, model: ModelName, samples: list[Sample], with_entropy: bool, budget: int) -> list[Floats]:
+    def score(self, model: ModelName, samples: list[Sample], detail: Detail, budget: int) -> list[Floats]:
         with self._together():
             self.learners.resize(budget)
-            return self.learners.score(model, samples, with_entropy)
+            return self.learners.score(model, samples, detail)
 
     def update(self, update: Update, budget: int) -> Outcome:
         with self._together():

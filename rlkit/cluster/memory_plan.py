@@ -104,6 +104,8 @@ class MemoryPlan:
             wider = 2 * placement.tensor_parallel
             if placement.engines % 2 == 0 == model.heads % wider and wider <= placement.learners // placement.nodes:
                 yield f"cluster.tensor_parallel={wider}", placed(tensor_parallel=wider)
+        if model.tower:
+            yield "model.freeze_vision=true", lambda plan: replace(plan, policy=replace(plan.policy, tower_frozen=True))
         yield "model.dtype=bf16", placed(precision="bf16")
         edges = 7 * model.hidden + 2 * (model.heads + model.key_heads) * model.head_size + 3 * model.inner
 
@@ -154,7 +156,7 @@ class MemoryPlan:
             return own * weights_share
 
         models = [self.policy, *filter(None, [self.critic])]
-        trained = sum(model.adapters or model.parameters for model in models) * (self.training and not offloaded)
+        trained = sum(model.trained for model in models) * (self.training and not offloaded)
         copy = weights(self.policy) * (self.copies_the_policy and not self.policy.adapters)
         return {
             "weights": sum(map(weights, models)),
@@ -179,7 +181,10 @@ class MemoryPlan:
         kept = (
             4 * tokens * model.hidden * model.layers + 2 * layer if self.checkpointing else (model.layers + 1) * layer
         )
-        trained, head = model.adapters or model.parameters, model.hidden * model.vocabulary
+        if not (model.adapters or model.tower_frozen):  # as if a prompt were all pictures
+            groups = -(-tokens // (self.prompt_tokens + self.group_size * self.response_tokens))
+            kept += width * groups * self.prompt_tokens * model.tower_activations // (8 if self.checkpointing else 1)
+        trained, head = model.trained, model.hidden * model.vocabulary
         # Under offload too, ZeRO-2 sums bf16 gradients in an fp32 buffer on the GPU.
         held = placement.zero_stage == 3 or (placement.on_gpus and placement.offload != "none" and width == 4)
         cast = width == 2 and placement.zero_stage < 2 and not model.adapters
@@ -196,7 +201,7 @@ class MemoryPlan:
     def _sampler(self) -> Parts:
         model, rows = self.policy, self.sequences
         tokens = rows * self.response_tokens + -(-rows // self.group_size) * self.prompt_tokens
-        copied = (model.adapters or model.parameters) * (self.overlap or self._width == 2)
+        copied = model.trained * (self.overlap or self._width == 2)
         return {
             "weights": self._width * copied,
             "KV cache": self._width * model.cached * tokens,

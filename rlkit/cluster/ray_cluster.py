@@ -29,6 +29,7 @@ from rlkit.core.memory import first_sentences
 from rlkit.core.protocols import (
     Chunks,
     Completion,
+    Detail,
     ModelName,
     Outcome,
     Request,
@@ -99,9 +100,9 @@ class RayCluster:
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         return await self.pool.generate(requests, sampling)
 
-    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
         shares = share_out([sample.inputs for sample in samples], len(self.learners), self._attention_cost)
-        rest = with_entropy, self.chunks.micro_batch_tokens
+        rest = detail, self.chunks.micro_batch_tokens
         parts = await self._on_each("score", [(model, [samples[i] for i in share], *rest) for share in shares])
         found = {i: x for share, part in zip(shares, parts, strict=True) for i, x in zip(share, part, strict=True)}
         return [found[index] for index in range(len(samples))]

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ import numpy as np
 from rlkit.cluster.placement import Transport
 from rlkit.cluster.process import network_environment
 from rlkit.core.errors import ConfigError, OutOfMemory, RunError, WorkerLost
+from rlkit.core.images import Image, Images, collapsed
 from rlkit.core.protocols import Completion, Sample, Sampling
 from rlkit.core.trace import Floats, Tokens
 from rlkit.model.spec import SamplerSpec
 
 BLOCK_TOKENS = 32
+_opened = lru_cache(16)(Image.open)  # a group's requests come one after another
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class VllmActor:
         if self.failed or self.engine.errored:
             raise WorkerLost("A vLLM engine failed")
 
-    async def generate(self, prompt: Tokens, seed: int, sampling: Sampling) -> Completion:
+    async def generate(self, prompt: Tokens, seed: int, sampling: Sampling, images: Images = ()) -> Completion:
         """One sample at a time: with n > 1 vLLM seeds sample i with seed + i, and neighbouring seeds overlap."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -79,7 +82,7 @@ class VllmActor:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        (output,) = (await self._result(prompt.tolist(), parameters)).outputs
+        (output,) = (await self._result(prompt.tolist(), images, parameters)).outputs
         if output.finish_reason not in ("stop", "length"):  # what it has so far would pass for a reply
             raise WorkerLost(f"The vLLM engine ended a request early ({output.finish_reason})")
         tokens = list(output.token_ids)
@@ -90,7 +93,9 @@ class VllmActor:
         from vllm.sampling_params import SamplingParams
 
         tokens = sample.tokens[: sample.targets[-1] + 1].tolist()
-        result = await self._result(tokens, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
+        result = await self._result(
+            tokens, sample.images, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        )
         return np.array([result.prompt_logprobs[t][tokens[t]].logprob for t in sample.targets], np.float32)
 
     async def sleep(self) -> None:
@@ -112,6 +117,7 @@ class VllmActor:
         with self._core():
             if not await self.engine.reset_prefix_cache():
                 raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
+            await self.engine.reset_encoder_cache()
             await (self.engine.wake_up() if self.asleep else self.engine.resume_generation())
         self.asleep = False
 
@@ -139,10 +145,19 @@ class VllmActor:
         if hasattr(self, "engine"):
             self.engine.shutdown()
 
-    async def _result(self, tokens: list[int], parameters: Any) -> Any:
+    async def _result(self, tokens: list[int], images: Images, parameters: Any) -> Any:
+        """vLLM takes one placeholder for each image, and must expand it to what the learner will see."""
+        prompt: dict[str, Any] = {"prompt_token_ids": tokens}
+        if images:
+            prompt["prompt_token_ids"] = collapsed(tokens, images, self.engine.model_config.hf_config.image_token_id)
+            prompt["multi_modal_data"] = {"image": [_opened(placed.image) for placed in images]}
         with self._core():
-            results = self.engine.generate({"prompt_token_ids": tokens}, parameters, uuid.uuid4().hex)
-            (result,) = [each async for each in results]
+            (result,) = [each async for each in self.engine.generate(prompt, parameters, uuid.uuid4().hex)]
+        if images and list(result.prompt_token_ids) != tokens:
+            raise RunError(
+                f"vLLM made {len(result.prompt_token_ids)} tokens of a prompt with images, and they are not the "
+                f"learner's {len(tokens)}. Check model.processor_kwargs, or use cluster=embedded."
+            )
         return result
 
     @contextmanager
@@ -172,15 +187,18 @@ def engine_arguments(spec: SamplerSpec, options: EngineOptions, extension: str) 
     from vllm import AsyncEngineArgs
     from vllm.config import WeightTransferConfig
 
-    hardware = (
+    hardware: dict[str, Any] = (
         {"gpu_memory_utilization": options.memory_share, "enable_sleep_mode": options.sleeps}
         if options.on_gpus
         else {"block_size": BLOCK_TOKENS, "kv_cache_memory_bytes": spec.cache_bytes, "enforce_eager": True}
     )
+    if spec.most_images is not None:  # with a limit of 0 it would not build the tower, whose weights it is sent
+        limits = {"image": max(1, spec.most_images), "video": 0}
+        hardware |= {"limit_mm_per_prompt": limits, "mm_processor_kwargs": spec.processor_kwargs}
     return AsyncEngineArgs(
         model=str(spec.folder),
         dtype={"fp32": "float32", "bf16": "bfloat16"}[spec.precision],
-        skip_tokenizer_init=True,  # it only ever sees token ids
+        skip_tokenizer_init=spec.most_images is None,  # it sees token ids, and only expanding an image needs text
         generation_config="vllm",  # not the checkpoint's top_k and penalties
         logprobs_mode="processed_logprobs",  # of the distribution that is sampled
         enable_prefix_caching=True,

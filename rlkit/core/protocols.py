@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
+from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rlkit.core.images import Images, keyed
 from rlkit.core.state import Stateful
-from rlkit.core.trace import Floats, Tokens
+from rlkit.core.trace import Branch, Floats, Measure, Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 ModelName = str  # policy, reference, critic, or one of the frozen models that the learners hold
 Trained = Literal["policy", "critic"]
+MEASURES: tuple[Measure, ...] = ("logprobs", "entropy", "text_attention", "image_attention")
+
+
+class Detail(IntEnum):
+    """How many of `MEASURES` a scoring pass gives."""
+
+    LOGPROBS = 1
+    ENTROPY = 2
+    ATTENTION = 4
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Request:
     max_tokens: int | None = None  # if fewer than the sampling's
     session: int = 0  # unless 0, later requests of this number may go on from these replies, with the same weights
     group: int = 0  # within a session, the requests of one group begin alike
+    images: Images = ()
 
     def limit(self, sampling: Sampling) -> int:
         return self.max_tokens or sampling.max_tokens
@@ -64,18 +76,24 @@ class Sample:
     value_targets: Floats | None = None
     off_policy: bool = False
     trace: int | None = None  # the samples of an update that share this number are one sequence, and stay together
+    images: Images = ()
 
     @classmethod
-    def unweighted(cls, tokens: Tokens, targets: NDArray[np.intp] | None = None) -> Sample:
+    def unweighted(cls, tokens: Tokens, targets: NDArray[np.intp] | None = None, images: Images = ()) -> Sample:
         """One that adds nothing to any loss or total. By default its every token but the first is a target."""
         targets = np.arange(1, len(tokens)) if targets is None else targets
         zeros = np.zeros(len(targets), dtype=np.float32)
-        return cls(tokens, targets, zeros != 0, zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros)
+        return cls(tokens, targets, zeros != 0, zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros, images=images)
+
+    @classmethod
+    def of(cls, branch: Branch) -> Sample:
+        """To score a branch's sampled tokens."""
+        return cls.unweighted(branch.tokens, np.flatnonzero(branch.mask), branch.images)
 
     @property
     def inputs(self) -> Tokens:
-        """The tokens that go through the model. The last target, and what follows it, predict nothing."""
-        return self.tokens[: self.targets[-1]]
+        """What goes through the model, `keyed`. The last target, and what follows it, predict nothing."""
+        return keyed(self.tokens[: self.targets[-1]], self.images)
 
 
 def sequences_of(samples: list[Sample]) -> list[list[int]]:
@@ -151,8 +169,8 @@ class Inference(Protocol):
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """A call with no requests ends any session."""
 
-    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
-        """For each sample its targets' log-probs, or the critic's values. With the entropy each is [targets, 2]."""
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
+        """For each sample its targets' log-probs, or the critic's values. With more detail, [targets, detail]."""
 
     async def resize(self, chunks: Chunks) -> None:
         """After `OutOfMemory` from any call, the same one can be made with smaller chunks."""

@@ -1,5 +1,6 @@
 """The kinds of component, each with its decorator. Built-ins register exactly as a user's plugin does."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, get_args
 
@@ -78,7 +79,7 @@ class WeighterRegistry(Registry):
     """With `scope="batch"` it takes all the step's traces. `needs` names what it reads from `branch.measured`.
 
     If it `masks`, a factor of 0 takes the token out of every term and of the aggregator's counts.
-    A `source` gives raw weights, which are then smoothed, capped and brought to a mean of 1.
+    A `source` gives raw weights, which are then smoothed, capped and brought to a mean of 1, and held to `bounds`.
     """
 
     def __call__(
@@ -89,12 +90,13 @@ class WeighterRegistry(Registry):
         needs: Iterable[Measure] = (),
         masks: bool = False,
         source: bool = False,
+        bounds: tuple[float, float] = (0, math.inf),
         check: Check | None = None,
     ) -> Callable[[T], T]:
         owner = f"weighter '{name}'"
         _among(owner, "scope", scope, Literal["rollout", "batch"])
         traits = {"scope": scope, "needs": _among(owner, "need", needs, Measure), "masks": masks, "source": source}
-        return self._decorator(name, check, traits, SourceOptions if source else Strict)
+        return self._decorator(name, check, traits | {"bounds": bounds}, SourceOptions if source else Strict)
 
 
 class FilterRegistry(Registry):
@@ -150,6 +152,7 @@ class RewardRegistry(Registry):
     `by_group` rewards take a group and return a list.
     `model` is the parameter that names one of the config's `models`.
     `negative` says that its score can be below 0.
+    One that `follows` runs after the others, and may read `trace.correctness`.
     """
 
     def __call__(
@@ -163,9 +166,12 @@ class RewardRegistry(Registry):
         by_group: bool = False,
         model: str | None = None,
         negative: bool = False,
+        follows: bool = False,
     ) -> Callable[[T], T]:
         traits = {"gold": gold, "instruction": instruction, "answer": answer, "by_group": by_group, "model": model}
-        return self._decorator(name, check, traits | {"needs_answer": gold is not False, "negative": negative})
+        return self._decorator(
+            name, check, traits | {"needs_answer": gold is not False, "negative": negative, "follows": follows}
+        )
 
 
 reward = RewardRegistry("reward")

@@ -43,6 +43,8 @@ class ModelSettings(Strict):
         BeforeValidator(lambda name: {"float32": "fp32", "bfloat16": "bf16"}.get(str(name), name)),
     ]
     chat_template_kwargs: dict[str, Any]
+    processor_kwargs: dict[str, Any]
+    freeze_vision: bool
     lora: LoraSettings
 
 
@@ -107,6 +109,9 @@ class TaskSettings(Strict):
     tool_format: Literal["auto", "hermes", "plain"]
     prompt_key: str | None
     answer_key: str | None
+    image_key: str | Literal[False] | None
+    max_image_pixels: Size
+    fetch_image_urls: bool
     deduplicate: bool
     overlong_prompts: Literal["skip", "refuse"]
     unreadable_answers: Literal["skip", "refuse"]
@@ -274,6 +279,7 @@ class ResumeSettings(Strict):
 
 class LogSettings(Strict):
     tokens: bool
+    image_attention: bool
 
 
 class Settings(Strict):

@@ -3,6 +3,9 @@
 import json
 from typing import Any
 
+import numpy as np
+
+from rlkit.core.images import Image, Placed
 from rlkit.core.trace import Branch, Group, Task, Trace
 
 Stored = dict[str, Any]
@@ -24,20 +27,30 @@ _BRANCH = ("tokens", "mask", "roles", "logprobs", "observed")
 
 
 def stored(group: Group) -> Stored:
+    task = group[0].task
+
+    def arrays(branch: Branch) -> Stored:
+        places = [[task.images.index(placed.image), placed.start, placed.stop] for placed in branch.images]
+        return {name: getattr(branch, name) for name in _BRANCH} | {"images": places}
+
     traces = [
-        {
-            "fields": {name: _plain(getattr(trace, name)) for name in _TRACE},
-            "branches": [{name: getattr(branch, name) for name in _BRANCH} for branch in trace.branches],
-        }
+        {"fields": {name: _plain(getattr(trace, name)) for name in _TRACE}, "branches": [*map(arrays, trace.branches)]}
         for trace in group
     ]
-    return {"task": _plain(vars(group[0].task)), "traces": traces}
+    files = [np.frombuffer(image.data, np.uint8) for image in task.images]
+    return {"task": _plain(vars(task) | {"images": []}), "images": files, "traces": traces}
 
 
 def revived(group: Stored, **fields: Any) -> Group:
-    task = Task(**group["task"] | {"options": tuple(group["task"]["options"])})
+    images = tuple(Image(file.tobytes()) for file in group.get("images", ()))
+    task = Task(**group["task"] | {"options": tuple(group["task"]["options"]), "images": images})
+
+    def branch(arrays: Stored) -> Branch:
+        placed = tuple(Placed(images[index], start, stop) for index, start, stop in arrays.get("images", ()))
+        return Branch(**{name: arrays[name] for name in _BRANCH if name in arrays}, images=placed)
+
     return [
-        Trace(task, **_plain(own["fields"]), branches=[Branch(**arrays) for arrays in own["branches"]], **fields)
+        Trace(task, **_plain(own["fields"]), branches=[*map(branch, own["branches"])], **fields)
         for own in group["traces"]
     ]
 

@@ -10,13 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rlkit.core.errors import ConfigError
+from rlkit.core.images import Image, Images
 
 Message = dict[str, Any]
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.floating]
 Stop = Literal["done", "length", "turns", "error"]
 # Of each sampled token, before the step's first update. `values` is the critic's, of the context before the token.
-Measure = Literal["logprobs", "reference_logprobs", "entropy", "values", "kl_penalty"]
+Measure = Literal[
+    "logprobs", "reference_logprobs", "entropy", "values", "kl_penalty", "text_attention", "image_attention"
+]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Task:
     options: tuple[str, ...] = ()  # of a multiple choice, in which case `answer` is one of them
     row: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)  # every column, as it was read
     place: str = field(default="", compare=False, repr=False)  # its file and line
+    # Each `<image>` in the messages stands for the next one. Without any, they open the first user message.
+    images: tuple[Image, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "images", tuple(map(Image.of, self.images)))
 
 
 class NamedModel:
@@ -44,6 +52,10 @@ class NamedModel:
     async def values(self, trace: "Trace") -> list[Floats]:
         """In the same form, the critic's value before each sampled token."""
         raise ConfigError("A component asked for the values of a model that is not the critic.")
+
+    async def measure_attention(self, trace: "Trace") -> None:
+        """Add `text_attention` and `image_attention` to each branch's `measured`."""
+        raise ConfigError("A component asked for the attention of a model that is not the policy.")
 
     def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
         """A sequence classifier's logit of the label, for each conversation."""
@@ -71,18 +83,20 @@ class Branch:
     measured: dict[Measure, Floats] = field(default_factory=dict)  # what some component needs; 0 outside the mask
     # Written by the environment. Branches may share such a token, and it is observed in exactly one.
     observed: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, dtype=bool))
+    images: Images = ()
 
     def __post_init__(self) -> None:
         if not len(self.observed):
             object.__setattr__(self, "observed", np.zeros(len(self.tokens), dtype=bool))
 
     @classmethod
-    def reply(cls, prompt: ArrayLike, sampled: ArrayLike, logprobs: ArrayLike) -> "Branch":
+    def reply(cls, prompt: ArrayLike, sampled: ArrayLike, logprobs: ArrayLike, images: Images = ()) -> "Branch":
         """A prompt followed by one sampled reply."""
         tokens = np.concatenate([prompt, sampled]).astype(np.int32)
         mask = np.arange(len(tokens)) >= np.size(prompt)
         roles = np.where(mask, Role.ASSISTANT, Role.PROMPT).astype(np.uint8)
-        return cls(tokens, mask, roles, np.concatenate([np.zeros(np.size(prompt)), logprobs]).astype(np.float32))
+        whole = np.concatenate([np.zeros(np.size(prompt)), logprobs]).astype(np.float32)
+        return cls(tokens, mask, roles, whole, images=images)
 
 
 @dataclass(eq=False)
@@ -167,6 +181,16 @@ def accuracy(traces: list[Trace]) -> float | None:
     """Mean correctness, held to [0, 1] so that rewards of 0/1 and of -1/+1 both give the share of right answers."""
     scores = [trace.correctness for trace in traces if trace.correctness is not None]
     return float(np.clip(scores, 0, 1).mean()) if scores else None
+
+
+def attention_of(trace: Trace) -> tuple[float, float] | None:
+    """Its sampled tokens' mean attention on one text token and on one image token of the prompt, if measured."""
+    seeing = [b for b in trace.branches if b.images and b.mask.any() and "image_attention" in b.measured]
+    if not seeing:
+        return None
+    measures: tuple[Measure, ...] = ("text_attention", "image_attention")
+    text, image = (np.concatenate([b.measured[name][b.mask] for b in seeing]).mean(dtype=float) for name in measures)
+    return text, max(image, 1e-30)
 
 
 def is_flat(values: ArrayLike) -> bool:

@@ -11,7 +11,8 @@ from rlkit.core.settings import SourceSettings
 
 SLOTS = slots.SINGLE + slots.MULTIPLE
 _SOURCES = ("train", "eval")  # in `task`; they are replaced whole, like a schedule
-_FREE_FORM = ("model.chat_template_kwargs", "models", "task.train", "task.eval")  # rlkit does not know their keys
+# rlkit does not know the keys of these.
+_FREE_FORM = ("model.chat_template_kwargs", "model.processor_kwargs", "models", "task.train", "task.eval")
 
 
 def merge_file(config: DictConfig, layer: DictConfig) -> None:

@@ -67,7 +67,8 @@ class TreeAttention:
         queries = query.split([block.queries for block in self.blocks], dim=2)
         keys, values = (x.index_select(2, self.keys).split([b.keys for b in self.blocks], dim=2) for x in (key, value))
         parts = zip(self.blocks, queries, keys, values, strict=True)
-        return torch.cat([_attend(block, q, k, v, scale) for block, q, k, v in parts], dim=2)
+        # Token by token in memory, as the next layer wants it.
+        return torch.cat([_attend(*part, scale).transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
 
 
 def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

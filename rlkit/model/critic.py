@@ -16,7 +16,9 @@ class Critic(Policy):
             nn.init.zeros_(parameter)
         model.set_output_embeddings(head)
         model.config.tie_word_embeddings = False
-        super().__init__(model, Layout.PACKED if policy.layout is Layout.PACKED else Layout.PADDED, 1.0, policy.dtype)
+        super().__init__(
+            model, Layout.PACKED if policy.layout is Layout.PACKED else Layout.PADDED, 1.0, policy.dtype, policy.vision
+        )
         del self.head
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rlkit.model.processing import in_tower, sees
+
 LLAMA_STYLE = ("llama", "mistral", "qwen2", "qwen3")
 CHUNK_LOGITS = 1 << 23  # that the learner makes at once: 32 MiB in fp32
 ACCELERATOR_FACTOR = 16  # there a chunk of a few dozen rows would spend its time reading the weights
@@ -22,6 +24,9 @@ class Dimensions:
     head_size: int
     vocabulary: int
     llama_style: bool = False  # its layers are those that `LeanDecoder` computes
+    tower: int = 0  # of the parameters, those that read pictures
+    tower_frozen: bool = False
+    tower_activations: int = 0  # the numbers that a backward pass needs, for each image token
 
     @classmethod
     def of(cls, model: Any) -> "Dimensions":
@@ -39,6 +44,7 @@ class Dimensions:
         named = dict(model.named_parameters())
         adapters = sum(parameter.numel() for name, parameter in named.items() if ".lora_" in name)
         within = {name: parameter for name, parameter in named.items() if not any(parameter is end for end in ends)}
+        tower = sum(within.pop(name).numel() for name in named if sees(model.config) and in_tower(name))
         return cls(
             parameters=sum(parameter.numel() for parameter in named.values()) - adapters,
             adapters=adapters,
@@ -51,7 +57,13 @@ class Dimensions:
             head_size=first("head_dim") or hidden // max(heads, 1),
             vocabulary=model.get_input_embeddings().num_embeddings,
             llama_style=config.model_type in LLAMA_STYLE and config.hidden_act == "silu",
+            tower=tower,
+            tower_activations=_tower_activations(model.config) if tower else 0,
         )
+
+    @property
+    def trained(self) -> int:
+        return self.adapters or self.parameters - self.tower * self.tower_frozen
 
     @property
     def cached(self) -> int:
@@ -67,3 +79,15 @@ class Dimensions:
         """Forward and backward, without what is computed a second time. A frozen weight has no gradient to compute."""
         dense = tokens * self.active + predictions * self.hidden * self.vocabulary
         return (4 if self.adapters else 6) * dense + 6 * attended * self.attention_cost * self.active
+
+
+def _tower_activations(config: Any) -> int:
+    """A layer keeps about 16 times its width for each patch."""
+    vision = config.vision_config.to_dict()
+    patches = (vision.get("spatial_merge_size") or config.scale_factor) ** 2
+    return (
+        16
+        * patches
+        * (vision.get("depth") or vision["num_hidden_layers"])
+        * vision.get("embed_dim", vision["hidden_size"])
+    )

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.files import as_os_error
-from rlkit.model.loading import load_weights
+from rlkit.model.loading import load_model
 from rlkit.model.lora import ADAPTER, CONFIG
+from rlkit.model.processing import FILES, model_class
 from rlkit.model.shards import INDEX, write_tensors
 
 
@@ -27,15 +28,16 @@ def export_model(shards: Path, target: Path, dtype: torch.dtype = torch.float32,
         model = _merged(shards, base, dtype)
         weights = None
     else:
+        config = AutoConfig.from_pretrained(shards)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shards), dtype=dtype)
+            model = model_class(config).from_config(config, dtype=dtype)
         weights = _mapped(shards)
         weights |= {name: weights[name].to(dtype) for name, _ in model.named_parameters()}  # not the buffers
     # transformers loads a generation config that it would refuse to save (top_k without do_sample, say).
     model.generation_config = GenerationConfig()
     with _writing(target):
         model.save_pretrained(target, state_dict=weights)
-        AutoTokenizer.from_pretrained(shards).save_pretrained(target)
+        _copy_inputs(shards, target)
     (target / "generation_config.json").write_bytes((shards / "generation_config.json").read_bytes())
 
 
@@ -49,7 +51,13 @@ def export_adapter(shards: Path, target: Path, dtype: torch.dtype = torch.float3
     write_tensors(named, target / "adapter_model.safetensors")
     (target / CONFIG).write_bytes((shards / CONFIG).read_bytes())
     with _writing(target):
-        AutoTokenizer.from_pretrained(shards).save_pretrained(target)
+        _copy_inputs(shards, target)
+
+
+def _copy_inputs(shards: Path, target: Path) -> None:
+    AutoTokenizer.from_pretrained(shards).save_pretrained(target)
+    for name in (name for name in FILES if (shards / name).is_file()):
+        (target / name).write_bytes((shards / name).read_bytes())
 
 
 def _merged(shards: Path, base: Path | None, dtype: torch.dtype) -> Any:
@@ -60,7 +68,7 @@ def _merged(shards: Path, base: Path | None, dtype: torch.dtype) -> Any:
     if not (base / "config.json").is_file():
         raise ConfigError(f"The adapters' model is not in {base}. Name its folder with --base.")
     config.base_model_name_or_path = str(base)
-    model = peft.get_peft_model(load_weights(AutoModelForCausalLM, base, torch.float32, "--base"), config, ADAPTER)
+    model = peft.get_peft_model(load_model(base, torch.float32, "--base"), config, ADAPTER)
     adapters = _mapped(shards)
     for name, parameter in model.get_base_model().named_parameters():
         if parameter.requires_grad:

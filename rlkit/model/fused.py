@@ -31,8 +31,7 @@ def normed_products(x: Tensor, norm: Norm, layers: tuple[Affine, ...]) -> tuple[
     """Each layer of RMSNorm(x). It keeps x alone."""
     if torch.is_grad_enabled():
         return _NormedProducts.apply(x, norm, layers, norm.weight)
-    normed = (x * _inverse_rms(x, norm)).mul_(norm.weight)
-    return tuple(plain_product(normed, *layer) for layer in layers)
+    return _normed_products(x, norm, layers, None)
 
 
 def added_product(residual: Tensor, x: Tensor, gate: Tensor | None, layer: Affine) -> Tensor:
@@ -40,6 +39,16 @@ def added_product(residual: Tensor, x: Tensor, gate: Tensor | None, layer: Affin
     if torch.is_grad_enabled():
         return _AddedProduct.apply(residual, x, gate, layer)
     return plain_product(x if gate is None else F.silu(gate).mul_(x), *layer).add_(residual)
+
+
+def _normed_products(x: Tensor, norm: Norm, layers: tuple[Affine, ...], spare: Tensor | None) -> tuple[Tensor, ...]:
+    normed = torch.mul(x, _inverse_rms(x, norm), out=spare).mul_(norm.weight)
+    return tuple(plain_product(normed, *layer) for layer in layers)
+
+
+def _spare(like: Tensor) -> Tensor:
+    """A little too large: glibc cannot fit an aligned block into the hole that one of the same size has left."""
+    return like.new_empty(like.shape[0] + 1, like.shape[1])[:-1]
 
 
 def _inverse_rms(x: Tensor, norm: Norm) -> Tensor:
@@ -78,7 +87,7 @@ class _NormedProducts(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, norm: Norm, layers: tuple[Affine, ...], _: Tensor) -> tuple[Tensor, ...]:
         ctx.norm, ctx.layers = norm, layers
         ctx.save_for_backward(x)
-        return tuple(found.contiguous() for found in normed_products(x, norm, layers))
+        return tuple(found.contiguous() for found in _normed_products(x, norm, layers, _spare(x)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -101,7 +110,8 @@ class _AddedProduct(torch.autograd.Function):
     def forward(ctx: Any, residual: Tensor, x: Tensor, gate: Tensor | None, layer: Affine) -> Tensor:
         ctx.layer = layer
         ctx.save_for_backward(x, gate)
-        return added_product(residual, x, gate, layer).contiguous()
+        gated = x if gate is None else torch.ops.aten.silu.out(gate, out=_spare(gate)).mul_(x)
+        return added_product(residual, gated, None, layer).contiguous()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlkit.core.errors import ComponentError, Unsound, describe
 from rlkit.core.memory import chunk_of, first_sentences, lacks_memory
-from rlkit.core.protocols import ModelName, Objective, Outcome, Sample, Totals, Update, sequences_of
+from rlkit.core.protocols import Detail, ModelName, Objective, Outcome, Sample, Totals, Update, sequences_of
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.engine import Engine
@@ -54,14 +54,18 @@ class Learner:
             ) from None
 
     @torch.no_grad()
-    def score(self, model: ModelName, samples: list[Sample], with_entropy: bool) -> list[Floats]:
+    def score(self, model: ModelName, samples: list[Sample], detail: Detail) -> list[Floats]:
         forward = self.reference if model == "reference" else self.engine.forward
         assert forward is not None, "no reference model was loaded"
         found: dict[int, Floats] = {}
         for indices, batch in self._micro_batches(samples):
             with self._chunk(batch):
-                outputs = torch.stack(forward(batch), 1) if with_entropy else forward(batch)[0]
-                parts = outputs.cpu().split([len(sample.targets) for sample in batch])
+                with self.policy.watching(detail is Detail.ATTENTION) as watches:
+                    outputs = torch.stack(forward(batch), 1).cpu()
+                outputs = torch.cat([outputs, *(watch.found for watch in watches)], 1)
+                parts = (outputs[:, 0].contiguous() if detail is Detail.LOGPROBS else outputs).split(
+                    [len(sample.targets) for sample in batch]
+                )
             found.update((index, parts[place].numpy()) for place, index in enumerate(indices))
         return [found[index] for index in range(len(samples))]
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from rlkit.core.protocols import ModelName, Outcome, Sample, Trained, Update
+from rlkit.core.protocols import Detail, ModelName, Outcome, Sample, Trained, Update
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.critic import Critic
@@ -78,10 +78,10 @@ class Learners:
         for learner in self.by_name.values():
             learner.micro_batch_tokens = micro_batch_tokens
 
-    def score(self, model: ModelName, samples: list[Sample], with_entropy: bool) -> list[Floats]:
+    def score(self, model: ModelName, samples: list[Sample], detail: Detail) -> list[Floats]:
         if frozen := self.scorers.get(model):  # in micro-batches of its own layout
-            return replace(self.policy, policy=frozen, reference=frozen).score("reference", samples, with_entropy)
-        return self.by_name["critic" if model == "critic" else "policy"].score(model, samples, with_entropy)
+            return replace(self.policy, policy=frozen, reference=frozen).score("reference", samples, detail)
+        return self.by_name["critic" if model == "critic" else "policy"].score(model, samples, detail)
 
     def update(self, update: Update) -> Outcome:
         return self.by_name[update.model].update(update)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
@@ -22,7 +22,9 @@ from rlkit.model.lora import add_adapters
 from rlkit.model.packing import pack
 from rlkit.model.policy import Layout, Policy
 from rlkit.model.pretrained import sliding_window
+from rlkit.model.processing import Processor, in_tower, model_class, sees
 from rlkit.model.spec import PolicySpec
+from rlkit.model.vision import Vision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding gives about a hundredth of this
@@ -47,13 +49,14 @@ def load_policy(
     trained = dtype if cast else torch.float32
     base = dtype if spec.lora or spec.frozen else trained
     stored = torch.float32 if base == torch.float32 else _stored_dtype(spec.folder)
-    model = load_weights(AutoModelForCausalLM, spec.folder, stored, spec.key).eval().requires_grad_(not spec.frozen)
+    model = load_model(spec.folder, stored, spec.key).eval().requires_grad_(not spec.frozen)
     with streamed(model, device):
         layout, reason = _choose_layout(model, spec.max_length)
     note = None if reason is None else f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}."
     if spec.lora:
         add_adapters(model, spec.lora, spec.seed)
-    policy = kind(Policy(model, layout, spec.temperature, dtype))
+    vision = _vision(model, spec, reason, alone=alone) if sees(model.config) else None
+    policy = kind(Policy(model, layout, spec.temperature, dtype, vision))
     placed: set[nn.Parameter] = set()
     for part in [*layers_of(model), policy]:
         for parameter in set(part.parameters()) - placed:  # not the buffers: rotary frequencies need fp32
@@ -67,6 +70,10 @@ def load_policy(
     elif alone and device.type == "cpu" and dtype == torch.float32 and not spec.lora:
         _make_lean(policy)
     return policy, note
+
+
+def load_model(folder: Path, dtype: Any, key: str) -> Any:
+    return load_weights(model_class(AutoConfig.from_pretrained(folder, trust_remote_code=False)), folder, dtype, key)
 
 
 def load_weights(kind: Any, folder: Path, dtype: Any, key: str) -> Any:
@@ -98,6 +105,14 @@ def frozen_copy(policy: Policy, dtype: torch.dtype | None = None) -> Policy:
     return copy.deepcopy(policy, weights)
 
 
+def _vision(model: Any, spec: PolicySpec, unpacked: str | None, *, alone: bool) -> Vision:
+    if unpacked:
+        raise ConfigError(f"{spec.key}: a vision-language model runs on packed prefix trees only, and {unpacked}.")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad &= not (spec.freeze_vision and in_tower(name))
+    return Vision(model, Processor(spec.folder, model.config, spec.processor_kwargs), alone=alone)
+
+
 def _stored_dtype(folder: Path) -> torch.dtype:
     """One that holds the files' weights exactly, whatever config.json says."""
     found = set()
@@ -115,12 +130,13 @@ def _choose_layout(model: Any, max_length: int) -> tuple[Layout, str | None]:
     expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
     tolerance = TOLERANCE * logits.std(-1).mean().item()
 
-    stock_attention = model.config._attn_implementation
+    decoder = model.get_decoder() if sees(model.config) else model  # a tower keeps its own attention
+    stock_attention = decoder.config._attn_implementation
     if (reason := _beyond_the_probe(model.config.get_text_config(), max_length)) is None:
-        model.set_attn_implementation(attention.IMPLEMENTATION)
+        decoder.set_attn_implementation(attention.IMPLEMENTATION)
         if (reason := _mismatch(model, Layout.PACKED, samples, expected, tolerance)) is None:
             return Layout.PACKED, None
-        model.set_attn_implementation(stock_attention)
+        decoder.set_attn_implementation(stock_attention)
     plain_head = not _transforms_logits(model) and not _mismatch(model, Layout.PADDED, samples, expected, tolerance)
     return Layout.PADDED if plain_head else Layout.STOCK, reason
 

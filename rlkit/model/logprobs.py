@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from rlkit.model.dimensions import ACCELERATOR_FACTOR, CHUNK_LOGITS, KEPT_CHUNKS
 from rlkit.model.linear import accumulated, product
 
+CACHED_ROWS = 4
+
 
 class LogprobHead(nn.Module):
     """Stands in for the output layer. Its parameters are that layer's, so ZeRO-3 gathers them around its call."""
@@ -36,7 +38,9 @@ class LogprobHead(nn.Module):
 
 
 def entropy_of(logprobs: Tensor) -> Tensor:
-    return -logprobs.exp().mul_(logprobs).sum(-1)
+    """On a CPU a few rows at a time, which stay in its cache."""
+    parts = logprobs.split(CACHED_ROWS) if logprobs.is_cpu else [logprobs]
+    return -torch.cat([part.exp().mul_(part).sum(-1) for part in parts])
 
 
 class _Logprobs(torch.autograd.Function):
@@ -108,5 +112,6 @@ def _chunks(
             logprobs = known.pop(0)
         else:
             logits = product(hidden[chunk], weight, bias).float()
-            logprobs = (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
+            logits = logits if temperature == 1 else logits.div_(temperature)
+            logprobs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
         yield chunk, ((rows >= start) & (rows < chunk.stop)).nonzero()[:, 0], logprobs

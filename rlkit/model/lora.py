@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.settings import LoraSettings
+from rlkit.model.processing import TOWER, in_tower, sees
 
 ADAPTER = "default"
 CONFIG = "adapter_config.json"
@@ -34,6 +35,7 @@ def add_adapters(model: Any, lora: LoraSettings, seed: int = 0) -> None:
     config = peft.LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=_targets(model, lora), task_type="CAUSAL_LM"
     )
+    config.exclude_modules = rf".*\b({'|'.join(TOWER)})\..*" if sees(model.config) else None
     config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
     config.base_model_name_or_path = model.name_or_path
     with torch.random.fork_rng(devices=[]):
@@ -82,6 +84,7 @@ def _targets(model: Any, lora: LoraSettings) -> list[str]:
         for name, module in model.named_modules()
         if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
         and module is not model.get_output_embeddings()
+        and not in_tower(name)
         and (not mixture or "attn" in name or "attention" in name)
     }
     if lora.targets == "all-linear":

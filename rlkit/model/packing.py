@@ -1,11 +1,12 @@
 """Token sequences as a prefix tree, in which whatever they share is stored once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rlkit.core.images import Image
 from rlkit.core.trace import Tokens
 
 Indices = NDArray[np.int64]
@@ -25,10 +26,11 @@ class PrefixTree:
     """The nodes lie in depth-first order, so node i sees node j exactly when j <= i < ends[j]."""
 
     tokens: Indices
-    positions: Indices
+    positions: Indices  # [nodes], or [axes, nodes]
     ends: Indices
     segments: list[Segment]
     paths: list[Indices]  # for each sequence, in the order given, the node of each of its tokens
+    pictures: list[tuple[Image, Indices]] = field(default_factory=list)  # each with its placeholders' nodes
 
 
 def pack(sequences: Sequence[Tokens]) -> PrefixTree:

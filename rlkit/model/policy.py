@@ -1,7 +1,7 @@
 """A language model as a function from samples to the log-probs of their targets."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from typing import Any
 
@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlkit.core.images import Image, Images
 from rlkit.core.protocols import Sample
 from rlkit.core.trace import Tokens
 from rlkit.model.attention import Attend, TreeAttention
 from rlkit.model.dimensions import Dimensions
 from rlkit.model.fused import look_up
+from rlkit.model.grounding import Watch
 from rlkit.model.lean import LeanDecoder
 from rlkit.model.logprobs import LogprobHead
 from rlkit.model.packing import Indices, PrefixTree, pack, packed_batches, padded_batches
+from rlkit.model.vision import Vision
 
 
 class Layout(Enum):
@@ -28,7 +31,9 @@ class Layout(Enum):
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, layout: Layout, temperature: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, layout: Layout, temperature: float, dtype: torch.dtype, vision: Vision | None = None
+    ) -> None:
         super().__init__()
         self.model, self.layout, self.temperature, self.dtype = model, layout, temperature, dtype
         # ZeRO-3 empties the parameters, so their sizes are taken now.
@@ -36,7 +41,9 @@ class Policy(nn.Module):
         self.trained = [name for name, p in model.named_parameters() if p.requires_grad]
         self.dimensions = Dimensions.of(model)
         self.flops = 0.0  # that training on all its batches so far would take
+        self.vision = vision
         self.lean: LeanDecoder | None = None
+        self._watches: list[Watch] | None = None
         if layout is not Layout.STOCK:
             self.head = LogprobHead(model.get_output_embeddings())
         self.eval()  # dropout would make the learner's log-probs differ from the sampler's
@@ -67,14 +74,38 @@ class Policy(nn.Module):
         logprobs = (states.float() / self.temperature).log_softmax(-1)
         return logprobs[rows, tokens], -torch.linalg.vecdot(logprobs.exp(), logprobs)[rows]
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    @contextmanager
+    def watching(self, wanted: bool) -> Iterator[list[Watch]]:
+        """If `wanted`, each pass within adds what its targets attended to."""
+        watches: list[Watch] = []
+        self._watches = watches if wanted else None
+        try:
+            yield watches
+        finally:
+            self._watches = None
+
+    def pack(self, sequences: Sequence[Tokens], images: Sequence[Images]) -> PrefixTree:
+        return self.vision.pack(sequences, images) if self.vision else pack(sequences)
+
+    def hidden(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, pictures: list[tuple[Image, Indices]] | None = None
+    ) -> Tensor:
         """The last hidden states, with attention done by `attend`. For the packed layout only."""
+        options: dict[str, Any] = {"position_ids": positions, "use_cache": False, "attend": attend}
+        if not (self.lean or self.vision):
+            return self.model.base_model(input_ids=tokens, **options)[0]
+        embeddings = self.model.get_input_embeddings()
+        embedded = look_up(embeddings, tokens) if self.lean else embeddings(tokens)
+        embedded, more = (
+            self.vision.insert(embedded, pictures) if self.vision and pictures is not None else (embedded, {})
+        )
         if self.lean:
-            return self.lean(look_up(self.model.get_input_embeddings(), tokens), positions, attend)
-        return self.model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)[0]
+            return self.lean(embedded, positions, attend)
+        return self.model.get_decoder()(inputs_embeds=embedded, **options, **more)[0]
 
     def tree_hidden(self, tree: PrefixTree, attend: Attend) -> Tensor:
-        return self.hidden(self.tensor(tree.tokens)[None], self.tensor(tree.positions)[None], attend)[0]
+        positions = self.tensor(tree.positions)[..., None, :]
+        return self.hidden(self.tensor(tree.tokens)[None], positions, attend, tree.pictures)[0]
 
     def tensor(self, indices: Any) -> Tensor:
         return torch.as_tensor(indices, dtype=torch.int64, device=self.device)
@@ -82,7 +113,7 @@ class Policy(nn.Module):
     def _predictors(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         """The distinct states that come before a target, and for each target its row among them."""
         with self.autocast():
-            states, paths = self._states([sample.inputs for sample in samples])
+            states, paths = self._states(samples)
         predictors = np.concatenate([path[s.targets - 1] for path, s in zip(paths, samples, strict=True)])
         needed, rows = (self.tensor(x) for x in np.unique(predictors, return_inverse=True))
         positions = np.full(len(states), -1)
@@ -93,11 +124,15 @@ class Policy(nn.Module):
         )
         return states[needed], rows
 
-    def _states(self, sequences: list[Tokens]) -> tuple[Tensor, list[Indices]]:
-        """Hidden states (or logits) as [places, width], and for each sequence the places of its tokens."""
+    def _states(self, samples: list[Sample]) -> tuple[Tensor, list[Indices]]:
+        """Hidden states (or logits) as [places, width], and for each sample the places of its inputs."""
+        sequences = [sample.tokens[: sample.targets[-1]] for sample in samples]
         if self.layout is Layout.PACKED:
-            tree = pack(sequences)
-            return self.tree_hidden(tree, TreeAttention(tree, self.device, self.dtype)), tree.paths
+            tree = self.pack(sequences, [sample.images for sample in samples])
+            attend: Attend = TreeAttention(tree, self.device, self.dtype)
+            if self._watches is not None:
+                self._watches.append(attend := Watch(attend, tree, samples, self.dimensions.layers))
+            return self.tree_hidden(tree, attend), tree.paths
         lengths = np.array([len(sequence) for sequence in sequences])
         mask = np.arange(lengths.max()) < lengths[:, None]  # from the lengths: a pad id can also be a real token
         rows = np.zeros(mask.shape, dtype=np.int64)

@@ -11,6 +11,7 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
 from rlkit.core.settings import LoraSettings
 from rlkit.model.dimensions import Dimensions
+from rlkit.model.processing import Processor, model_class, sees
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
@@ -29,9 +30,17 @@ class Pretrained:
     stop_ids: frozenset[int]
     online: bool  # its weights may still have to be fetched
     classifier: bool
+    processor: Processor | None = None  # of a vision-language model
 
     @classmethod
-    def open(cls, name: str, key: str = "model.path", *, classifier: bool | None = False) -> "Pretrained":
+    def open(
+        cls,
+        name: str,
+        key: str = "model.path",
+        *,
+        classifier: bool | None = False,
+        processor_kwargs: dict[str, Any] | None = None,
+    ) -> "Pretrained":
         """Read the config and tokenizer of a folder or a hub model, fetching only those. None takes either kind."""
         folder, online = _locate(name, key)
         import torch
@@ -41,13 +50,16 @@ class Pretrained:
         try:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             classifies = any("SequenceClassification" in saved for saved in config.architectures or ())
-            loader = (
-                transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModelForCausalLM
-            )
+            loader = transformers.AutoModelForSequenceClassification if classifies else model_class(config)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             with torch.device("meta"):
                 dimensions = Dimensions.of(loader.from_config(config))
             stop_ids = _stop_ids(folder, config.get_text_config(), tokenizer)
+            processor = Processor(folder, config, processor_kwargs or {}, tokenizer) if sees(config) else None
+            if processor and (template := folder / "chat_template.json").is_file():  # the processor's comes first
+                tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
+        except ConfigError:
+            raise
         except Exception as error:  # a damaged file fails in whatever way its parser does
             cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
             raise ConfigError(f"{key}: {name} is not a {kind} that transformers can open: {cause}") from None
@@ -55,16 +67,24 @@ class Pretrained:
             raise ConfigError(f"{key}: {name} has no tokenizer files. Save the tokenizer into the same folder.")
         if classifier not in (None, classifies):
             raise ConfigError(f"{key}: {name} was saved as {config.architectures}, which is not a {kind}.")
-        return cls(key, name, folder, config.get_text_config(), tokenizer, dimensions, stop_ids, online, classifies)
+        return cls(
+            key, name, folder, config.get_text_config(), tokenizer, dimensions, stop_ids, online, classifies, processor
+        )
+
+    def save_inputs(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        if self.processor:
+            self.processor.save(folder)
 
     def with_adapters(self, lora: LoraSettings) -> Dimensions:
         import torch
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import AutoConfig
 
         from rlkit.model.lora import add_adapters
 
+        config = AutoConfig.from_pretrained(self.folder)
         with torch.device("meta"):
-            add_adapters(model := AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.folder)), lora)
+            add_adapters(model := model_class(config).from_config(config), lora)
         return Dimensions.of(model)
 
     @property

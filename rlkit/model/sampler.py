@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from rlkit.core.images import keyed
 from rlkit.core.memory import chunk_of
 from rlkit.core.protocols import Completion, Request, Sampling
 from rlkit.model.attention import TreeAttention
 from rlkit.model.cache import GroupCache
 from rlkit.model.draws import Draws
 from rlkit.model.histories import Histories
-from rlkit.model.packing import pack
 from rlkit.model.policy import Layout, Policy
 
 
@@ -58,6 +58,7 @@ class Sampler:
         policy, sizes = self.policy, [len(request.seeds) for request in requests]
         output_layer = policy.model.get_output_embeddings()
         lengths = np.array([len(request.prompt) for request in requests])
+        starts = lengths + self._shifts(requests)
         cache = GroupCache(lengths, sum(sizes), int(draws.limits.max()), policy.device)
         hidden = await self._prefill(requests, cache)
         rows, places = np.arange(sum(sizes)), np.repeat(np.arange(len(sizes)), sizes)  # of the unfinished rows
@@ -65,7 +66,8 @@ class Sampler:
             draws.draw(rows, output_layer(hidden)[places])
             finished = draws.finished[rows]
             for row, place in zip(rows[finished], places[finished], strict=True) if self.histories.session else ():
-                seen = requests[cache.owners[place]].prompt, draws.tokens[row, : cache.length]
+                request = requests[cache.owners[place]]
+                seen = keyed(request.prompt, request.images), draws.tokens[row, : cache.length]
                 self.histories.keep(np.concatenate(seen), cache.history(place), 2 * self.max_sequences)
             await self._pause()
             if finished.all():
@@ -75,21 +77,23 @@ class Sampler:
             with torch.inference_mode() if policy.lean else nullcontext():  # autocast would not reuse its casts
                 moved = cache.regroup(steps[:, 0], len(rows))
                 places, tokens = moved[step_of.ravel()], policy.tensor(steps[np.argsort(moved), 1:])
-                hidden = policy.hidden(tokens, policy.tensor(lengths[cache.owners, None] + cache.length), cache.attend)[
+                hidden = policy.hidden(tokens, policy.tensor(starts[cache.owners, None] + cache.length), cache.attend)[
                     :, 0
                 ]
             cache.length += 1
 
     async def _prefill(self, requests: list[Request], cache: GroupCache) -> Tensor:
         """Fill the cache, computing what prompts share once, and return each prompt's last hidden state."""
-        policy, prompts = self.policy, [request.prompt for request in requests]
+        policy, prompts = self.policy, [keyed(request.prompt, request.images) for request in requests]
         known = [self.histories.longest(prompt) for prompt in prompts]
-        resumed = [index for index, (size, _) in enumerate(known) if size]
+        # A history is of use if it has all the prompt's pictures.
+        least, shifts = [r.images[-1].stop if r.images else 1 for r in requests], self._shifts(requests)
+        resumed = [index for index, (size, _) in enumerate(known) if size >= least[index]]
         fresh = sorted(set(range(len(prompts))) - set(resumed))
         last: dict[int, Tensor] = {}
         for batch in policy.batches([prompts[index] for index in fresh], self.prefill_tokens):
             indices = [fresh[place] for place in batch]
-            tree = pack([prompts[index] for index in indices])
+            tree = policy.pack([requests[i].prompt for i in indices], [requests[i].images for i in indices])
             attend = cache.prefilling(indices, tree, TreeAttention(tree, policy.device, policy.dtype))
             hidden = policy.tree_hidden(tree, attend)[[int(path[-1]) for path in tree.paths]]
             last.update(zip(indices, hidden, strict=True))
@@ -99,12 +103,15 @@ class Sampler:
             count = max(1, int(np.searchsorted(ends, self.prefill_tokens, side="right")))
             indices, resumed = resumed[:count], resumed[count:]
             tokens = np.concatenate([prompts[index][known[index][0] :] for index in indices])
-            positions = np.concatenate([np.arange(known[index][0], len(prompts[index])) for index in indices])
+            positions = np.concatenate([np.arange(known[i][0], len(prompts[i])) + shifts[i] for i in indices])
             attend = cache.continuing([(i, known[i][0], len(prompts[i]), known[i][1]) for i in indices])
             hidden = policy.hidden(policy.tensor(tokens)[None], policy.tensor(positions)[None], attend)[0]
             last.update(zip(indices, hidden[(ends[:count] - 1).tolist()], strict=True))
             await self._pause()
         return torch.stack([last[index] for index in range(len(prompts))])
+
+    def _shifts(self, requests: list[Request]) -> list[int]:
+        return [self.policy.vision.shift(request.images) if self.policy.vision else 0 for request in requests]
 
     async def _decode_stock(self, requests: list[Request], draws: Draws) -> None:
         """Let transformers run the model and its cache, while `draws` dictates every token."""

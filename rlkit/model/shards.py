@@ -15,6 +15,7 @@ from rlkit.model.engine import Engine
 from rlkit.model.lora import ADAPTER
 from rlkit.model.optimizer import MOMENTS
 from rlkit.model.policy import Policy
+from rlkit.model.processing import in_tower
 
 BUCKET_ELEMENTS = 1 << 26  # no rank holds more of a whole model than this, or than its largest tensor
 INDEX = "model.safetensors.index.json"
@@ -36,9 +37,9 @@ def buckets(sizes: Mapping[str, torch.Size]) -> list[list[str]]:
 def write_shards(folder: Path, policy: Policy, engine: Engine, *, weights_only: bool) -> None:
     """All ranks call this together, and take turns to write. The weights lie as transformers would put them.
 
-    Only trained weights are written. A tied output layer is not among them: its reader ties it again.
+    With LoRA, only the adapters are written. A tied output layer never is: its reader ties it again.
     """
-    shapes = {name: policy.shapes[name] for name in policy.trained}
+    shapes = {name: policy.shapes[name] for name in _written(policy)}
     model, runs = policy.model, buckets(shapes)
     places: dict[str, str] = {}
     persistent = model.state_dict().keys()
@@ -47,15 +48,16 @@ def write_shards(folder: Path, policy: Policy, engine: Engine, *, weights_only: 
         for stem, keys in {"model": ["weight"], "optimizer": [] if weights_only else [*MOMENTS, "step"]}.items():
             tensors = {}
             for name in names:
-                for key in keys:
-                    whole = engine.read(model.get_parameter(name), key)
+                parameter = model.get_parameter(name)
+                for key in keys if parameter.requires_grad or stem == "model" else ():
+                    whole = engine.read(parameter, key)
                     if mine:
                         tensors[name if key == "weight" else f"{name}.{key}"] = whole.cpu().contiguous()
             if stem == "model":
                 buffers = {} if number else {n: b.cpu().clone() for n, b in model.named_buffers() if n in persistent}
                 places |= dict.fromkeys([*names, *buffers], f"model-{suffix}")
                 tensors |= buffers
-            if mine and keys:
+            if mine and tensors:
                 write_tensors(tensors, folder / f"{stem}-{suffix}")
     if engine.rank == 0:
         size = 4 * sum(shape.numel() for shape in shapes.values())
@@ -71,7 +73,7 @@ def read_shards(folder: Path, policy: Policy, engine: Engine) -> None:
     places = json.loads((folder / INDEX).read_text())["weight_map"]
     if lost := sorted(name for name in places.keys() - policy.shapes if ".lora_" in name):
         raise ConfigError(f"model.lora: {folder} has adapters that this model would lose, such as {lost[0]}.")
-    for name in policy.trained:
+    for name in _written(policy):
         weight = _read(folder / places[name], name) if name in places else None
         if weight is None or weight.shape != policy.shapes[name]:
             raise ConfigError(
@@ -79,7 +81,9 @@ def read_shards(folder: Path, policy: Policy, engine: Engine) -> None:
             )
         parameter, optimizer = policy.model.get_parameter(name), folder / places[name].replace("model", "optimizer")
         engine.write(parameter, "weight", weight)
-        for key in (*MOMENTS, "step"):
+        # A tower that was frozen until now starts with a new optimizer.
+        was_frozen = in_tower(name) and not _holds(optimizer, f"{name}.step")
+        for key in (*MOMENTS, "step") if parameter.requires_grad and not was_frozen else ():
             engine.write(parameter, key, _read(optimizer, f"{name}.{key}"))
     for name, buffer in policy.model.named_buffers():
         if name in places:
@@ -91,6 +95,17 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
         raise as_os_error(error, path) from None
+
+
+def _written(policy: Policy) -> list[str]:
+    return policy.trained if policy.dimensions.adapters else list(policy.shapes)
+
+
+def _holds(path: Path, name: str) -> bool:
+    if not path.exists():
+        return False
+    with safe_open(path, "pt") as file:
+        return name in file.keys()  # noqa: SIM118
 
 
 def _read(path: Path, name: str) -> Tensor:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rlkit.core.protocols import Objective
 from rlkit.core.settings import LoraSettings
@@ -18,6 +18,8 @@ class SamplerSpec:
     max_length: int  # of a prompt and its response together
     max_sequences: int
     cache_bytes: int = field(default=16 << 20, kw_only=True)  # of an engine on a CPU
+    most_images: int | None = field(default=None, kw_only=True)  # in a prompt; None for a model that sees none
+    processor_kwargs: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class PolicySpec(SamplerSpec):
     key: str = "model.path"
     lora: LoraSettings | None = None
     seed: int = 0  # of the adapters
+    freeze_vision: bool = False
     activation_checkpointing: bool = False
     peak_tflops: float | None = None
     scorers: dict[str, "PolicySpec"] = field(default_factory=dict)  # frozen models that the learners hold, by name

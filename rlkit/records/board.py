@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from rlkit.core.trace import Trace
 from rlkit.records.metrics import Metrics
 
@@ -32,6 +34,8 @@ class Board:
         verdict = f"answer: {trace.task.answer}; scores: {trace.scores}"
         text = f"{trace.prompt}\n--- response ---\n{trace.response}\n--- {verdict}"
         self.writer.add_text(name, textwrap.indent("\n".join(text.splitlines()), "    ", lambda _: True), step)
+        for number, image in enumerate(trace.task.images, 1):
+            self.writer.add_image(f"{name}/image_{number}", np.array(image.thumbnail(512)), step, dataformats="HWC")
 
     def close(self) -> None:
         with suppress(OSError):  # the write that failed has been reported

@@ -18,12 +18,14 @@ from rlkit.records.metrics import Metrics, has_evaluation
 from rlkit.records.rows import Row, exam_rows, rollout_rows
 
 FORMAT = 1
+THUMBNAIL_PIXELS = 256  # of the longer side
 RECORD, METRICS, STAGING = "run.json", "metrics.jsonl", "model.partial"
 OUTPUTS = (
     METRICS,
     "rollouts",
     "eval",
     "tensorboard",
+    "thumbnails",
     "model",
     "checkpoints",
     "config.yaml",
@@ -63,6 +65,9 @@ class RunFolder:
     def read_exams(self, step: int) -> list[Row]:
         return _read_lines(self._log("eval", step))
 
+    def thumbnail(self, digest: str) -> Path:
+        return self.path / "thumbnails" / f"{digest}.jpg"
+
     def exported_step(self) -> int:
         return _read_json(self.model / _STAMP).get("step", 0)
 
@@ -87,10 +92,12 @@ class RunFolder:
             file.write(json.dumps({"step": step, **metrics}, allow_nan=False) + "\n")
 
     def write_rollouts(self, step: int, groups: list[Group], credits: dict[Trace, list[Credit]]) -> None:
+        self._write_thumbnails(groups)
         _write_lines(self._log("rollouts", step), rollout_rows(groups, credits, self.with_tokens))
         self._board.sample(step, _ROLLOUT_SAMPLE, groups[0][0])
 
     def write_exams(self, step: int, exams: list[Exam]) -> None:
+        self._write_thumbnails(group for exam in exams for group in exam.groups)
         _write_lines(self._log("eval", step), exam_rows(exams, self.with_tokens))
         for exam in exams:
             self._board.sample(step, f"samples/eval/{exam.name}", exam.groups[0][0])
@@ -125,6 +132,13 @@ class RunFolder:
         else:
             whole.rename(self.model)
         sync(self.path)
+
+    def _write_thumbnails(self, groups: Iterable[Group]) -> None:
+        for image in (image for group in groups for image in group[0].task.images):
+            if not (path := self.thumbnail(image.digest)).exists():
+                path.parent.mkdir(exist_ok=True)
+                image.thumbnail(THUMBNAIL_PIXELS).save(partial := path.with_name("partial"), "JPEG", quality=85)
+                partial.replace(path)
 
     def _cut_back(self, step: int) -> None:
         lines = [line for line in self.read_metrics() if line["step"] <= step]

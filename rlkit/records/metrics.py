@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.core.protocols import Outcome, Totals
-from rlkit.core.trace import Credit, Exam, Group, Trace, accuracy
+from rlkit.core.trace import Credit, Exam, Group, Trace, accuracy, attention_of
 from rlkit.records.accuracy import accuracy_metrics
 
 Metrics = dict[str, float]
@@ -76,12 +76,16 @@ def has_evaluation(line: Metrics) -> bool:
 
 
 def _trace_metrics(traces: list[Trace]) -> dict[str, Any]:
+    attention = [found for trace in traces if (found := attention_of(trace))]
     return {
         "accuracy": accuracy(traces),
         "reward/mean": _mean(trace.reward for trace in traces if trace.scored),
         **{f"score/{name}": _mean(trace.scores[name] for trace in traces) for name in traces[0].scores},
         "response/length_mean": _mean(trace.length for trace in traces),
         "response/truncated_fraction": _mean(trace.stop == "length" for trace in traces),
+        "grounding/text_attention": _mean(text for text, _ in attention),
+        "grounding/image_attention": _mean(image for _, image in attention),
+        "grounding/ratio": _mean(text / image for text, image in attention),
     }
 
 

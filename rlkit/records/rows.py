@@ -37,6 +37,8 @@ def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bo
     }
     if trace.turns != 1 or trace.messages[:-1] != trace.task.messages:
         row["messages"] = [{"role": message["role"], "content": message["content"]} for message in trace.messages]
+    if trace.task.images:
+        row["images"] = [image.digest for image in trace.task.images]
     if trace.age:
         row["replay_age"] = trace.age
     if with_tokens:

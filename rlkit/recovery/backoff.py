@@ -11,6 +11,7 @@ from rlkit.core.protocols import (
     Chunks,
     Cluster,
     Completion,
+    Detail,
     Inference,
     ModelName,
     Outcome,
@@ -44,8 +45,8 @@ class Retrying:
                 "generation", "max_sequences", lambda: self.inference.generate(requests, sampling)
             )
 
-    async def score(self, model: ModelName, samples: list[Sample], with_entropy: bool = False) -> list[Floats]:
-        return await self._in_turn("scoring", lambda: self.inference.score(model, samples, with_entropy))
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
+        return await self._in_turn("scoring", lambda: self.inference.score(model, samples, detail))
 
     async def resize(self, chunks: Chunks) -> None:
         self.chunks = chunks

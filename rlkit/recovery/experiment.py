@@ -21,6 +21,8 @@ _FREE = [
     "log.*",
     "model.dtype",
     *(f"models.*.{key}" for key in ("backend", "device", "url", "key_env", "timeout", "retries", "max_requests")),
+    "task.max_image_pixels",
+    "task.fetch_image_urls",
     "task.on_environment_error",
     "task.on_reward_error",
     "rollout.max_sequences",
@@ -33,7 +35,14 @@ _FREE = [
     "trainer.keep_checkpoints",
     "trainer.keep_best",
 ]
-_WHOLE = (*slots.SINGLE, *slots.MULTIPLE, "task.train", "task.eval", "model.chat_template_kwargs")
+_WHOLE = (
+    *slots.SINGLE,
+    *slots.MULTIPLE,
+    "task.train",
+    "task.eval",
+    "model.chat_template_kwargs",
+    "model.processor_kwargs",
+)
 
 
 def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:

@@ -1,7 +1,7 @@
 """Keeping a run's state in step with its weights, and saving the two."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,7 +59,7 @@ class Keeper:
     stop: Stop
     trainer: TrainerSettings
     start: Start
-    tokenizer: Any
+    save_inputs: Callable[[Path], None]  # writes the tokenizer, and any image processor
     own: dict[str, Stateful]  # rlkit's
     plugged: dict[str, Stateful]  # the components', and whatever else evaluation may touch
     step: int = 0
@@ -133,7 +133,7 @@ class Keeper:
     async def write_model(self, folder: Path, *, weights_only: bool = False) -> None:
         await self.cluster.save(folder, weights_only=weights_only)
         try:
-            self.tokenizer.save_pretrained(folder)
+            self.save_inputs(folder)
         except Exception as error:
             raise as_os_error(error, folder) from None
 

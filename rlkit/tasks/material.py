@@ -66,6 +66,10 @@ class Material:
         return {key: " ".join(parts) for key, parts in found.items()}
 
     @property
+    def most_images(self) -> int:
+        return max((table.most_images for table in self.tables.values()), default=0)
+
+    @property
     def max_length(self) -> int:
         """Of any prompt with its response."""
         room = {"train": self.settings.rollout.max_response_tokens, "eval": self.settings.eval_response_tokens}
@@ -77,6 +81,8 @@ class Material:
             facts = [self.splits.describe(source)]
             if found := self.prompts.get(source) or self.tables.get(source):
                 facts.append(f"{len(found):,} prompts")
+            if (table := self.tables.get(source)) and table.most_images:
+                facts.append(f"up to {table.most_images} image{'s' * (table.most_images > 1)} each")
             if source.settings.weight is not None:
                 facts.append(f"weight {source.settings.weight:g}")
             if sample := self.samples.get(source):

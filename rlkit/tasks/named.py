@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rlkit.core.batching import Batcher, all_of
 from rlkit.core.errors import ConfigError, RunError, Unsound, suggest
-from rlkit.core.protocols import Inference, ModelName, Sample
+from rlkit.core.images import Images
+from rlkit.core.protocols import MEASURES, Detail, Inference, ModelName, Sample
 from rlkit.core.trace import Branch, Floats, Message, NamedModel, Tokens, Trace
 from rlkit.tasks.rendering import Renderer
+
+Reworded = Callable[[Branch], tuple[Tokens, Images]]
 
 
 class Models(dict[str, NamedModel]):
@@ -41,47 +45,67 @@ class LanguageModel(NamedModel):
     def __init__(self, name: str, backend: Inference, part: ModelName, renderer: Renderer, reach: Reach) -> None:
         self.name, self.backend, self.part, self.renderer, self.reach = name, backend, part, renderer, reach
         self._batcher = Batcher(self.score)
+        self._watcher = Batcher(partial(self.score, detail=Detail.ATTENTION))
 
     async def logprobs(self, trace: Trace, prompt: list[Message] | None = None) -> list[Floats]:
         if self.part == "critic":
             return await super().logprobs(trace)
-        return await self._outputs(trace, (lambda tokens: tokens) if prompt is None else self._reworder(trace, prompt))
+        return await self._outputs(trace, _as_it_is if prompt is None else self._reworder(trace, prompt))
 
     async def values(self, trace: Trace) -> list[Floats]:
-        return await (self._outputs(trace, lambda tokens: tokens) if self.part == "critic" else super().values(trace))
+        return await (self._outputs(trace, _as_it_is) if self.part == "critic" else super().values(trace))
 
-    async def score(self, samples: list[Sample]) -> list[Floats]:
+    async def measure_attention(self, trace: Trace) -> None:
+        async def measure(branch: Branch) -> None:
+            found = np.zeros((len(branch.mask), Detail.ATTENTION), np.float32)
+            if branch.images and branch.mask.any():
+                found[branch.mask] = await self._watcher(Sample.of(branch))
+            branch.measured.update(zip(MEASURES[Detail.ENTROPY :], found.T[Detail.ENTROPY :], strict=True))
+
+        if self.name != "policy":
+            await super().measure_attention(trace)
+        await all_of(measure(branch) for branch in trace.branches if "image_attention" not in branch.measured)
+
+    async def score(self, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
         if self.reach.refusal:
             raise ConfigError(self.reach.refusal)
         for sample in samples:
             self.reach.check(self.name, sample.tokens)
-        found = await self.backend.score(self.part, samples)
+        found = await self.backend.score(self.part, samples, detail)
         if not all(np.isfinite(each).all() for each in found):
             raise (Unsound if self.name == "policy" else RunError)(f"The outputs of '{self.name}' are not finite.")
         return found
 
-    async def _outputs(self, trace: Trace, reworded: Callable[[Tokens], Tokens]) -> list[Floats]:
+    async def _outputs(self, trace: Trace, reworded: Reworded) -> list[Floats]:
         async def of(branch: Branch) -> Any:
-            tokens, targets, found = reworded(branch.tokens), np.flatnonzero(branch.mask), np.zeros(len(branch.mask))
+            tokens, images = reworded(branch)
+            targets, found = np.flatnonzero(branch.mask), np.zeros(len(branch.mask))
             self.reach.check(self.name, tokens, f"On {trace.task.place}, the model ")
             if len(targets):
-                found[targets] = await self._batcher(Sample.unweighted(tokens, targets + len(tokens) - len(found)))
+                found[targets] = await self._batcher(
+                    Sample.unweighted(tokens, targets + len(tokens) - len(found), images)
+                )
             return found
 
         return await all_of(map(of, trace.branches))
 
-    def _reworder(self, trace: Trace, prompt: list[Message]) -> Callable[[Tokens], Tokens]:
+    def _reworder(self, trace: Trace, prompt: list[Message]) -> Reworded:
         """The ending that the two prompts share is left alone, since a template may write it anew in later turns."""
-        old, new = (self.renderer.encode(own, reply_follows=True)[1] for own in (trace.task.messages, prompt))
+        before, after = (self.renderer.context(own, trace.task.images) for own in (trace.task.messages, prompt))
+        old, new = before[1].tolist(), after[1].tolist()
         while len(old) > 1 < len(new) and old[-1] == new[-1]:
             old.pop(), new.pop()
 
-        def reworded(tokens: Tokens) -> Tokens:
-            if tokens[: len(old)].tolist() != old:
+        def reworded(branch: Branch) -> tuple[Tokens, Images]:
+            if branch.tokens[: len(old)].tolist() != old or branch.images != before[2]:
                 raise ConfigError(
                     f"On {trace.task.place}, the environment changed the task's messages, so another prompt cannot "
                     "take their place. Leave them in the chat."
                 )
-            return np.concatenate([new, tokens[len(old) :]]).astype(np.int32)
+            return np.concatenate([new, branch.tokens[len(old) :]]).astype(np.int32), after[2]
 
         return reworded
+
+
+def _as_it_is(branch: Branch) -> tuple[Tokens, Images]:
+    return branch.tokens, branch.images

@@ -45,6 +45,8 @@ class Prompts:
         spread = np.linspace(0, len(self) - 1, min(len(self), SAMPLE)).astype(int).tolist()
         sample = {index: self.renderer.prompt(self.table[index]) for index in spread}
         bounds = sizes + max(len(prompt.text.encode()) - sizes[index] for index, prompt in sample.items()) + SLACK
+        if self.table.most_images:  # whose tokens no count of bytes bounds
+            bounds = np.full(len(self), self.limit + 1)
         small = whole or len(self) <= 4 * SAMPLE or self.renderer.wording.template is not None
         doubtful = np.arange(len(self)) if small else np.flatnonzero(bounds > fitting)
         doubtful = doubtful[np.unique(digests[doubtful], return_index=True)[1]]

@@ -1,7 +1,7 @@
 """Between text and tokens. A prompt is encoded once; sampled ids are decoded for reading, and never encoded again."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlkit.core.errors import ConfigError
+from rlkit.core.images import MARKER, Image, Images
 from rlkit.core.trace import Message, Task, Tokens
+from rlkit.tasks.showing import SHOWN, Expander, as_parts, expanded, shown_in, with_places
 from rlkit.tasks.wording import Wording
 
 _STAND_IN = "\U000f0000"  # a private-use character, which marks a place in the text while the template runs
-_MARKER = "rlkit7f3a9c1e5d"  # stands for a whole message, to show where the template puts it
+_PICTURE = f"{_STAND_IN}image{_STAND_IN}"
+_WHOLE = "rlkit7f3a9c1e5d"  # stands for a whole message, to show where the template puts it
 # Rewards and the tool loop look for these, special tokens or not.
 _SPOKEN = ("<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>")
 CUT_OFF = " [cut off]"
@@ -25,39 +28,56 @@ class Prompt:
     text: str
     tokens: Tokens
     instruction: str | None = None  # one that was added to it
+    images: Images = ()
 
 
 class Renderer:
     """Renders tasks with the tokenizer's chat template, or as raw text if it has none or is asked to."""
 
     def __init__(
-        self, tokenizer: Any, template_kwargs: dict[str, Any], wording: Wording | None = None, *, raw: bool = False
+        self,
+        tokenizer: Any,
+        template_kwargs: dict[str, Any],
+        wording: Wording | None = None,
+        *,
+        raw: bool = False,
+        expander: Expander | None = None,
     ) -> None:
         self.tokenizer, self.template_kwargs = tokenizer, template_kwargs
-        self.wording = wording or Wording()
+        self.wording, self.expander = wording or Wording(), expander
         self.raw = raw or not tokenizer.chat_template
         self.tools_speak_as_user = False
         added = tokenizer.added_tokens_decoder
         self._added = {index: t.content for index, t in added.items() if t.special or t.content.strip()}
-        special = {index: t.content for index, t in added.items() if t.special}
+        special = {
+            index: t.content for index, t in added.items() if t.special or (expander and index == expander.placeholder)
+        }
         self._unspoken = {index: text for index, text in special.items() if text not in _SPOKEN}
         # What is kept from becoming a token of its own: in a task's messages, a reply, and an observation.
         self._guards = [_any_of(own.values()) for own in (special, self._unspoken, self._added)]
         self._size = len(tokenizer)
 
     def prompt(self, given: Task) -> Prompt:
-        task, instruction = self.wording.apply(given)
+        task, instruction = self.wording.apply(with_places(given))
         try:
-            text, tokens = self.encode(task.messages, reply_follows=True)
+            text, tokens, images = self.context(task.messages, task.images)
         except ConfigError as error:
             raise ConfigError(f"{task.place}: {error}") from None
         # Only its end, since a template may trim a message.
-        if task.messages[-1]["content"].strip()[-50:] not in text:
+        if task.messages[-1]["content"].rpartition(MARKER)[2].strip()[-50:] not in text:
             raise ConfigError(
                 f"{task.place}: the model's chat template leaves the question out of the prompt, which is "
                 f"{text!r:.200}. Check the messages' roles, or set task.raw_prompts=true."
             )
-        return Prompt(task, text, np.array(tokens, dtype=np.int32), instruction)
+        return Prompt(task, text, tokens, instruction, images)
+
+    def context(self, messages: list[Message], images: Sequence[Image]) -> tuple[str, Tokens, Images]:
+        """That of a reply. The text has one placeholder for each image, and the tokens have them all."""
+        if images and self.raw and self.expander:
+            raise ConfigError("it has an image, which needs a chat template and task.raw_prompts=false.")
+        text, ids = self.encode(messages, reply_follows=True)
+        tokens, _, placed = expanded(np.array(ids, dtype=np.int32), shown_in(messages, images), self.expander)
+        return text, tokens, placed
 
     def encode(self, messages: list[Message], *, reply_follows: bool) -> tuple[str, list[int]]:
         if not self.raw:
@@ -85,12 +105,15 @@ class Renderer:
         messages: list[Message] = []
         for index, message in enumerate(given):
             guard = self._guards[2 if index in observations else message["role"] == "assistant"]
-            content, as_user = guard.sub(set_aside, message["content"]), self.tools_speak_as_user
+            texts = message["content"].split(MARKER, len(message.get(SHOWN, ())) if self.expander else 0)
+            content, as_user = _PICTURE.join(guard.sub(set_aside, text) for text in texts), self.tools_speak_as_user
             if as_user and message["role"] == "tool" and messages and messages[-1]["role"] == "user":
                 messages[-1]["content"] += f"\n{content}"  # some templates insist that the roles alternate
             else:
                 role = "user" if as_user and message["role"] == "tool" else message["role"]
                 messages.append({**message, "role": role, "content": content})
+        for message in messages if self.expander else ():
+            message["content"] = as_parts(message["content"].split(_PICTURE))
         try:
             rendered = self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=reply_follows, **self.template_kwargs
@@ -118,8 +141,8 @@ class Renderer:
 
     def span(self, messages: list[Message], observations: Collection[int], index: int, text: str) -> tuple[int, int]:
         """Where a message's content lies in the text. It is empty if the content also changes what surrounds it."""
-        marked = [{**message, "content": _MARKER} if i == index else message for i, message in enumerate(messages)]
-        before, marker, after = "".join(self.render(marked, observations)).partition(_MARKER)
+        marked = [{**message, "content": _WHOLE} if i == index else message for i, message in enumerate(messages)]
+        before, marker, after = "".join(self.render(marked, observations)).partition(_WHOLE)
         if not marker and index in observations and index == len(messages) - 1:
             raise ConfigError(
                 f"The model's chat template leaves out a message of the role '{messages[index]['role']}', so the model "

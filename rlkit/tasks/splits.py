@@ -15,6 +15,7 @@ from rlkit.core.settings import Settings, SourceSettings, TaskSettings
 from rlkit.core.trace import Task
 from rlkit.tasks.data import loading, sources
 from rlkit.tasks.data.layout import Keys
+from rlkit.tasks.data.pictures import Allowed
 from rlkit.tasks.data.table import TaskTable
 from rlkit.tasks.rewards.scoring import Scorer
 
@@ -77,7 +78,9 @@ class Splits:
     def _read(self, source: Source) -> TaskTable:
         own, task = source.settings, self.task
         if own.path != GENERATED:
-            keys = Keys(own.prompt_key or task.prompt_key, own.answer_key or task.answer_key, self.scorer.needs_answers)
+            columns = own.prompt_key or task.prompt_key, own.answer_key or task.answer_key
+            allowed = Allowed(task.max_image_pixels, task.fetch_image_urls)
+            keys = Keys(*columns, self.scorer.needs_answers, task.image_key, allowed)
             splits = [own.split] if own.split else ["train"] if source.split == "train" else list(sources.EVAL_SPLITS)
             return loading.read([own.path], splits, own.subset, keys)
         assert self.generator

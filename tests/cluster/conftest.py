@@ -19,13 +19,15 @@ def private_ray():
 
 
 @contextmanager
-def started(folder, learners, *, cores=0.01, deadline=120, restarts=3, **placement):
+def started(folder, learners, *, cores=0.01, deadline=120, restarts=3, spec=None, **placement):
     """It reserves next to no core, since several of these share the machine."""
     from rlkit.cluster.ray_cluster import Layout, RayCluster
 
     layout = Layout(Placement("ray", "cpu", "fp32", None, learners, 3, **placement), deadline, cores=cores)
     stack = AsyncExitStack()
-    yield build.wait(stack.enter_async_context(RayCluster.start(build.spec(folder), layout, Restarts(restarts, print))))
+    yield build.wait(
+        stack.enter_async_context(RayCluster.start(spec or build.spec(folder), layout, Restarts(restarts, print)))
+    )
     build.wait(stack.aclose())
 
 

@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from rlkit.core.errors import suggest
+from rlkit.core.images import MARKER, Image
 from rlkit.core.trace import Message, Task
+from rlkit.tasks.data import pictures
 from rlkit.tasks.data.csv_rows import embedded_list
-from rlkit.tasks.data.rows import Row, canonical
+from rlkit.tasks.data.rows import Row, RowError, canonical
 from rlkit.tasks.rewards.extraction import gold_answer
 
 PROMPTS = ("prompt", "question", "problem", "input", "context_messages", "messages", "query", "instruction")
@@ -29,10 +31,6 @@ _ABSENT = object()
 _LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-class RowError(Exception):
-    """What is wrong with a row. The loader adds where it is."""
-
-
 @dataclass(frozen=True)
 class Keys:
     """The user's choice of columns; None detects one."""
@@ -40,6 +38,8 @@ class Keys:
     prompt: str | None = None
     answer: str | None = None
     needs_answer: bool = True
+    image: str | Literal[False] | None = None
+    allowed: pictures.Allowed = pictures.Allowed()  # noqa: RUF009  (it is frozen)
 
     def roles_in(self, columns: list[str]) -> int:
         prompts = [canonical(self.prompt)] if self.prompt else PROMPTS
@@ -51,6 +51,7 @@ class Keys:
 class Layout:
     prompt: str
     answer: str | None
+    images: tuple[str, ...]  # the columns in which a row may have some
 
     @classmethod
     def detect(cls, row: Row, keys: Keys) -> "Layout":
@@ -61,9 +62,12 @@ class Layout:
         prompt = _choose(row, "prompt", keys.prompt, prompts)
         ranks = ([name for name in rank if _find(row, name) is not _ABSENT and name != prompt] for rank in ANSWERS)
         answers = next(filter(None, ranks), [])
+        images = (
+            pictures.COLUMNS if keys.image is None else (_choose(row, "image", keys.image, []),) if keys.image else ()
+        )
         if not (keys.needs_answer or keys.answer) and len(answers) != 1:
-            return cls(prompt, None)
-        return cls(prompt, _choose(row, "answer", keys.answer, answers))
+            return cls(prompt, None, images)
+        return cls(prompt, _choose(row, "answer", keys.answer, answers), images)
 
     def parts(self, row: Row) -> tuple[list[Message], str, tuple[str, ...]]:
         """The messages, the answer and the options."""
@@ -72,11 +76,29 @@ class Layout:
         column = next((key for key in row if _is_options(key, row[key])), None)
         return messages, answer, _read(row, column, _options) if column else ()
 
-    def task(self, row: Row, place: str) -> Task:
+    def sources(self, row: Row) -> list[pictures.Source]:
+        """Of its pictures: those in the messages' parts, or else in the first column that has any."""
+        prompt = _find(row, self.prompt)
+        prompt = embedded_list(prompt.strip()) if isinstance(prompt, str) and _LISTED_MESSAGES.match(prompt) else prompt
+        contents = [message["content"] for message in prompt] if isinstance(prompt, list) else []
+        parts = [part for content in contents if isinstance(content, list) for part in content if _is_picture(part)]
+        cells = [parts, *(cell for name in self.images if (cell := _find(row, name)) is not _ABSENT)]
+        found: list[pictures.Source] = next(filter(None, map(pictures.sources_in, cells)), [])
+        if parts and not found:
+            raise RowError("a message has an image part, and the row has no image. Check task.image_key.")
+        return found
+
+    def task(self, row: Row, place: str, images: tuple[Image, ...]) -> Task:
         messages, answer, options = self.parts(row)
+        if images:  # the task holds them, so that their bytes do not go into checkpoints as text
+            row = {key: value for key, value in row.items() if canonical(key) not in map(canonical, self.images)}
         used = {canonical(self.prompt), canonical(self.answer or "")}
         info = {key: value for key, value in row.items() if canonical(key) not in used}
-        return Task(messages, answer, info, options, row=row, place=place)
+        return Task(messages, answer, info, options, row=row, place=place, images=images)
+
+
+def _is_picture(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
 def _is_options(key: str, value: Any) -> bool:
@@ -148,9 +170,10 @@ def _message(message: Any) -> Message:
         raise RowError(f"must hold messages whose role is one of {', '.join(ROLES)}, not {message!r:.60}.")
     content = message.get("content")
     if isinstance(content, list):  # some templates render a list of parts as an empty message
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise RowError("has a message part that is not text, and this version reads text only.")
-        content = "".join(part["text"] for part in content)
+        texts = [MARKER if _is_picture(part) else isinstance(part, dict) and part.get("text") for part in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise RowError("has a message part that is neither text nor an image.")
+        content = "".join(map(str, texts))
     if not isinstance(content, str):
         raise RowError(f"has a message without text content: {message!r:.60}.")
     # Parquet gives each message every key that any has, as null.

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from os import PathLike, fspath
+from typing import Literal
 
 from rlkit.core.errors import ConfigError
+from rlkit.core.images import MAX_PIXELS
 from rlkit.tasks.data.layout import Keys
+from rlkit.tasks.data.pictures import Allowed
 from rlkit.tasks.data.sources import source_rows
 from rlkit.tasks.data.table import TaskTable
 
@@ -16,6 +19,9 @@ def load_tasks(
     *,
     prompt_key: str | None = None,
     answer_key: str | None = None,
+    image_key: str | Literal[False] | None = None,
+    max_image_pixels: int = MAX_PIXELS,
+    fetch_image_urls: bool = False,
     split: str = "train",
     subset: str | None = None,
 ) -> TaskTable:
@@ -25,7 +31,8 @@ def load_tasks(
     choose within a folder or data set. What was passed over or guessed is in the result's `notes`.
     """
     paths = [source] if isinstance(source, str | PathLike) else source
-    return read([fspath(path) for path in paths], [split], subset, Keys(prompt_key, answer_key))
+    keys = Keys(prompt_key, answer_key, image=image_key, allowed=Allowed(max_image_pixels, fetch_image_urls))
+    return read([fspath(path) for path in paths], [split], subset, keys)
 
 
 def read(paths: list[str], splits: list[str], subset: str | None, keys: Keys) -> TaskTable:

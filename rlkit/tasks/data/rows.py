@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rlkit.core.errors import ConfigError
@@ -16,6 +17,11 @@ class Rows:
     name: str  # of the file or data set
     unit: str  # what the numbers count: "line" or "row"
     numbered: Iterator[tuple[int, Row]]
+    folder: Path  # from which its pictures' paths start
+
+
+class RowError(Exception):
+    """What is wrong with a row. The loader adds where it is."""
 
 
 def too_large(place: str) -> ConfigError:

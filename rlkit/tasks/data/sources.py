@@ -41,7 +41,7 @@ def source_rows(source: str, wanted: list[str], subset: str | None, keys: Keys, 
     for path in paths:
         for file in _folder_files(path, wanted, note) if path.is_dir() else [path]:
             is_parquet = _format(file) == "parquet"
-            yield Rows(str(file), "row" if is_parquet else "line", _file_rows(file, keys, note))
+            yield Rows(str(file), "row" if is_parquet else "line", _file_rows(file, keys, note), file.absolute().parent)
 
 
 def _matches(source: str) -> list[Path]:
@@ -109,9 +109,13 @@ def _parquet_rows(path: Path) -> Iterator[tuple[int, Row]]:
             seekable = unpacked if isinstance(file, gzip.GzipFile) else file
             # With a buffer, a column is read page by page, however large its row group is.
             table = pyarrow.parquet.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
-            yield from _numbered(table.iter_batches(BATCH_ROWS, use_threads=False))
+            yield from _numbered(table.iter_batches(_batch_rows(table.schema_arrow.names), use_threads=False))
         except pyarrow.ArrowException as error:
             raise ConfigError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _batch_rows(columns: list[str]) -> int:
+    return 16 if any("image" in name.lower() for name in columns) else BATCH_ROWS
 
 
 def _numbered(batches: Any) -> Iterator[tuple[int, Row]]:
@@ -164,4 +168,5 @@ def _data_set_rows(source: str, folder: Path | None, wanted: list[str], subset: 
         if split is None:
             note(f"{source} has no split '{wanted[0]}', so its only one was read: '{(split := next(iter(loaded)))}'.")
         source, loaded = f"{source} [{split}]", loaded[split]
-    return Rows(source, "row", _numbered(loaded.with_format("arrow").iter(BATCH_ROWS)))
+    batches = loaded.with_format("arrow").iter(_batch_rows(loaded.column_names))
+    return Rows(source, "row", _numbered(batches), (folder or Path()).absolute())

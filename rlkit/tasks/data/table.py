@@ -9,6 +9,7 @@ import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, overload
 
@@ -17,11 +18,14 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rlkit.core.errors import ConfigError
+from rlkit.core.images import MARKER, Image
 from rlkit.core.trace import Message, Task
-from rlkit.tasks.data.layout import Keys, Layout, RowError
-from rlkit.tasks.data.rows import MAX_ROW_CHARACTERS, Row, Rows, too_large
+from rlkit.tasks.data import pictures
+from rlkit.tasks.data.layout import Keys, Layout
+from rlkit.tasks.data.rows import MAX_ROW_CHARACTERS, Row, RowError, Rows, too_large
 
 BLOCK_ROWS = 256
+BLOCK_IMAGE_BYTES = 1 << 20
 IN_MEMORY_BYTES = 64 << 20
 
 # The ways in which an answer may point at an option, the first that fits a whole file being the one meant.
@@ -40,6 +44,7 @@ class _Origin:
     name: str
     unit: str
     layout: Layout
+    folder: Path
     readings: list[str] = field(default_factory=lambda: list(READINGS))
     has_options: bool = False
 
@@ -50,8 +55,16 @@ class _Origin:
             raise RowError(f"the answer {answer!r:.60} is none of the options by {' or by '.join(self.readings)}.")
         self.readings = fitting
 
-    def task(self, number: int, row: Row) -> Task:
-        task = self.layout.task(row, f"{self.name}, {self.unit} {number}")
+    def task(self, number: int, row: Row, *seen: tuple[str, bytes | None]) -> Task:
+        """`seen` has each picture's digest, and its bytes if they were fetched. A file is read again."""
+        place, sources = f"{self.name}, {self.unit} {number}", self.layout.sources(row) if seen else []
+        try:
+            images = [pictures.read(kept or own, self.folder) for (_, kept), own in zip(seen, sources, strict=True)]
+        except RowError as error:
+            raise ConfigError(f"{place}: {error}") from None
+        if [image.digest for image in images] != [digest for digest, _ in seen]:
+            raise ConfigError(f"{place}: an image's file has changed since the data were loaded.")
+        task = self.layout.task(row, place, tuple(images))
         if not (task.options and task.answer):
             return task
         return replace(task, answer=task.options[READINGS[self.readings[0]](task.options).index(task.answer)])
@@ -62,6 +75,7 @@ class TaskTable(Sequence[Task]):
 
     def __init__(self) -> None:
         self.notes: list[str] = []  # whatever was passed over or guessed
+        self.most_images = 0  # in one task
         self._store = _Store()
         self._blocks: list[tuple[_Origin | None, int, int, int]] = []  # origin, offset, stored size, full size
         self._starts = [0]
@@ -76,27 +90,35 @@ class TaskTable(Sequence[Task]):
         for start in range(0, len(tasks), BLOCK_ROWS):
             block = list(enumerate(tasks[start : start + BLOCK_ROWS], start + 1))
             table._write(None, [replace(task, place=task.place or f"{name}, task {n}") for n, task in block])
-            for _, task in block:
-                table._describe(task.messages, task.answer, task.options)
+            for number, task in block:
+                try:
+                    table._describe(task.messages, task.answer, task.options, task.images)
+                except RowError as error:
+                    raise ConfigError(f"{name}, task {number}: {error}") from None
         return table
 
     def add(self, rows: Rows, keys: Keys) -> None:
-        origin, block = None, []
+        origin, held = None, 0
+        block: list[tuple[Any, ...]] = []
         for number, row in rows.numbered:
             try:
-                origin = origin or _Origin(rows.name, rows.unit, Layout.detect(row, keys))
+                origin = origin or _Origin(rows.name, rows.unit, Layout.detect(row, keys), rows.folder)
                 messages, answer, options = origin.layout.parts(row)
                 if options and answer:
                     origin.narrow(answer, options)
-                size = self._describe(messages, answer, options)
+                sources = origin.layout.sources(row)
+                images = [pictures.checked(source, rows.folder, keys.allowed) for source in sources]
+                size = self._describe(messages, answer, options, images)
             except RowError as error:
                 raise ConfigError(f"{rows.name}, {rows.unit} {number}: {error}") from None
             if size + len(answer) > MAX_ROW_CHARACTERS:
                 raise too_large(f"{rows.name}, {rows.unit} {number}")
-            block.append((number, row))
-            if len(block) == BLOCK_ROWS:
+            pairs = zip(images, sources, strict=True)
+            block.append((number, row, *((i.digest, None if pictures.is_local(s) else i.data) for i, s in pairs)))
+            held += sum(len(image.data) for image in images)
+            if len(block) == BLOCK_ROWS or held > BLOCK_IMAGE_BYTES:
                 self._write(origin, block)
-                block = []
+                block, held = [], 0
         if block:
             self._write(origin, block)
         if origin and origin.has_options and origin.readings[0] != "text":
@@ -157,8 +179,13 @@ class TaskTable(Sequence[Task]):
         values = np.frombuffer(self._facts[column::3], dtype=np.int64)
         return values if self._chosen is None else values[self._chosen]
 
-    def _describe(self, messages: list[Message], answer: str, options: tuple[str, ...]) -> int:
+    def _describe(self, messages: list[Message], answer: str, options: tuple[str, ...], images: Sequence[Image]) -> int:
         text = "\n".join([*(f"{message['role']}\n{message['content']}" for message in messages), *options])
+        if images:
+            if (marks := sum(message["content"].count(MARKER) for message in messages)) not in (0, len(images)):
+                raise RowError(f"the prompt has {marks} places for an image ({MARKER}), and the row has {len(images)}.")
+            text += "".join(image.digest for image in images)
+            self.most_images = max(self.most_images, len(images))
         try:
             prompt = text.encode()
         except UnicodeEncodeError:

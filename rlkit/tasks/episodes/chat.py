@@ -9,6 +9,7 @@ import numpy as np
 
 from rlkit.core.context import Context
 from rlkit.core.errors import ConfigError
+from rlkit.core.images import Images
 from rlkit.core.protocols import Completion
 from rlkit.core.trace import Branch, Message, Stop, Tokens, Trace
 from rlkit.tasks.episodes.tools import Toolbox
@@ -43,8 +44,8 @@ class Episode:
     seed: int
     max_tokens: int
     context: Context
-    # (place, context, seed, most tokens)
-    sample: Callable[[Any, Tokens, int, int], Awaitable[Completion]]
+    # (place, context, seed, most tokens, images)
+    sample: Callable[[Any, Tokens, int, int, Images], Awaitable[Completion]]
     info: dict[str, Any] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)
     calls: int = 0
@@ -98,7 +99,7 @@ class Chat:
             self._end("length")
         self._waiting = True
         episode.waiting.add(
-            sampling := asyncio.ensure_future(episode.sample(place, context.tokens, self._seed(), most))
+            sampling := asyncio.ensure_future(episode.sample(place, context.tokens, self._seed(), most, context.images))
         )
         try:
             completion = await sampling
@@ -160,7 +161,7 @@ class Chat:
             prompt=episode.prompt.text,
             messages=history,
             response=replies[-1] if replies else "",
-            branches=branches_of(episode.turns) or [Branch.reply(episode.prompt.tokens, [], [])],
+            branches=branches_of(episode.turns) or [Branch.reply(episode.prompt.tokens, [], [], episode.prompt.images)],
             stop="error" if failed else stop,
             info=self.info,
             turns=len(episode.turns),
@@ -193,8 +194,8 @@ class Chat:
     def _transcript(self, history: list[Message]) -> Transcript:
         episode, prompt = self._episode, self._episode.prompt
         if history == episode.given:
-            return Transcript.of(prompt.text, prompt.tokens, tuple(history))
-        return transcribe(self._rules.renderer, history, episode.given, episode.turns)
+            return Transcript.of(prompt.text, prompt.tokens, tuple(history), images=prompt.images)
+        return transcribe(self._rules.renderer, history, episode.given, episode.turns, prompt.task.images)
 
     def _seed(self) -> int:
         if not (self._line or self._turns):

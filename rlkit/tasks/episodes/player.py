@@ -13,6 +13,7 @@ from rlkit.core.batching import Batcher, all_of
 from rlkit.core.components import Component
 from rlkit.core.context import Context
 from rlkit.core.errors import ComponentError, RunError, describe
+from rlkit.core.images import Images, keyed
 from rlkit.core.protocols import Completion, Inference, Request, Sampling
 from rlkit.core.trace import Group, NamedModel, Tokens, Trace
 from rlkit.tasks.episodes.chat import Chat, Episode, EpisodeOver, Rules
@@ -29,6 +30,7 @@ class _Query(NamedTuple):
     tokens: Tokens
     seed: int
     max_tokens: int
+    images: Images
 
 
 async def run_episode(environment: Component, episode: Episode) -> tuple[Trace, list[Exception]]:
@@ -120,11 +122,12 @@ class Player:
         order = sorted(range(len(queries)), key=lambda index: queries[index][:2])
 
         def context_of(query: _Query) -> Any:
-            return query.episode // self.group_size, query.max_tokens, query.tokens.tobytes()
+            return query.episode // self.group_size, query.max_tokens, keyed(query.tokens, query.images).tobytes()
 
         requests = []
         for (group, max_tokens, _), run in itertools.groupby((queries[index] for index in order), context_of):
             alike = list(run)
-            requests.append(Request(alike[0].tokens, [query.seed for query in alike], max_tokens, session, group))
+            seeds = [query.seed for query in alike]
+            requests.append(Request(alike[0].tokens, seeds, max_tokens, session, group, alike[0].images))
         found = dict(zip(order, itertools.chain(*await self.sampler.generate(requests, self.sampling)), strict=True))
         return [found[index] for index in range(len(queries))]

@@ -12,6 +12,7 @@ from rlkit.tasks.episodes.chat import Rules
 from rlkit.tasks.episodes.environments import tool_loop
 from rlkit.tasks.episodes.tools import Tool, Toolbox
 from rlkit.tasks.rendering import Renderer
+from rlkit.tasks.showing import Expander
 from rlkit.tasks.wording import Wording
 
 
@@ -41,9 +42,11 @@ class Setting:
     def room(self) -> int:
         return 0 if self.single_turn else self.settings.rollout.max_observation_tokens
 
-    def rules(self, tokenizer: Any, wording: Wording, positions: int | None) -> Rules:
+    def rules(self, tokenizer: Any, wording: Wording, positions: int | None, expander: Expander | None = None) -> Rules:
         task, rollout = self.settings.task, self.settings.rollout
-        renderer = Renderer(tokenizer, self.settings.model.chat_template_kwargs, wording, raw=task.raw_prompts)
+        renderer = Renderer(
+            tokenizer, self.settings.model.chat_template_kwargs, wording, raw=task.raw_prompts, expander=expander
+        )
         if not self.single_turn and (renderer.raw or not tokenizer.is_fast):
             raise ConfigError(
                 "task.environment: more than one turn needs a chat template and a tokenizer.json, and "

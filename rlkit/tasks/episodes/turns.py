@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rlkit.core.images import Image, Images
 from rlkit.core.protocols import Completion
 from rlkit.core.trace import Branch, Message, Role, Tokens
 from rlkit.tasks.rendering import Renderer
+from rlkit.tasks.showing import expanded, shown_in
 
 NOBODY = -1
 
@@ -21,14 +23,18 @@ class Transcript:
     roles: NDArray[np.uint8]
     origins: NDArray[np.int64]  # the `id` of the observation that a token is from, or NOBODY
     messages: tuple[Message, ...]  # holding them keeps those ids their own
+    images: Images = ()
 
     @classmethod
-    def of(cls, text: str, tokens: Tokens, messages: tuple[Message, ...], role: Role = Role.PROMPT) -> "Transcript":
-        return cls(text, tokens, np.full(len(tokens), role, np.uint8), np.full(len(tokens), NOBODY), messages)
+    def of(
+        cls, text: str, tokens: Tokens, messages: tuple[Message, ...], role: Role = Role.PROMPT, images: Images = ()
+    ) -> "Transcript":
+        return cls(text, tokens, np.full(len(tokens), role, np.uint8), np.full(len(tokens), NOBODY), messages, images)
 
     def __add__(self, other: "Transcript") -> "Transcript":
         tokens, roles, origins = (np.r_[getattr(self, f), getattr(other, f)] for f in ("tokens", "roles", "origins"))
-        return Transcript(self.text + other.text, tokens, roles, origins, self.messages + other.messages)
+        images = self.images + tuple(placed.moved(len(self.tokens)) for placed in other.images)
+        return Transcript(self.text + other.text, tokens, roles, origins, self.messages + other.messages, images)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +54,9 @@ class Turn:
         return [spoken, spoken + Transcript.of(renderer.spelled(stop), stop, (), Role.ASSISTANT)]
 
 
-def transcribe(renderer: Renderer, messages: list[Message], given: list[Message], turns: list[Turn]) -> Transcript:
+def transcribe(
+    renderer: Renderer, messages: list[Message], given: list[Message], turns: list[Turn], images: tuple[Image, ...] = ()
+) -> Transcript:
     """The context of the next reply. As far as the template leaves earlier turns as they were, it has their tokens.
 
     `given` are the task's own messages. Any other that is not the assistant's is an observation.
@@ -64,8 +72,11 @@ def transcribe(renderer: Renderer, messages: list[Message], given: list[Message]
             break
 
     tokens, starts, ends = renderer.tokenise(pieces, len(base.text))
-    covered = {id(message) for message in base.messages}
-    rest = Transcript.of(text[len(base.text) :], tokens, tuple(m for m in messages if id(m) not in covered))
+    tokens, former, placed = expanded(tokens, shown_in(messages, images)[len(base.images) :], renderer.expander)
+    starts, ends, covered = starts[former], ends[former], {id(message) for message in base.messages}
+    rest = Transcript.of(
+        text[len(base.text) :], tokens, tuple(m for m in messages if id(m) not in covered), images=placed
+    )
     for index in (index for index in added if id(messages[index]) not in covered):
         start, end = renderer.span(messages, observations, index, text)
         within = (starts < end) & (ends > start)
@@ -81,7 +92,7 @@ def branches_of(turns: list[Turn]) -> list[Branch]:
     seen = {NOBODY}
     for turn in sorted(turns, key=lambda turn: turn.place):
         context, size = turn.context, len(turn.context.tokens)
-        branch = Branch.reply(context.tokens, turn.completion.tokens, turn.completion.logprobs)
+        branch = Branch.reply(context.tokens, turn.completion.tokens, turn.completion.logprobs, context.images)
         branch.roles[:size], branch.observed[:size] = context.roles, ~np.isin(context.origins, list(seen))
         seen.update(np.unique(context.origins).tolist())
         old = branches[tips[turn.previous]] if turn.previous in tips else None

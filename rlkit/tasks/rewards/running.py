@@ -13,7 +13,7 @@ import numpy as np
 
 from rlkit.core.components import Component
 from rlkit.core.context import Context
-from rlkit.core.errors import ComponentError, describe
+from rlkit.core.errors import ComponentError, WorkerLost, describe
 from rlkit.core.schedule import Schedule
 from rlkit.core.trace import Group, Trace
 from rlkit.tasks.rewards.signals import NeedsMainThread, off_main_thread
@@ -34,6 +34,10 @@ class Reward:
     @property
     def name(self) -> str:
         return self.component.name
+
+    @property
+    def follows(self) -> bool:
+        return bool(self.component.traits.get("follows"))
 
     async def scores(self, groups: list[Group], context: Context) -> dict[Trace, Score]:
         """Quick calls are made one after another, so that a run repeats exactly. After a slow one, they overlap."""
@@ -65,6 +69,8 @@ class Reward:
         try:
             result = await self._invoke(arguments, pool)
             result = await result if inspect.isawaitable(result) else result
+        except WorkerLost:  # under a reward that asked a model. The run restarts it.
+            raise
         except Exception as error:
             return [self._failure(unit[0], describe(error))] * len(unit)
         result = result.tolist() if hasattr(result, "tolist") else result  # a NumPy or PyTorch value

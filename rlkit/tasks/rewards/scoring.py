@@ -46,6 +46,8 @@ class Scorer:
             raise ConfigError(
                 f"task.correct names '{correct}', which is not in task.rewards. {suggest(correct, by_name)}"
             )
+        if by_name[correct].follows:
+            raise ConfigError(f"task.correct: '{correct}' cannot say what is correct. Name another of task.rewards.")
         return cls(rewards, by_name[correct], task.on_reward_error == "count", warn)
 
     @property
@@ -77,12 +79,18 @@ class Scorer:
         for name, weight in self.weights(context).items():
             context.log(f"weight/{name}", weight)
         apart = [replace(context, rng=rng) for rng in context.rng.spawn(len(self.rewards))]
-        with watching_signals():
-            columns = await asyncio.gather(*(r.scores(groups, own) for r, own in zip(self.rewards, apart, strict=True)))
-        for trace in (trace for group in groups for trace in group):
-            self._combine(
-                trace, {r.name: column[trace] for r, column in zip(self.rewards, columns, strict=True)}, context
-            )
+        traces = [trace for group in groups for trace in group]
+        columns: dict[str, dict[Trace, Score]] = {}
+        for follows in (False, True):
+            calls = {
+                r.name: r.scores(groups, c) for r, c in zip(self.rewards, apart, strict=True) if r.follows == follows
+            }
+            with watching_signals():
+                columns.update(zip(calls, await asyncio.gather(*calls.values()), strict=True))
+            for trace, score in columns[self.correct.name].items():
+                trace.correctness = None if isinstance(score, ComponentError) else score
+        for trace in traces:
+            self._combine(trace, {reward.name: columns[reward.name][trace] for reward in self.rewards}, context)
 
     def _combine(self, trace: Trace, scores: dict[str, Score], context: Context) -> None:
         errors = {name: score for name, score in scores.items() if isinstance(score, ComponentError)}
@@ -96,7 +104,6 @@ class Scorer:
             self._warned.add(name)
             self.warn(f"{errors[name]} Such traces are left out, and counted in score/{name}/error_fraction.")
         trace.scores = {name: None if isinstance(score, ComponentError) else score for name, score in scores.items()}
-        trace.correctness = trace.scores[self.correct.name]
         if not errors:  # a failure leaves the sum unknown, so the trace stays out of training
             trace.weigh(self.weights(context))
 

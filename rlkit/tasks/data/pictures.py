@@ -1,0 +1,94 @@
+"""From what a row says of a picture to its bytes."""
+
+import base64
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from rlkit.core.images import MAX_PIXELS, Image
+from rlkit.tasks.data.csv_rows import embedded_list
+from rlkit.tasks.data.rows import RowError
+
+COLUMNS = ("image", "images")
+MAX_BYTES = 256 << 20
+FETCH_SECONDS = 60
+_FIELDS = ("bytes", "image", "image_url", "url", "path")  # of `datasets`, verl, and a message's parts
+
+Source = bytes | str
+
+
+@dataclass(frozen=True)
+class Allowed:
+    pixels: int = MAX_PIXELS
+    urls: bool = False
+
+
+def sources_in(value: Any) -> list[Source]:
+    """Of a cell, or of a message's part."""
+    value = embedded_list(value.strip()) if isinstance(value, str) else value
+    if isinstance(value, list):
+        return [source for item in value for source in sources_in(item)]
+    if isinstance(value, dict) and (value.keys() & {*_FIELDS, "type"}):
+        return sources_in(next(filter(None, map(value.get, _FIELDS)), None))
+    if value is None or isinstance(value, Source):
+        return [value] if value else []
+    raise RowError(f"{value!r:.60} is no picture's path or bytes. To leave the column alone, set task.image_key=false.")
+
+
+def is_local(source: Source) -> bool:
+    return isinstance(source, bytes) or not source.lower().startswith(("http://", "https://"))
+
+
+def checked(source: Source, folder: Path, allowed: Allowed) -> Image:
+    if not (is_local(source) or allowed.urls):
+        raise RowError(f"{_name(source)} is a URL. Download it, or allow that with task.fetch_image_urls=true.")
+    image = read(source, folder) if is_local(source) else Image(_fetched(str(source)))
+    if problem := image.problem(allowed.pixels):
+        raise RowError(f"{_name(source)} {problem}.")
+    return image
+
+
+def read(source: Source, folder: Path) -> Image:
+    """A relative path starts from the data's folder."""
+    if isinstance(source, bytes):
+        return Image(source)
+    try:
+        if source.startswith("data:"):
+            return Image(base64.b64decode(source.partition(",")[2]))
+        path = folder / Path(unquote(source[7:]) if source.startswith("file://") else source).expanduser()
+        if not path.is_file():
+            raise RowError(f"{_name(source)} is missing: there is no file {path}.")
+        if path.stat().st_size > MAX_BYTES:
+            raise _too_large(source)
+        return Image(path.read_bytes())
+    except (OSError, ValueError, RuntimeError) as error:
+        raise RowError(f"{_name(source)} cannot be read: {error!s:.200}") from None
+
+
+def _fetched(url: str) -> bytes:
+    import httpx
+
+    data, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
+    try:
+        with httpx.stream("GET", url, follow_redirects=True, timeout=FETCH_SECONDS) as response:
+            if not response.is_success:
+                raise RowError(f"{_name(url)} cannot be fetched: the server answered {response.status_code}.")
+            for part in response.iter_bytes():
+                data += part
+                if len(data) > MAX_BYTES:
+                    raise _too_large(url)
+                if time.monotonic() > deadline:
+                    raise RowError(f"{_name(url)} did not arrive within {FETCH_SECONDS} s.")
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise RowError(f"{_name(url)} cannot be fetched: {error}") from None
+    return bytes(data)
+
+
+def _too_large(source: Source) -> RowError:
+    return RowError(f"{_name(source)} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+
+
+def _name(source: Source) -> str:
+    return "its image" if isinstance(source, bytes) or source.startswith("data:") else f"the image {source!r:.200}"
