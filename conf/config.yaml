@@ -143,6 +143,8 @@ resume:
 log:
   tokens: false               # also write token ids and advantages in the rollout log
   image_attention: false      # measure the grounding/ metrics, at the price of a pass, where no component does
+  wandb: null                 # a project of Weights & Biases; needs rlkit[wandb]
+  final_metric: null          # what a job returns to a sweep; null is eval/accuracy, or else reward/mean
 
 hydra:
   output_subdir: null
@@ -155,6 +157,10 @@ hydra:
         rlkit [GROUP=CHOICE ...] [KEY=VALUE ...]    one run; add dry_run=true to see its plan
         rlkit -m KEY=A,B                            a sweep
         rlkit --config-dir DIR [--config-name NAME] with your own YAML files, or a saved run's
+        python -m rlkit.check [KEY=VALUE ...]       test the numerics on your model, plugins and cluster
+        python -m rlkit.report DIR...               curves, diagnosis and samples in one HTML file
+        python -m rlkit.components                  what each slot can hold
+        eval "$$(rlkit -sc install=bash)"            tab completion; also zsh and fish
 
       == Groups ==
 

@@ -29,7 +29,7 @@ class Job:
     def __init__(self, plan: Plan, config_yaml: str, output_dir: Path, terminal: Terminal, stop: Stop) -> None:
         self.plan, self.config_yaml, self.terminal, self.stop = plan, config_yaml, terminal, stop
         self.folder, self.store = RunFolder(output_dir, plan.settings.log.tokens), Checkpoints.of(output_dir)
-        self.recorder = Recorder(self.folder, terminal, plan.limits)
+        self.recorder = Recorder(self.folder, terminal, plan.limits, plan.settings.log.wandb)
         self.experiment = describe(plan.settings, plan.fingerprints())
 
     async def run(self) -> Result:
@@ -47,7 +47,7 @@ class Job:
             raise halt.error
         if halt:
             self.terminal.say(str(halt.error))
-        return Result(self.folder.path, self.recorder.lines)
+        return Result(self.folder.path, self.recorder.lines, self.plan.settings.log.final_metric)
 
     async def _with_restarts(self, start: Start) -> Halt | None:
         plan, restarts = self.plan, Restarts(self.plan.settings.cluster.max_restarts, self.terminal.warn)

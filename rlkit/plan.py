@@ -19,6 +19,7 @@ from rlkit.core.settings import Settings
 from rlkit.fitting import memory_rows, plan_memory, shortfall
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import Terminal, quiet_libraries
+from rlkit.records.tracking import check_tracking
 from rlkit.tasks.episodes.chat import Rules
 from rlkit.tasks.episodes.setting import Setting
 from rlkit.tasks.material import Material
@@ -46,6 +47,7 @@ class Plan:
     @classmethod
     def make(cls, settings: Settings, terminal: Terminal) -> "Plan":
         """Check the config, the data and the model, the quickest checks first."""
+        check_tracking(settings.log.wandb)
         load_plugins(settings.plugins)
         for key, names in settings.removed.items():
             for name in names:

@@ -70,6 +70,13 @@ class UpdatePlanner:
             context.log(name, value)
         if not training:
             return None
+        traits = self.algorithm.advantage.traits
+        if (
+            self.algorithm.objective.loss.arity > 1
+            and traits["loss"] == "rl"
+            and not (traits["distils"] or traits["observes"])
+        ):
+            context.log("clip/high", settings.clip_high)  # which tells the diagnosis that the range is meant to bind
         if kl_coef:
             await self.measurer.fill(traces, ["reference_logprobs"])
         if settings.kl.target and traces:

@@ -33,6 +33,18 @@ def load_plugins(plugins: list[str]) -> None:
         import_plugin(plugin, "plugins")
 
 
+def config_folders() -> list[Path]:
+    """The `conf` folders of installed plugins' packages, found without importing them."""
+    packages = sorted({entry.module.partition(".")[0] for entry in entry_points(group="rlkit.plugins")})
+    roots = (
+        root
+        for spec in map(importlib.util.find_spec, packages)
+        if spec
+        for root in spec.submodule_search_locations or ()
+    )
+    return [folder for root in roots if (folder := Path(root, "conf")).is_dir()]
+
+
 def import_plugin(plugin: str, key: str) -> ModuleType:
     """A module or a `.py` file, which the config names at `key`."""
     with _blaming(key, plugin):

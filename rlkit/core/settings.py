@@ -280,6 +280,8 @@ class ResumeSettings(Strict):
 class LogSettings(Strict):
     tokens: bool
     image_attention: bool
+    wandb: str | None
+    final_metric: str | None
 
 
 class Settings(Strict):

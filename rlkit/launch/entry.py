@@ -2,9 +2,7 @@
 
 import argparse
 import errno
-import gc
 import shlex
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,11 +19,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlkit.core.errors import ConfigError, Interrupted, RunError
+from rlkit.core.plugins import config_folders
 from rlkit.launch.loader import CONF, MISTAKE, Loader
 from rlkit.launch.quoting import quoted
+from rlkit.launch.sweep import Sweep
 from rlkit.records.folder import RunFolder
 from rlkit.records.result import Result
-from rlkit.records.terminal import Terminal, print_error
+from rlkit.records.terminal import Terminal
 from rlkit.run import run
 
 _QUIET = ["hydra/job_logging=none", "hydra/hydra_logging=none"]  # Hydra leaves the process's logging alone
@@ -47,7 +47,7 @@ def launch(arguments: Sequence[str]) -> int:
         elif args.shell_completion:
             hydra.shell_completion(name, args.overrides)
         elif args.multirun or hydra.get_mode(name, args.overrides) is RunMode.MULTIRUN:
-            return _Sweep().run(hydra, name, args.overrides)
+            return _sweep(hydra, name, args.overrides)
         else:
             _run_one(hydra, name, args.overrides)
     return 0
@@ -81,6 +81,8 @@ def _hydra(args: argparse.Namespace) -> Hydra:
     """The user's folders come before the built-in one, so that a run's saved `config.yaml` is the one found."""
     version.setbase("1.3")
     search_path = create_config_search_path(f"file://{CONF}")
+    for folder in config_folders():
+        search_path.append("plugin", f"file://{folder}", SearchPathQuery(provider="main"))
     for folder in (Path(name).expanduser().resolve() for name in (args.config_path, args.config_dir) if name):
         if not folder.is_dir():
             raise ConfigError(f"There is no config folder {folder}.")
@@ -149,39 +151,15 @@ def _folder_errors() -> Iterator[None]:
         ) from None
 
 
-class _Sweep:
-    """Runs each job to its own end, so that one failure does not stop the rest."""
-
-    def __init__(self) -> None:
-        self.statuses: list[int] = []
-
-    def run(self, hydra: Hydra, name: str, overrides: list[str]) -> int:
-        """In an earlier sweep's folder, each job resumes the one of its number."""
-        folder = Path(hydra.compose_config(name, overrides, RunMode.MULTIRUN).hydra.sweep.dir)
-        if RunFolder(folder).read_record():
-            raise ConfigError(f"output_dir: {folder} holds a single run, so a sweep needs another folder.")
-        record = folder / "multirun.yaml"
-        earlier = record.read_bytes() if record.exists() else None
-        with _resumable(folder):
-            hydra.multirun(name, self.job, [*_QUIET, *overrides, "hydra.mode=MULTIRUN"], False)
-        if earlier and all(self.statuses):
-            record.write_bytes(earlier)
-        if failed := [str(number) for number, status in enumerate(self.statuses) if status]:
-            print_error(RunError(f"{len(failed)} of {len(self.statuses)} jobs failed: {', '.join(failed)}."))
-        return max(self.statuses, default=0)
-
-    def job(self, config: DictConfig) -> Result | None:
-        hydra = HydraConfig.get()
-        Terminal().say(f"\nJob {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
-        result, status = None, 0
-        try:
-            result = _job(config)
-        except RunError as error:
-            print_error(error)
-            status = error.exit_status
-        except Exception:
-            traceback.print_exc()
-            status = 1
-        self.statuses.append(status)
-        gc.collect()  # the job's model goes before the next one loads
-        return result
+def _sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
+    """In an earlier sweep's folder, each job resumes the one of its number."""
+    folder = Path(hydra.compose_config(name, overrides, RunMode.MULTIRUN).hydra.sweep.dir)
+    if RunFolder(folder).read_record():
+        raise ConfigError(f"output_dir: {folder} holds a single run, so a sweep needs another folder.")
+    sweep, record = Sweep(_job), folder / "multirun.yaml"
+    earlier = record.read_bytes() if record.exists() else None
+    with _resumable(folder):
+        hydra.multirun(name, sweep.job, [*_QUIET, *overrides, "hydra.mode=MULTIRUN"], False)
+    if earlier and all(job.status for job in sweep.jobs):
+        record.write_bytes(earlier)
+    return sweep.conclude(folder)

@@ -65,6 +65,11 @@ class RunFolder:
     def read_exams(self, step: int) -> list[Row]:
         return _read_lines(self._log("eval", step))
 
+    def logs(self, name: str) -> dict[int, Path]:
+        """The whole ones of `rollouts` or `eval`, by rising step."""
+        matches = ((_LOG.fullmatch(path.name), path) for path in (self.path / name).glob("step_*"))
+        return dict(sorted((int(match[1]), path) for match, path in matches if match and not match[2]))
+
     def thumbnail(self, digest: str) -> Path:
         return self.path / "thumbnails" / f"{digest}.jpg"
 

@@ -31,12 +31,16 @@ def step_metrics(report: StepReport) -> Metrics:
     """Rewards and lengths are over all that was sampled, so that a filter cannot flatter them."""
     traces = [trace for group in report.sampled for trace in group]
     seconds = sum(report.seconds.values())
+    taught = {trace for trace, own in report.credits.items() if any(map(_teaches, own))}
+    useful = sum(not group[0].age and not taught.isdisjoint(group) for group in report.kept)
     return _measured(
         {
             **report.logged,
             **_trace_metrics(traces),
             "rollout/groups_sampled": len(report.sampled),
             "rollout/groups_kept": len(report.kept),
+            "rollout/flat_fraction": 1
+            - useful / min(len(report.sampled), len(report.kept) + sum(report.dropped.values())),
             "rollout/refills": report.refills,
             "rollout/unscored_traces": sum(not trace.scored for trace in traces),
             "rollout/staleness_max": max(trace.staleness for trace in traces),
@@ -73,6 +77,10 @@ def evaluation_metrics(exams: list[Exam]) -> Metrics:
 
 def has_evaluation(line: Metrics) -> bool:
     return "eval/prompts" in line
+
+
+def _teaches(credit: Credit) -> bool:
+    return bool(credit.advantages.any() or (credit.ce_weights is not None and credit.ce_weights.any()))
 
 
 def _trace_metrics(traces: list[Trace]) -> dict[str, Any]:

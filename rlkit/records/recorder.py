@@ -2,23 +2,26 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from rlkit.core.context import Limits
 from rlkit.core.trace import Exam
+from rlkit.records.diagnosis import Diagnosis
 from rlkit.records.folder import RunFolder
 from rlkit.records.metrics import Metrics, StepReport, evaluation_metrics, has_evaluation, step_metrics
 from rlkit.records.terminal import Terminal
+from rlkit.records.tracking import Tracker
 
 SAMPLE_CHARACTERS = 400
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, terminal: Terminal, limits: Limits) -> None:
-        self.folder, self.terminal, self.limits = folder, terminal, limits
+    def __init__(self, folder: RunFolder, terminal: Terminal, limits: Limits, project: str | None = None) -> None:
+        """`project` is one of Weights & Biases."""
+        self.folder, self.terminal, self.limits, self.project = folder, terminal, limits, project
         self.lines = folder.read_metrics()
         self.comparable_from = 0  # the evaluations of earlier steps had other questions or settings
         self._line: Metrics = {}
@@ -28,9 +31,12 @@ class Recorder:
     @contextmanager
     def recording(self, step: int, config_yaml: str, experiment: dict[str, Any]) -> Iterator[None]:
         """Go on from this step, whose own line is written again unless it is there with its evaluation."""
-        with self.folder.opened(step, config_yaml, experiment):
+        with (
+            self.folder.opened(step, config_yaml, experiment),
+            closing(Tracker(self.project, self.folder.path, config_yaml, self.terminal.warn)) as self._tracker,
+        ):
             self.lines, self._line = self.folder.read_metrics(), {}
-            self._first = min(self._first, step)
+            self._first, self._diagnosis = min(self._first, step), Diagnosis.of(self.lines)
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,6 +73,9 @@ class Recorder:
         if line and not self.has_line(step):
             self.folder.write_metrics(step, line)
             self.lines.append({"step": step, **line})
+            self._tracker.log(self.lines[-1])
+            for finding in self._diagnosis.observe(self.lines[-1]):
+                self.terminal.warn(str(finding))
 
     def has_line(self, step: int) -> bool:
         return bool(self.lines) and self.lines[-1]["step"] == step
@@ -80,7 +89,8 @@ class Recorder:
         earlier = f", after {self._first} in earlier launches" if self._first else ""
         self.terminal.say(f"\n{steps - self._first} steps in {timedelta(seconds=taken)}{earlier}", "bold")
         rows = [(label, str(path)) for label, path in places.items() if path and path.exists()]
-        self.terminal.table([*self._before_and_after(), *rows])
+        found = [(f"at step {each.step}", str(each)) for each in Diagnosis.of(self.lines).findings.values()]
+        self.terminal.table([*self._before_and_after(), *found, *rows])
 
     def _last_step(self) -> int:
         return int(self.lines[-1]["step"]) if self.lines else 0

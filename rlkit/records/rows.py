@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from rlkit.core.trace import Credit, Exam, Group, Trace
 
 Row = dict[str, Any]
@@ -35,6 +37,8 @@ def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bo
         "reward": trace.reward if trace.scored else None,
         "kept": credits is not None,
     }
+    if credits and len(trained := np.concatenate([credit.advantages[credit.mask] for credit in credits])):
+        row["advantage"] = float(trained.mean())
     if trace.turns != 1 or trace.messages[:-1] != trace.task.messages:
         row["messages"] = [{"role": message["role"], "content": message["content"]} for message in trace.messages]
     if trace.task.images:

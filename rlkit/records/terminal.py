@@ -96,6 +96,12 @@ class Terminal:
         for label, value in rows:
             self.console.print(plain(f"  {label:<{width}}", "cyan") + plain(value.replace("\n", "\n  " + " " * width)))
 
+    def grid(self, header: list[str], rows: list[list[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        for row in (header, *rows):
+            cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+            self.say(f"  {'  '.join(cells)}".rstrip(), "cyan" if row is header else "")
+
     def working_on(self, activity: str) -> None:
         self._bar.update(self._task, description=f"{self._status}{activity}")
 

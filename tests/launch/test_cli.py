@@ -1,3 +1,4 @@
+import itertools
 import os
 import pty
 import re
@@ -113,3 +114,47 @@ def test_with_the_hub_out_of_reach_a_dry_run_shows_its_plan_and_a_real_run_says_
     else:
         assert done.returncode == 2
         assert done.stderr.startswith("error: model.path: cannot fetch Qwen/Qwen3-4B: the hub is out of reach")
+
+
+def test_a_sweep_ends_with_its_table_and_a_second_launch_runs_only_what_is_missing(job, tmp_path, capsys):
+    command = ["-m", *job, "algorithm=grpo,rloo", "seed=0,1", "log.final_metric=grad_norm"]
+    (tmp_path / "run/1/model").mkdir(parents=True)  # which job 1 will not overwrite
+    assert launch(command) == 2
+    assert re.search(r"job +algorithm +seed +result\n.*\n +1 +grpo +1 +failed\n", capsys.readouterr().out)
+    (tmp_path / "run/1/model").rmdir()
+    assert launch(command) == 0
+    shown, finals = capsys.readouterr().out, [without_timings(tmp_path / f"run/{n}")[-1]["grad_norm"] for n in range(4)]
+    assert shown.count("This run is finished") == 3
+    assert re.findall(r"grad_norm ([\d.]+)", shown) == [f"{final:.4g}" for final in finals]
+    assert re.search(rf"rloo +2 +{sum(finals[2:]) / 2:.4g} ", shown)
+
+
+def test_optuna_finds_the_best_of_the_jobs_final_metrics(job, tmp_path):
+    search = [
+        "hydra/sweeper=optuna",
+        "hydra.sweeper.n_trials=3",
+        "hydra.sweeper.n_jobs=1",
+        "hydra.sweeper.direction=maximize",
+    ]
+    swept = "trainer.lr=tag(log,interval(1e-4,1e-1))"
+    job.remove("trainer.lr=1e-3")
+    assert launch(["-m", *job, *search, "hydra.sweeper.sampler.seed=0", swept, "log.final_metric=lr"]) == 0
+    rates = [without_timings(tmp_path / f"run/{number}")[-1]["lr"] for number in range(3)]
+    best = yaml.safe_load((tmp_path / "run/optimization_results.yaml").read_text())
+    assert len(set(rates)) == 3 and best["best_value"] == best["best_params"]["trainer.lr"] == max(rates)
+
+
+def test_the_ladder_adds_one_change_at_each_rung(job, tmp_path):
+    assert launch(["--config-name", "dapo_ladder", *job, "trainer.steps=1", "seed=0"]) == 0
+    rungs = [yaml.safe_load((tmp_path / f"run/{number}/config.yaml").read_text())["algorithm"] for number in range(6)]
+    changes = [[key for key in after if after[key] != before[key]] for before, after in itertools.pairwise(rungs)]
+    assert changes == [["weighters"], ["clip_high"], ["shapers"], ["aggregator"], ["filters"]]
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("algorithm=gr", "algorithm=grpo"), ("trainer.mini", "trainer.minibatches=")]
+)
+def test_tab_completion_offers_choices_and_keys(monkeypatch, capsys, typed, offered):
+    monkeypatch.setenv("COMP_LINE", f"rlkit {typed}")
+    assert launch(["-sc", "query=bash"]) == 0
+    assert capsys.readouterr().out.split() == [offered]

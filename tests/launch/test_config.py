@@ -9,6 +9,7 @@ from rlkit.tasks.rewards.scoring import Scorer
 from tests.support import build
 
 GROUPS = {group.name: sorted(file.stem for file in group.iterdir()) for group in CONF.iterdir() if group.is_dir()}
+GROUPS["+rung"] = GROUPS.pop("rung")
 PUBLIC_KEYS = """
     seed=1 dry_run=true output_dir=x plugins=[] model.path=x model.dtype=bf16 model.lora.rank=0 actor=policy
     task.train=x task.eval=null task.prompt_key=a.b task.answer_key=c task.rewards=math task.correct=math

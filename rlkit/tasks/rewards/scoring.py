@@ -90,6 +90,8 @@ class Scorer:
             for trace, score in columns[self.correct.name].items():
                 trace.correctness = None if isinstance(score, ComponentError) else score
         for trace in traces:
+            if extract := self.correct.component.traits.get("answer"):
+                context.log("response/unanswered_fraction", not (trace.correctness or extract(trace)))
             self._combine(trace, {reward.name: columns[reward.name][trace] for reward in self.rewards}, context)
 
     def _combine(self, trace: Trace, scores: dict[str, Score], context: Context) -> None:

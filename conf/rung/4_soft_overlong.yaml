@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - 3_clip_higher
+  - _self_
+
+algorithm:
+  shapers: soft_overlong

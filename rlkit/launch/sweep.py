@@ -1,0 +1,83 @@
+"""The jobs of a sweep, each run to its own end, and the table of what they came to."""
+
+import gc
+import math
+import shlex
+import statistics
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from rlkit.core.errors import RunError, suggest
+from rlkit.records.result import Result
+from rlkit.records.terminal import Terminal, print_error
+
+
+@dataclass
+class Job:
+    number: int
+    overrides: dict[str, str]
+    result: Result = field(default_factory=Result)
+    status: int = 0
+
+    @property
+    def outcome(self) -> str:
+        if self.status:
+            return "failed"
+        return "" if math.isnan(self.result.final) else f"{self.result.metric} {self.result.final:.4g}"
+
+
+@dataclass
+class Sweep:
+    run: Callable[[DictConfig], Result]
+    jobs: list[Job] = field(default_factory=list)
+
+    def job(self, config: DictConfig) -> float:
+        """Its final metric, for a sweeper that searches. That of one that failed is NaN."""
+        hydra = HydraConfig.get()
+        Terminal().say(f"\nJob {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
+        pairs = (override.lstrip("+").partition("=") for override in hydra.overrides.task)
+        self.jobs.append(job := Job(hydra.job.num, {key: value for key, _, value in pairs}))
+        try:
+            job.result = result = self.run(config)
+            if result.chosen and result.metrics and math.isnan(result.final):
+                hint = suggest(result.chosen, result.metrics[-1])
+                Terminal().warn(f"log.final_metric: the run has no '{result.chosen}'. {hint}")
+        except RunError as error:
+            print_error(error)
+            job.status = error.exit_status
+        except Exception:
+            traceback.print_exc()
+            job.status = 1
+        gc.collect()  # the job's model goes before the next one loads
+        return job.result.final
+
+    def conclude(self, folder: Path) -> int:
+        """Show the table, and return the exit status."""
+        terminal, keys = Terminal(), dict.fromkeys(key for job in self.jobs for key in job.overrides)
+        swept = [key for key in keys if len({job.overrides.get(key) for job in self.jobs}) > 1]
+        rows = [[str(job.number), *(job.overrides.get(key, "") for key in swept), job.outcome] for job in self.jobs]
+        terminal.say("\nSweep", "bold")
+        terminal.grid(["job", *swept, "result"], rows)
+        if "seed" in swept:
+            swept.remove("seed")
+            terminal.say("\nOver seeds", "bold")
+            terminal.grid([*swept, "runs", "mean", "least", "most"], self._over_seeds(swept))
+        if any(job.result.output_dir for job in self.jobs):
+            terminal.say(f"\nFor curves and samples: python -m rlkit.report {shlex.quote(str(folder))}")
+        if failed := [str(job.number) for job in self.jobs if job.status]:
+            print_error(RunError(f"{len(failed)} of {len(self.jobs)} jobs failed: {', '.join(failed)}."))
+        return max((job.status for job in self.jobs), default=0)
+
+    def _over_seeds(self, keys: list[str]) -> list[list[str]]:
+        finals: dict[tuple[str, ...], list[float]] = {}
+        for job in (job for job in self.jobs if not math.isnan(job.result.final)):
+            finals.setdefault(tuple(job.overrides.get(key, "") for key in keys), []).append(job.result.final)
+        figures = statistics.fmean, min, max
+        return [
+            [*values, str(len(own)), *(f"{figure(own):.4g}" for figure in figures)] for values, own in finals.items()
+        ]

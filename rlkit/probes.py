@@ -1,0 +1,116 @@
+"""The three facts that a run's numbers rest on, measured on its own parts."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from rlkit.assembly import assemble
+from rlkit.cluster.restarts import Restarts
+from rlkit.core.context import Context
+from rlkit.core.errors import RunError
+from rlkit.core.protocols import Chunks, Request, Sample, Sampling, Update
+from rlkit.core.trace import Branch, Floats
+from rlkit.loop import Loop
+from rlkit.plan import Plan
+from rlkit.records.folder import RunFolder
+from rlkit.records.recorder import Recorder
+from rlkit.records.terminal import Terminal
+from rlkit.recovery.resume import Start
+from rlkit.recovery.stopping import Stop
+from rlkit.starting import started
+from rlkit.tasks.rendering import Prompt
+
+PROMPTS, SAMPLES, TOKENS = 2, 4, 32
+GAP = {"fp32": 1e-3, "bf16": 0.05}  # in the mean log-prob
+SPLIT = {"fp32": 1e-3, "bf16": 0.05}  # relative, in the gradient's norm
+RATES = (1e-5, 1e-4, 1e-3, 1e-2)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    claim: str
+    holds: bool
+    evidence: str
+
+
+async def probed(plan: Plan, terminal: Terminal, scratch: Path) -> list[Verdict]:
+    async with started(plan, Restarts(0, terminal.warn), terminal, scratch / "cluster") as running:
+        recorder = Recorder(RunFolder(scratch), terminal, plan.limits)
+        loop = assemble(plan, running, recorder, Start({}, plan.limits.steps), Stop())
+        probes = _Probes(plan, loop, loop.groups.stream.order.take(PROMPTS, []))
+        return [await probes.agreement(), await probes.split(), await probes.arrival()]
+
+
+@dataclass
+class _Probes:
+    plan: Plan
+    loop: Loop
+    prompts: list[Prompt]
+
+    async def agreement(self) -> Verdict:
+        gap, most = await self._gap(await self._sampled()), GAP[self.plan.placement.precision]
+        return Verdict("Sampler and learner agree", gap <= most, f"log-probs differ by {gap:.1e} (at most {most:g})")
+
+    async def split(self) -> Verdict:
+        cluster, update = self.loop.cluster, await self._update()
+        usual, outcomes = cluster.chunks, []
+        for chunks in (usual, Chunks(usual.max_sequences, 1)):
+            await cluster.resize(chunks)
+            outcomes.append(await cluster.update(update))
+        await cluster.resize(usual)
+        (a, b), most = (outcome.grad_norm for outcome in outcomes), SPLIT[self.plan.placement.precision]
+        evidence = f"its norm is {a:.6g} at {usual.micro_batch_tokens} tokens a pass, and {b:.6g} at one trace a pass"
+        return Verdict(
+            "The gradient does not depend on the split", 0 < a < math.inf and abs(a - b) <= most * a, evidence
+        )
+
+    async def arrival(self) -> Verdict:
+        """The sampler has these prompts in its cache by now."""
+        cluster, most = self.loop.cluster, GAP[self.plan.placement.precision]
+        old = await self._sampled()
+        samples = [Sample.of(branch) for branch in old]
+        before = await self._scored(old)
+        unlearn = [replace(sample, ce_weights=sample.ce_weights - 1) for sample in samples]
+        for lr in RATES:
+            await cluster.update(Update(unlearn, lr))
+            if (moved := float(np.abs(await self._scored(old) - before).mean())) > max(10 * most, 0.1):
+                break
+        await cluster.publish()
+        gap = await self._gap(await self._sampled())
+        evidence = (
+            f"an update moved the learner's log-probs by {moved:.2g}, and the sampler's are within {gap:.1e} of them"
+        )
+        return Verdict("Published weights arrive", gap <= min(2 * most, moved / 5), evidence)
+
+    async def _sampled(self) -> list[Branch]:
+        rollout = self.plan.settings.rollout
+        requests = [Request(prompt.tokens, list(range(SAMPLES)), images=prompt.images) for prompt in self.prompts]
+        sampling = Sampling(min(TOKENS, rollout.max_response_tokens), rollout.temperature)
+        groups = zip(self.prompts, await self.loop.cluster.generate(requests, sampling), strict=True)
+        return [Branch.reply(p.tokens, each.tokens, each.logprobs, p.images) for p, own in groups for each in own]
+
+    async def _scored(self, branches: list[Branch]) -> Floats:
+        return np.concatenate(await self.loop.cluster.score("policy", [Sample.of(branch) for branch in branches]))
+
+    async def _gap(self, branches: list[Branch]) -> float:
+        sampled = np.concatenate([branch.logprobs[branch.mask] for branch in branches])
+        return float(np.abs(await self._scored(branches) - sampled).mean())
+
+    async def _update(self) -> Update:
+        """From real episodes through the run's own algorithm, with random rewards, so that no group is flat."""
+        loop, rng = self.loop, np.random.default_rng(0)
+        context = Context(1, loop.limits, rng)
+        groups = await loop.groups.stream.play(self.prompts, rng, context)
+        for trace in (trace for group in groups for trace in group):
+            trace.scores = {name: rng.random() for name in trace.scores}
+            trace.weigh(dict.fromkeys(trace.scores, 1.0))
+            trace.stop = "done"
+        planner = replace(
+            loop.planner, trainer=loop.trainer.model_copy(update={"minibatches": 1, "epochs": 1, "lr": 0})
+        )
+        updates = await planner.plan(groups, await loop.algorithm.credit(groups, context, planner.measurer), context)
+        if not updates:
+            raise RunError("The advantage or the weighters left no token to train on, so the gradient was not checked.")
+        return updates[0]

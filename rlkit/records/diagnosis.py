@@ -1,0 +1,192 @@
+"""Why a run is not learning. Each rule reads the metrics alone, so the terminal and the report agree."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+from rlkit.records.metrics import Metrics
+
+WINDOW = 5  # steps
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    step: int
+    evidence: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.name}. {self.evidence} {self.remedy}"
+
+
+@dataclass(frozen=True)
+class History:
+    """A mean of what was not measured is NaN, which passes no comparison."""
+
+    steps: list[Metrics]
+    evaluations: list[Metrics]
+
+    def now(self, name: str) -> float:
+        return _mean(self.steps[-WINDOW:], name)
+
+    def first(self, name: str) -> float:
+        return _mean(self.steps[:WINDOW], name)
+
+    def at(self, step: float, name: str) -> float:
+        """Over the steps up to this one, or the first ones."""
+        return _mean([line for line in self.steps if line["step"] <= max(step, WINDOW)][-WINDOW:], name)
+
+    @property
+    def stuck(self) -> bool:
+        """Few answers are right, and the last steps had hardly more than those before. A distillation is not paid."""
+        gain = _mean(self.steps[-2:], "accuracy") - _mean(self.steps[-WINDOW:-2], "accuracy")
+        return self.now("accuracy") < 0.2 and gain < 0.05 and "teacher/kl" not in self.steps[-1]
+
+
+Verdict = tuple[str, str] | None  # the evidence, and the remedy
+
+
+def _flat(run: History) -> str | None:
+    flat = run.now("rollout/flat_fraction")
+    if not flat > 0.95:
+        return None
+    right = run.now("accuracy")
+    return f"In {WINDOW} steps {flat:.0%} of the groups gave no gradient, and {right:.0%} of the answers were right."
+
+
+def too_hard(run: History) -> Verdict:
+    if (evidence := _flat(run)) and run.now("accuracy") <= 0.1:
+        return evidence, "Raise rollout.group_size, or choose easier data in task.train or a stronger model.path."
+    return None
+
+
+def too_easy(run: History) -> Verdict:
+    if (evidence := _flat(run)) and run.now("accuracy") >= 0.9:
+        return evidence, "Choose harder data in task.train."
+    return None
+
+
+def no_variance(run: History) -> Verdict:
+    if (evidence := _flat(run)) and 0.1 < run.now("accuracy") < 0.9:
+        return evidence, "Raise rollout.temperature, or check task.rewards and algorithm.filters."
+    return None
+
+
+def truncated(run: History) -> Verdict:
+    if (share := run.now("response/truncated_fraction")) > 0.75 and run.stuck:
+        evidence = f"{share:.0%} of the responses hit the length limit, and {run.now('accuracy'):.0%} were right."
+        return evidence, "Raise rollout.max_response_tokens, or ask for a short answer in task.instruction."
+    return None
+
+
+def unanswered(run: History) -> Verdict:
+    if (share := run.now("response/unanswered_fraction")) > 0.75 and run.stuck and not truncated(run):
+        evidence = f"The reward found no answer in {share:.0%} of the responses."
+        return evidence, "Read them in rollouts/. Ask for the format in task.instruction, or change task.rewards."
+    return None
+
+
+def idle_clip(run: History) -> Verdict:
+    reads_it, clipped = (
+        not math.isnan(run.now("clip/high")),
+        run.now("clip/low_fraction") + run.now("clip/high_fraction"),
+    )
+    if reads_it and clipped == 0 and max(line.get("updates", 0) for line in run.steps[-WINDOW:]) == 1:
+        evidence = "With one update a step the ratio is 1, and no token was clipped, so the clip range has no effect."
+        return evidence, "Raise trainer.minibatches or trainer.epochs."
+    return None
+
+
+def entropy_collapse(run: History) -> Verdict:
+    if (now := run.now("entropy")) < 0.1 * (first := run.first("entropy")) and run.now("accuracy") < 0.7:
+        evidence = (
+            f"The entropy fell from {first:.2g} to {now:.2g}, with {run.now('accuracy'):.0%} of the answers right."
+        )
+        return evidence, "Raise algorithm.clip_high or algorithm.entropy.coef, or lower trainer.lr."
+    return None
+
+
+def sampler_gap(run: History) -> Verdict:
+    now, first = run.now("sampler/logprob_gap"), run.first("sampler/logprob_gap")
+    if now > 0.3 or now > max(0.03, 3 * first):
+        evidence = f"Sampler and learner differ by {now:.2g} in a token's log-prob, and did by {first:.2g} at first."
+        return evidence, (
+            "Lower rollout.max_staleness or trainer.lr, or set rollout.top_p=1 or model.dtype=fp32. "
+            "`python -m rlkit.check` shows whether new weights arrive."
+        )
+    return None
+
+
+def overfitting(run: History) -> Verdict:
+    last = run.evaluations[-1] if run.evaluations else {}
+    earlier = [line for line in run.evaluations[:-1] if line["eval/prompts"] == last["eval/prompts"]]
+    best = max(earlier, key=lambda line: line["eval/accuracy"], default=None)
+    if not best or last["eval/accuracy_high"] >= best["eval/accuracy"]:
+        return None
+    if (after := run.at(last["step"], "reward/mean")) > (before := run.at(best["step"], "reward/mean")):
+        evidence = (
+            f"Since step {best['step']} the reward rose from {before:.2f} to {after:.2f}, and held-out accuracy fell "
+            f"from {best['eval/accuracy']:.0%} to {last['eval/accuracy']:.0%}."
+        )
+        return evidence, "Look for a loophole in task.rewards, add data to task.train, or raise algorithm.kl.coef."
+    return None
+
+
+def runaway_length(run: History) -> Verdict:
+    now, first, cut = (
+        run.now("response/length_mean"),
+        run.first("response/length_mean"),
+        run.now("response/truncated_fraction"),
+    )
+    if now > 2 * first and cut > 0.25 and run.now("accuracy") < run.first("accuracy") + 0.05:
+        evidence = f"Responses grew from {first:.0f} to {now:.0f} tokens and no more are right; {cut:.0%} are cut off."
+        return evidence, "Add soft_overlong to algorithm.shapers, or raise its factor."
+    return None
+
+
+RULES: dict[str, Callable[[History], Verdict]] = {
+    "The task is too hard": too_hard,
+    "The task is too easy": too_easy,
+    "Groups have no variance": no_variance,
+    "Most answers are cut off": truncated,
+    "No answer is extracted": unanswered,
+    "The clip range cannot bind": idle_clip,
+    "The entropy has collapsed": entropy_collapse,
+    "The sampler has drifted from the learner": sampler_gap,
+    "The reward rises while held-out accuracy falls": overfitting,
+    "The length is running away": runaway_length,
+}
+
+
+class Diagnosis:
+    """Each rule is reported once, at the first step at which it holds."""
+
+    def __init__(self) -> None:
+        self.history = History([], [])
+        self.findings: dict[str, Finding] = {}
+
+    def observe(self, line: Metrics) -> list[Finding]:
+        """The new ones."""
+        known = len(self.findings)
+        if "updates" in line:
+            self.history.steps.append(line)
+        if "eval/accuracy" in line:
+            self.history.evaluations.append(line)
+        for name, rule in RULES.items() if len(self.history.steps) >= WINDOW else ():
+            if name not in self.findings and (verdict := rule(self.history)):
+                self.findings[name] = Finding(name, int(line["step"]), *verdict)
+        return list(self.findings.values())[known:]
+
+    @classmethod
+    def of(cls, lines: list[Metrics]) -> "Diagnosis":
+        diagnosis = cls()
+        for line in lines:
+            diagnosis.observe(line)
+        return diagnosis
+
+
+def _mean(lines: list[Metrics], name: str) -> float:
+    values = [line[name] for line in lines if name in line]
+    return fmean(values) if values else math.nan

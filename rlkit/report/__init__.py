@@ -1,0 +1,1 @@
+"""One HTML file about some runs: `python -m rlkit.report DIR...`."""

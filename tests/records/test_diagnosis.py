@@ -1,0 +1,89 @@
+import pytest
+
+import rlkit
+from rlkit.records.diagnosis import RULES, Diagnosis
+
+HEALTHY = {
+    "updates": 2,
+    "accuracy": 0.4,
+    "reward/mean": 0.4,
+    "entropy": 1.0,
+    "rollout/flat_fraction": 0.4,
+    "response/length_mean": 100,
+    "response/truncated_fraction": 0.05,
+    "response/unanswered_fraction": 0.05,
+    "sampler/logprob_gap": 0.012,
+    "clip/high": 0.28,
+    "clip/low_fraction": 0.0,
+    "clip/high_fraction": 0.0,
+}
+
+
+def exam(accuracy):
+    return {"eval/prompts": 200, "eval/accuracy": accuracy, "eval/accuracy_high": accuracy + 0.07}
+
+
+def found(change):
+    """In ten healthy steps, and ten with this change."""
+    lines = [
+        {"step": 0} | exam(0.5),
+        *({"step": step} | HEALTHY | (change if step > 10 else {}) for step in range(1, 21)),
+    ]
+    return list(Diagnosis.of(lines).findings.values())
+
+
+PROVOKING = [
+    ({"rollout/flat_fraction": 1, "accuracy": 0}, "too hard", "0% of the answers", "rollout.group_size"),
+    ({"rollout/flat_fraction": 1, "accuracy": 1}, "too easy", "100% of the groups", "task.train"),
+    ({"rollout/flat_fraction": 1}, "no variance", "40% of the answers", "rollout.temperature"),
+    (
+        {"response/truncated_fraction": 1, "response/unanswered_fraction": 1, "accuracy": 0.01},
+        "cut off",
+        "81%",
+        "max_response_tokens",
+    ),
+    ({"response/unanswered_fraction": 0.9, "accuracy": 0.01}, "No answer", "90%", "task.instruction"),
+    ({"updates": 1}, "cannot bind", "one update", "trainer.minibatches"),
+    ({"entropy": 0.02}, "entropy", "from 1 to 0.02", "algorithm.clip_high"),
+    ({"sampler/logprob_gap": 0.05}, "drifted", "0.012 at first", "rollout.max_staleness"),
+    ({"reward/mean": 0.9} | exam(0.3), "held-out", "from 50% to 30%", "task.rewards"),
+    ({"response/length_mean": 210, "response/truncated_fraction": 0.4}, "running away", "100 to 210", "soft_overlong"),
+]
+
+
+@pytest.mark.parametrize(("change", "name", "evidence", "key"), PROVOKING, ids=[case[1] for case in PROVOKING])
+def test_each_rule_is_provoked_alone_and_gives_its_evidence_and_a_key(change, name, evidence, key):
+    (finding,) = found(change)
+    assert name in finding.name and evidence in finding.evidence and key in finding.remedy and 10 < finding.step <= 15
+    assert len(PROVOKING) == len(RULES)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"entropy": 0.02, "accuracy": 0.95, "rollout/flat_fraction": 0.85},
+        {"response/length_mean": 300, "response/truncated_fraction": 0.3, "accuracy": 0.6},
+        {"reward/mean": 0.9} | exam(0.45),
+        {"response/truncated_fraction": 1, "accuracy": 0.8},
+    ],
+    ids=["steady", "solving", "thinking longer", "noise in the evaluation", "right although cut off"],
+)
+def test_a_healthy_run_raises_none(change):
+    assert found(change) == []
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["task.rewards=math", "rollout.max_response_tokens=60"], ["The task is too hard", "No answer is extracted"]),
+        (["trainer.minibatches=1", "algorithm=grpo"], ["The clip range cannot bind"]),
+        (["algorithm=grpo"], []),
+    ],
+)
+def test_a_run_says_it_once_as_it_happens(job, capsys, overrides, said):
+    rlkit.train([*job, "trainer.steps=7", *overrides])
+    shown = capsys.readouterr().out
+    during = shown[shown.index("step 5/7") : shown.index("step 6/7")]
+    assert [name for name in RULES if f"warning: {name}" in during] == said
+    assert sum(shown.count(f"warning: {name}") for name in RULES) == len(said)
