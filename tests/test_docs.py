@@ -8,7 +8,9 @@ import shlex
 
 import pytest
 
+from rlkit.check import check
 from rlkit.launch.entry import launch
+from rlkit.report.__main__ import main as report
 from tests.support import runs
 
 pytestmark = pytest.mark.slow
@@ -19,7 +21,7 @@ SMALL = ["trainer.steps=1", "rollout.max_response_tokens=4", "rollout.max_refill
 @pytest.mark.parametrize(
     "page", [page.name for page in sorted(runs.ROOT.glob("docs/*.md")) if "```sh" in page.read_text()]
 )
-def test_the_examples_run(page, llama, tmp_path, monkeypatch):
+def test_the_examples_run(page, llama, seer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     commands = 0
     for block in BLOCK.finditer((runs.ROOT / "docs" / page).read_text()):
@@ -31,15 +33,21 @@ def test_the_examples_run(page, llama, tmp_path, monkeypatch):
         elif block["language"] == "sh":
             for command in block["text"].replace("\\\n", " ").splitlines():
                 python, _, module, *arguments = shlex.split(command, comments=True)
-                assert (python, module) == ("python", "rlkit")
+                assert python == "python"
                 commands += 1
                 defaults = [
-                    f"model.path={llama}",
+                    f"model.path={seer if 'smolvlm' in command else llama}",
                     f"output_dir={tmp_path / str(commands)}",
                     *SMALL,
                     "eval.max_prompts=2",
                 ]
-                assert launch([*defaults, *arguments]) == 0, command
+                defaults += ["model.processor_kwargs={}"] * ("smolvlm" in command)
+                if module == "rlkit.report":
+                    assert report(arguments) == 0, command
+                elif module == "rlkit.check":
+                    assert all(verdict.holds for verdict in check([*defaults, *arguments])), command
+                else:
+                    assert module == "rlkit" and launch([*defaults, *arguments]) == 0, command
     assert commands
 
 
