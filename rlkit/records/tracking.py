@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -29,7 +30,11 @@ class Tracker:
             named.parent.mkdir(exist_ok=True)
             named.write_text(uuid.uuid4().hex)
         settings = wandb.Settings(console="off", silent=True)
-        names = {"project": project, "id": named.read_text(), "name": "/".join(folder.absolute().parts[-2:])}
+        names: dict[str, Any] = {
+            "project": project,
+            "id": named.read_text(),
+            "name": "/".join(folder.absolute().parts[-2:]),
+        }
         try:
             self.run = wandb.init(
                 **names, dir=folder, config=yaml.safe_load(config_yaml), resume="allow", settings=settings
