@@ -71,8 +71,8 @@ class Loop:
                 if updates:
                     await self.cluster.publish()
             counts = rollout.sampled, rollout.kept, rollout.dropped, rollout.refills
-            report = StepReport(*counts, credits, outcomes, seconds, context.metrics, self._busy())
-            self.recorder.step(context.step, report)
+            figures = seconds, context.metrics, self._busy()
+            self.recorder.step(context.step, StepReport(*counts, credits, outcomes, *figures, self.guard.by_rewards))
             self.guard.observe(rollout, updates, outcomes)
             self.keeper.mark(context.step)
 

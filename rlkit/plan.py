@@ -140,10 +140,12 @@ class Plan:
                     f"key heads of {model.name}. Choose a number that does."
                 )
 
-    def _check_memory(self, pretrained: Pretrained) -> None:
+    def _check_memory(self, pretrained: Pretrained) -> str | None:
+        """What to warn of, where it is not refused."""
         problem = shortfall(self.memory, pretrained.name)
         if problem and self.settings.cluster.check_memory and not self.settings.dry_run:
             raise ConfigError(problem)
+        return problem
 
     def _plan_memory_for_the_data(self, pretrained: Pretrained) -> None:
         """The room for observations counts as prompt, and an evaluation may sample more at once than a step."""
@@ -152,10 +154,16 @@ class Plan:
         evaluated = settings.eval.samples * max(map(len, self.material.evaluation_sets().values()), default=0)
         sequences = max(memory.sequences, min(settings.rollout.max_sequences, evaluated))
         self.memory = replace(memory, prompt_tokens=max(1, self.max_length - longest), sequences=sequences)
-        self._check_memory(pretrained)
-        self.warnings += filter(None, [shortfall(self.memory, pretrained.name)])
+        self.warnings += filter(None, [self._check_memory(pretrained)])
 
     def _render_prompts(self, pretrained: Pretrained, wording: Wording) -> None:
+        if pretrained.processor:
+            pretrained.processor.check()
+        elif self.settings.model.processor_kwargs:
+            self.warnings.append(f"model.processor_kwargs has no effect, since {pretrained.name} sees no pictures.")
+        readers = [part for part in self.cast.components if "image_attention" in part.traits.get("needs", ())]
+        if readers and not self.material.most_images:
+            self.warnings.append(f"No task has a picture, so the {readers[0].kind} '{readers[0].name}' has no effect.")
         self.rules = self.setting.rules(pretrained.tokenizer, wording, pretrained.max_positions, pretrained.processor)
         if self.rules.renderer.raw and not self.settings.task.raw_prompts:
             self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")

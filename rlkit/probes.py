@@ -61,6 +61,8 @@ class _Probes:
             outcomes.append(await cluster.update(update))
         await cluster.resize(usual)
         (a, b), most = (outcome.grad_norm for outcome in outcomes), SPLIT[self.plan.placement.precision]
+        if a == b == 0:
+            return Verdict("The gradient does not depend on the split", False, "it is 0, so nothing was shown")
         evidence = f"its norm is {a:.6g} at {usual.micro_batch_tokens} tokens a pass, and {b:.6g} at one trace a pass"
         return Verdict(
             "The gradient does not depend on the split", 0 < a < math.inf and abs(a - b) <= most * a, evidence

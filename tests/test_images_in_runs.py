@@ -6,7 +6,9 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlkit
+from rlkit.core.errors import Unsound
 from rlkit.model import policy
+from rlkit.model.learner import Learner
 from tests.support import runs, sight, tiny
 
 pytestmark = pytest.mark.slow
@@ -105,6 +107,9 @@ def test_replayed_groups_keep_their_own_pictures_across_a_resume(job, tmp_path):
 def test_mistakes_are_named_before_any_weights_load(job, llama, seer):
     mistakes = {
         f"model.path={llama}": r"line 2: it has an image, and the model is not one",
+        "model.processor_kwargs.do_resize=false": "model.processor_kwargs: with these",
+        "task.prompt_template=<image><image>{prompt}": "2 places for an image",
+        "task.image_key=scan": "has a picture in 'scan'",
         "task.raw_prompts=true": "needs a chat template",
         "model.processor_kwargs.do_image_spliting=false": "do_image_splitting",
         "task.rewards=[image_grounding,checksum]": "task.correct",
@@ -114,3 +119,30 @@ def test_mistakes_are_named_before_any_weights_load(job, llama, seer):
     for overrides, problem in mistakes.items():
         with pytest.raises(rlkit.ConfigError, match=problem):
             rlkit.train([*job, *overrides.split(), "dry_run=true"])
+
+
+def test_pictures_that_go_unseen_are_warned_of(job, digits, llama, tmp_path, capsys):
+    unnamed = runs.write_lines(tmp_path / "unnamed.jsonl", [{"prompt": "<image>what?", "answer": "1", "scan": "1.png"}])
+    warnings = {
+        f"task.train={unnamed}": "1 prompts have an <image> and no picture",
+        f"task.train={digits}": "its rows have no picture",
+        f"task.train={digits} model.path={llama} task.rewards=[checksum,image_grounding]": "'image_grounding' has no",
+    }
+    for overrides, warning in warnings.items():
+        rlkit.train([*job, *overrides.split(), "dry_run=true"])
+        assert warning in capsys.readouterr().out
+    rlkit.train([*job, f"task.train={unnamed}", "task.image_key=scan", "dry_run=true"])
+    assert "no picture" not in capsys.readouterr().out
+
+
+def test_weights_that_a_reward_finds_unsound_are_not_saved(job, tmp_path, monkeypatch):
+    score, calls = Learner.score, []
+
+    def spoilt(*given):
+        calls.append(1)
+        return [found * (1 if len(calls) == 1 else float("nan")) for found in score(*given)]
+
+    monkeypatch.setattr(Learner, "score", spoilt)
+    with pytest.raises(Unsound):
+        rlkit.train([*job, "task.rewards=[checksum,image_grounding]", "task.on_reward_error=count"])
+    assert not (tmp_path / "run/checkpoints").exists()

@@ -124,3 +124,12 @@ def test_the_samples_of_a_long_run_are_bounded_and_span_it(job, tmp_path, monkey
 def test_a_folder_without_runs_is_named(tmp_path, capsys):
     assert main([str(tmp_path / "nowhere")]) == 2
     assert "nowhere is not a run's folder" in capsys.readouterr().err
+
+
+def test_an_unfinished_run_has_no_result_and_a_repeated_seed_is_not_averaged(job, digits, tmp_path):
+    rlkit.train([*job, f"task.eval={digits}"])
+    shutil.copytree(tmp_path / "run", again := tmp_path / "again", ignore=shutil.ignore_patterns("model"))
+    runs.write_lines(again / "metrics.jsonl", runs.lines(again / "metrics.jsonl")[:1])
+    assert main([str(tmp_path / "run"), str(again)]) == 0
+    settings = data_of(tmp_path / "run/report.html")["settings"]
+    assert [(setting["runs"], len(setting["finals"])) for setting in settings] == [(["run"], 1), (["again"], 0)]

@@ -167,3 +167,13 @@ def test_train_works_inside_a_running_event_loop(job):
 def test_the_example_plugin(job, tmp_path):
     rlkit.train([*job, *runs.EXAMPLE_PLUGIN])
     runs.assert_example_plugin_applied(tmp_path / "run")
+
+
+def test_skipping_flat_groups_changes_neither_the_gradient_nor_the_clip_fractions(job, tmp_path):
+    job += ["algorithm=grpo", "task.rewards=even_rows_vary", "trainer.prompts_per_step=4", "trainer.steps=1"]
+    job += ["trainer.minibatches=1", "trainer.epochs=3", "trainer.lr=0.01"]
+    (skipping,) = rlkit.train(job).metrics
+    (whole,) = rlkit.train([*job, "algorithm.entropy.coef=1e-12", f"output_dir={tmp_path / 'whole'}"]).metrics
+    assert skipping["rollout/skipped_fraction"] > 0.2 and whole["rollout/skipped_fraction"] == 0
+    for name in ("grad_norm", "clip/low_fraction", "clip/high_fraction"):
+        assert skipping[name] == pytest.approx(whole[name], rel=1e-3) and whole[name] > 0

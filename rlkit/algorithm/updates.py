@@ -48,6 +48,8 @@ class UpdatePlanner:
             for index, minibatch in enumerate(minibatches)
         ]
         trimmed = [_only(needed, *pair) for pair in zip(minibatches, batches, strict=True)]
+        if blank and (sampled := _sampled_tokens(batches)):
+            context.log("rollout/skipped_fraction", 1 - _sampled_tokens(trimmed) / sampled)
         plans = [(blank, trimmed), (self._critic_update(credits, context), batches)]
         return [replace(blank, samples=samples) for blank, own in plans if blank for samples in own]
 
@@ -57,7 +59,7 @@ class UpdatePlanner:
             return set()
         if blank.kl_coef or blank.entropy_coef or not self.algorithm.objective.loss.traits["proportional"]:
             return set(credits)
-        return {t for t, own in credits.items() if any(c.advantages.any() or c.ce_weights is not None for c in own)}
+        return {trace for trace, own in credits.items() if any(credit.teaches for credit in own)}
 
     async def _policy_update(self, traces: list[Trace], context: Context) -> Update | None:
         """Without its samples. None while a critic warms up."""
@@ -135,6 +137,10 @@ def _only(needed: set[Trace], minibatch: list[Trace], samples: list[Sample]) -> 
     """Adam takes its step even on a gradient of 0, so one trace always stays."""
     places = {place for place, trace in enumerate(minibatch) if trace in needed} or {0}
     return [sample for sample in samples if sample.trace in places]
+
+
+def _sampled_tokens(batches: list[list[Sample]]) -> int:
+    return sum(int(np.count_nonzero(sample.sampled)) for samples in batches for sample in samples)
 
 
 def _targets(credit: Credit) -> NDArray[np.intp]:

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlkit.cluster.hardware import Node, this_machine
+from rlkit.cluster.process import keeping_sigterm
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
 from rlkit.core.memory import first_sentences
@@ -32,20 +32,18 @@ def joined_ray(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if address != "auto":  # Ray itself would go on trying for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host, int(port)), CONNECT_SECONDS).close()
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        with keeping_sigterm():
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise Unavailable(
             f"cluster.address: cannot join a Ray at {address} ({first_sentences(error)}). Run this on one of its "
             "nodes, with its RAY_AUTH_TOKEN if it has one."
         ) from None
-    if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own handler exits at once
-        signal.signal(signal.SIGTERM, on_sigterm)
     try:
         yield
     finally:

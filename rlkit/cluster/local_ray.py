@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import signal
 import site
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from rlkit.cluster.process import environment, kill_all, usable_cores, with_descendants
+from rlkit.cluster.process import environment, keeping_sigterm, kill_all, usable_cores, with_descendants
 
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -47,10 +46,10 @@ def local_ray(gpus: int = 0) -> Iterator[None]:
         }
         # Ray read this from the environment when it was first imported, which may have been before now.
         clusters_were_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-        others, on_sigterm = set(psutil.Process().children()), signal.getsignal(signal.SIGTERM)
+        others = set(psutil.Process().children())
         daemons: set[psutil.Process] = set()
         try:
-            with environment({**PRIVATE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+            with environment({**PRIVATE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}), keeping_sigterm():
                 ray.init(
                     address="local",
                     num_cpus=usable_cores(),
@@ -61,8 +60,6 @@ def local_ray(gpus: int = 0) -> Iterator[None]:
                     runtime_env={"env_vars": for_workers},
                 )
             daemons = set(psutil.Process().children()) - others
-            if signal.getsignal(signal.SIGTERM) is not on_sigterm:  # Ray's own handler exits at once
-                signal.signal(signal.SIGTERM, on_sigterm)
             yield
         finally:
             everything = with_descendants(daemons)

@@ -117,7 +117,7 @@ def _as_seen(picture: Any) -> Any:
 
     picture = PIL.ImageOps.exif_transpose(picture)
     if picture.mode.startswith(("I", "F")):  # Pillow would clip them at 255
-        values = np.asarray(picture, dtype=np.float64)
+        values = np.nan_to_num(np.asarray(picture, dtype=np.float64), posinf=0)
         ranges = [65535] if picture.mode.startswith("I;16") else [1, 255, 65535]
         white = next((top for top in ranges if values.max() <= top), values.max())
         picture = PIL.Image.fromarray((values.clip(0) * 255 / white).round().astype(np.uint8))

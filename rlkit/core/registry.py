@@ -153,6 +153,7 @@ class RewardRegistry(Registry):
     `model` is the parameter that names one of the config's `models`.
     `negative` says that its score can be below 0.
     One that `follows` runs after the others, and may read `trace.correctness`.
+    `needs` names what it has a model measure, so that a run whose data cannot give that says so.
     """
 
     def __call__(
@@ -167,10 +168,19 @@ class RewardRegistry(Registry):
         model: str | None = None,
         negative: bool = False,
         follows: bool = False,
+        needs: Iterable[Measure] = (),
     ) -> Callable[[T], T]:
         traits = {"gold": gold, "instruction": instruction, "answer": answer, "by_group": by_group, "model": model}
         return self._decorator(
-            name, check, traits | {"needs_answer": gold is not False, "negative": negative, "follows": follows}
+            name,
+            check,
+            traits
+            | {
+                "needs_answer": gold is not False,
+                "negative": negative,
+                "follows": follows,
+                "needs": _among(f"reward '{name}'", "need", needs, Measure),
+            },
         )
 
 

@@ -176,6 +176,10 @@ class Credit:
     ce_weights: NDArray[Any] | None = None  # the cross-entropy term, which may cover any token but the first
     value_targets: NDArray[Any] | None = None  # for the critic, on the tokens of the mask
 
+    @property
+    def teaches(self) -> bool:
+        return bool(self.advantages.any() or (self.ce_weights is not None and self.ce_weights.any()))
+
 
 def accuracy(traces: list[Trace]) -> float | None:
     """Mean correctness, held to [0, 1] so that rewards of 0/1 and of -1/+1 both give the share of right answers."""

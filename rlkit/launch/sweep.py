@@ -37,7 +37,7 @@ class Sweep:
     jobs: list[Job] = field(default_factory=list)
 
     def job(self, config: DictConfig) -> float:
-        """Its final metric, for a sweeper that searches. That of one that failed is NaN."""
+        """Its final metric, for a sweeper that searches. Optuna's would end at a NaN, so a failure gives the worst."""
         hydra = HydraConfig.get()
         Terminal().say(f"\nJob {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
         pairs = (override.lstrip("+").partition("=") for override in hydra.overrides.task)
@@ -50,11 +50,12 @@ class Sweep:
         except RunError as error:
             print_error(error)
             job.status = error.exit_status
-        except Exception:
+        except (Exception, SystemExit):
             traceback.print_exc()
             job.status = 1
         gc.collect()  # the job's model goes before the next one loads
-        return job.result.final
+        worst = -math.inf if "maximize" in str(hydra.sweeper.get("direction")) else math.inf
+        return worst if math.isnan(job.result.final) else job.result.final
 
     def conclude(self, folder: Path) -> int:
         """Show the table, and return the exit status."""

@@ -71,14 +71,15 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, embeddings: nn.Embedding, tokens: Tensor) -> Tensor:
-        ctx.weight, ctx.tokens = weight, tokens
+        ctx.weight, ctx.tokens, ctx.padding = weight, tokens.flatten(), embeddings.padding_idx
         return embeddings(tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         if ctx.weight.grad is None:
             ctx.weight.grad = torch.zeros_like(ctx.weight)
-        ctx.weight.grad.index_add_(0, ctx.tokens.flatten(), grad.flatten(0, -2))
+        learnt = slice(None) if ctx.padding is None else ctx.tokens != ctx.padding  # as in nn.Embedding
+        ctx.weight.grad.index_add_(0, ctx.tokens[learnt], grad.flatten(0, -2)[learnt])
         return None, None, None
 
 

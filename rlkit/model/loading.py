@@ -66,6 +66,8 @@ def load_policy(
             shard(part)
     use_fast_linears(model)
     if spec.activation_checkpointing:
+        if not layers_of(model):
+            raise ConfigError(f"trainer.activation_checkpointing: {type(model).__name__} has no layers that take it.")
         checkpoint_activations(model)
     elif alone and device.type == "cpu" and dtype == torch.float32 and not spec.lora:
         _make_lean(policy)

@@ -44,11 +44,36 @@ class Processor:
         if unknown := sorted(options.keys() - known.keys()):
             raise ConfigError(f"model.processor_kwargs: there is no '{unknown[0]}'. {suggest(unknown[0], known)}")
 
+    def check(self) -> None:
+        """That under its options, a picture has the tokens that `expansion` foresees."""
+        import PIL.Image
+
+        for size in ((333, 211), (70, 90)) if self.options else ():
+            image = Image.of(PIL.Image.new("RGB", size, "white"))
+            try:
+                pixels = self.pixels([image])["pixel_values"]
+                made = (
+                    len(pixels) // self.images.merge_size**2
+                    if self.gridded
+                    else self._tile_tokens(pixels[0, :, 0].numel())
+                )
+                foreseen = int((self.expansion(image) == self.placeholder).sum())
+            except (ValueError, KeyError, TypeError, RuntimeError) as error:
+                raise ConfigError(f"model.processor_kwargs: with these the processor fails: {error}") from None
+            if made != foreseen:
+                raise ConfigError(
+                    f"model.processor_kwargs: with these a picture makes {made} tokens and has {foreseen} placeholders. "
+                    "Change only its `size`, or do_image_splitting."
+                )
+
+    def _tile_tokens(self, pixels: int) -> int:
+        return pixels // (self.config.vision_config.patch_size * self.config.scale_factor) ** 2
+
     def expansion(self, image: Image) -> Tokens:
         if self.gridded:
             return np.full(np.prod(self.grid(image)), self.placeholder, np.int32)
         vision, edge = self.config.vision_config, "<fake_token_around_image>"
-        tile = "<image>" * ((vision.image_size // vision.patch_size) ** 2 // self.config.scale_factor**2)
+        tile = "<image>" * self._tile_tokens(vision.image_size**2)
         _, rows, columns = self.images.get_number_of_image_patches(*image.size[::-1], {})
         lines = ("".join(f"{edge}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows))
         text = "".join(f"{line}\n" for line in lines) + "\n" * bool(rows) + f"{edge}<global-img>{tile}{edge}"

@@ -53,7 +53,7 @@ def _flat(run: History) -> str | None:
     if not flat > 0.95:
         return None
     right = run.now("accuracy")
-    return f"In {WINDOW} steps {flat:.0%} of the groups gave no gradient, and {right:.0%} of the answers were right."
+    return f"In {WINDOW} steps {flat:.0%} of the groups taught nothing, and {right:.0%} of the answers were right."
 
 
 def too_hard(run: History) -> Verdict:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.core.protocols import Outcome, Totals
-from rlkit.core.trace import Credit, Exam, Group, Trace, accuracy, attention_of
+from rlkit.core.trace import Credit, Exam, Group, Trace, accuracy, attention_of, is_flat
 from rlkit.records.accuracy import accuracy_metrics
 
 Metrics = dict[str, float]
@@ -25,13 +25,16 @@ class StepReport:
     seconds: dict[str, float]  # by phase
     logged: Metrics = field(default_factory=dict)  # through the context
     busy: dict[str, float] = field(default_factory=dict)  # seconds, of the sampler and of the learner
+    whitens_noise: bool = False  # so that credit says nothing while every reward is the same
 
 
 def step_metrics(report: StepReport) -> Metrics:
     """Rewards and lengths are over all that was sampled, so that a filter cannot flatter them."""
     traces = [trace for group in report.sampled for trace in group]
     seconds = sum(report.seconds.values())
-    taught = {trace for trace, own in report.credits.items() if any(map(_teaches, own))}
+    taught = {trace for trace, own in report.credits.items() if any(credit.teaches for credit in own)}
+    if report.whitens_noise and is_flat([trace.reward for trace in report.credits]):
+        taught = set()
     useful = sum(not group[0].age and not taught.isdisjoint(group) for group in report.kept)
     return _measured(
         {
@@ -79,10 +82,6 @@ def has_evaluation(line: Metrics) -> bool:
     return "eval/prompts" in line
 
 
-def _teaches(credit: Credit) -> bool:
-    return bool(credit.advantages.any() or (credit.ce_weights is not None and credit.ce_weights.any()))
-
-
 def _trace_metrics(traces: list[Trace]) -> dict[str, Any]:
     attention = [found for trace in traces if (found := attention_of(trace))]
     return {
@@ -104,6 +103,7 @@ def _update_metrics(outcomes: list[Outcome], logged: Metrics) -> dict[str, Any]:
         return counts | dict.fromkeys(("loss/total", "grad_norm", "clip/low_fraction", "clip/high_fraction"), 0.0)
     totals, first = sum((outcome.totals for outcome in outcomes), Totals()), outcomes[0].totals
     tokens = totals.tokens or math.nan
+    trained = tokens / (1 - logged.get("rollout/skipped_fraction", 0) or math.nan)  # a skipped token is not clipped
     return counts | {
         "loss/total": _mean(outcome.totals.loss for outcome in applied),
         "grad_norm": _mean(outcome.grad_norm for outcome in applied),
@@ -111,7 +111,7 @@ def _update_metrics(outcomes: list[Outcome], logged: Metrics) -> dict[str, Any]:
         "kl/mean": logged.get("kl/mean", totals.kl / tokens if logged.get("kl/coef") else None),
         "clip/low_fraction": 0.0,
         "clip/high_fraction": 0.0,
-        **{name: count / tokens for name, count in totals.counts.items()},
+        **{name: count / (trained if name.startswith("clip/") else tokens) for name, count in totals.counts.items()},
         "sampler/logprob_gap": first.sampler_gap / (first.fresh_tokens or math.nan),
     }
 

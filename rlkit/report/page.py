@@ -53,18 +53,23 @@ def _setting(runs: list[Run]) -> dict[str, Any]:
         for name, value in line.items():
             values.setdefault(name, {}).setdefault(line["step"], []).append(value)
     values.pop("step", None)
-    results = [
-        Result(None, run.lines, runs[0].config.get("log.final_metric", "null").removeprefix("null")) for run in runs
-    ]
+    chosen = runs[0].config.get("log.final_metric", "null")
+    metric = Result(None, [line for run in runs for line in run.lines], None if chosen == "null" else chosen).metric
     timed = {phase: values.get(f"time/{phase}") for phase in PHASES}
     return {
         "runs": [run.name for run in runs],
         "config": runs[0].config,
-        "metric": results[0].metric,
-        "finals": [each.final for each in results if any(results[0].metric in line for line in each.metrics)],
+        "metric": metric,
+        "finals": [run.lines[-1][metric] for run in runs if run.lines and metric in run.lines[-1] and _has_ended(run)],
         "curves": {name: _curve(by_step) for name, by_step in values.items()},
         "seconds": {phase: fmean(map(fmean, own.values())) for phase, own in timed.items() if own},
     }
+
+
+def _has_ended(run: Run) -> bool:
+    """At its last step, or early with its model exported."""
+    step = run.lines[-1]["step"]
+    return str(step) == run.config.get("trainer.steps") or 0 < step == run.folder.exported_step()
 
 
 def _curve(by_step: dict[float, list[float]]) -> dict[str, list[float]]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,9 +43,12 @@ def differing_keys(runs: list[Run]) -> list[str]:
 
 def by_setting(runs: list[Run]) -> list[list[Run]]:
     keys = [key for key in differing_keys(runs) if key != "seed"]
-    found: dict[tuple[str | None, ...], list[Run]] = {}
+    found: dict[tuple[Any, ...], list[Run]] = {}
+    seen: Counter[tuple[Any, ...]] = Counter()
     for run in runs:
-        found.setdefault(tuple(map(run.config.get, keys)), []).append(run)
+        setting = tuple(map(run.config.get, keys))
+        seen[setting, run.config.get("seed")] += 1  # a repeat is no further seed, so it stands apart
+        found.setdefault((setting, seen[setting, run.config.get("seed")]), []).append(run)
     return list(found.values())
 
 
@@ -61,7 +65,13 @@ def _read(path: Path, name: str) -> Run:
         config = yaml.safe_load((path / "config.yaml").read_bytes())
     except yaml.YAMLError as error:
         raise ConfigError(f"{path / 'config.yaml'} is not YAML: {error}") from None
-    return Run(name, RunFolder(path), dict(_flat(config, "")), RunFolder(path).read_metrics())
+    folder = RunFolder(path)
+    experiment = (folder.read_record() or {}).get("experiment", {})
+    known = {
+        key: value["content"] for key, value in experiment.items() if isinstance(value, dict) and "content" in value
+    }
+    contents = {f"{key} (content)": str(digest) for key, digest in known.items()}
+    return Run(name, folder, dict(_flat(config, "")) | contents, folder.read_metrics())
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, str]]:

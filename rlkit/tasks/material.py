@@ -47,6 +47,9 @@ class Material:
         limit, refuse = self.settings.rollout.max_prompt_tokens, self.settings.task.overlong_prompts == "refuse"
         fitting = min(limit, positions - self.settings.rollout.max_response_tokens) if positions else limit
         for source, table in self.tables.items():
+            if renderer.expander and (table.empty_places or not table.most_images):
+                count = f"{table.empty_places:,} prompts have an <image> and" if table.empty_places else "its rows have"
+                warn(f"{source.key}: {count} no picture, so the model sees only text there. Check task.image_key.")
             self.prompts[source] = Prompts(source.key, table, renderer, limit, refuse)
             self.samples[source] = self.prompts[source].measure(warn, fitting, whole=source.split == "eval")
 

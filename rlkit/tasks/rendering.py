@@ -58,7 +58,8 @@ class Renderer:
         self._size = len(tokenizer)
 
     def prompt(self, given: Task) -> Prompt:
-        task, instruction = self.wording.apply(with_places(given))
+        task, instruction = self.wording.apply(given)
+        task = with_places(task)
         try:
             text, tokens, images = self.context(task.messages, task.images)
         except ConfigError as error:

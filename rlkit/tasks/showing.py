@@ -26,7 +26,12 @@ def with_places(task: Task) -> Task:
     if not task.images:
         return task
     messages, numbers = [dict(message) for message in task.messages], count()
-    if not any(MARKER in message["content"] for message in messages):
+    if (places := sum(message["content"].count(MARKER) for message in messages)) not in (0, len(task.images)):
+        raise ConfigError(
+            f"{task.place}: with task.prompt_template and task.system_prompt, the prompt has {places} places for an "
+            f"image ({MARKER}), and the row has {len(task.images)}."
+        )
+    if not places:
         first = next((message for message in messages if message["role"] == "user"), messages[-1])
         first["content"] = MARKER * len(task.images) + first["content"]
     for message in messages:

@@ -158,3 +158,10 @@ def test_tab_completion_offers_choices_and_keys(monkeypatch, capsys, typed, offe
     monkeypatch.setenv("COMP_LINE", f"rlkit {typed}")
     assert launch(["-sc", "query=bash"]) == 0
     assert capsys.readouterr().out.split() == [offered]
+
+
+def test_a_search_goes_on_after_jobs_that_fail_or_exit(job, tmp_path, capsys):
+    (tmp_path / "quits.py").write_text("import sys\ndef quits(trace):\n    sys.exit(3)\n")
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1", "seed=range(0,9)"]
+    assert launch(["-m", *job, *search, f"task.rewards={tmp_path / 'quits.py'}:quits"]) == 1
+    assert "2 of 2 jobs failed" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from tests.support import build, tiny
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
     "mistral": {"sliding_window": None},
-    "qwen2": {},
+    "qwen2": {"pad_token_id": tiny.EOS},  # which the prompts hold
     "qwen3": {},
 }
 

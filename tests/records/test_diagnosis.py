@@ -87,3 +87,8 @@ def test_a_run_says_it_once_as_it_happens(job, capsys, overrides, said):
     during = shown[shown.index("step 5/7") : shown.index("step 6/7")]
     assert [name for name in RULES if f"warning: {name}" in during] == said
     assert sum(shown.count(f"warning: {name}") for name in RULES) == len(said)
+
+
+def test_a_critics_noise_does_not_pass_for_a_signal(job):
+    metrics = rlkit.train([*job, "algorithm=ppo", "task.rewards={constant:{value:1}}"]).metrics
+    assert [line["rollout/flat_fraction"] for line in metrics] == [1, 1] and metrics[1]["grad_norm"] > 0

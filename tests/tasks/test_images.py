@@ -54,12 +54,13 @@ def files(task):
         ({"prompt": "a<image>b", "images": [{"image": "two.png"}]}, "a<image>b", [TWO]),
         ({"prompt": PARTS, "image": "two.png"}, "see <image>", [TWO]),
         ({"prompt": [{"role": "user", "content": [INLINE]}]}, "<image>", [ONE]),
-        ({"image": None, "images": []}, "see", []),
+        ({"image": float("nan"), "images": []}, "see", []),
     ],
 )
 def test_layouts(load, row, content, expected):
     text, task = load({}, row)
     assert (files(text), task.messages[-1]["content"], files(task)) == ([], content, expected)
+    assert "base64" not in str(task.row)
 
 
 def test_bytes_in_parquet_and_a_data_sets_images(tmp_path):
@@ -98,6 +99,7 @@ def test_files_read_as_a_person_sees_them():
         ({"image": "pictures"}, "is missing"),
         ({"image": "data.jsonl"}, "is not a picture"),
         ({"image": "half.png"}, "'half.png' is damaged"),
+        ({"image": {"type": "base64", "data": "AAAA"}}, "is no picture's path"),
         ({"image": 7}, "task.image_key=false"),
         ({"prompt": "<image><image>", "image": "two.png"}, "2 places for an image.*has 1"),
         ({"prompt": PARTS}, "the row has no image"),

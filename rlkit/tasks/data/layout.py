@@ -62,9 +62,7 @@ class Layout:
         prompt = _choose(row, "prompt", keys.prompt, prompts)
         ranks = ([name for name in rank if _find(row, name) is not _ABSENT and name != prompt] for rank in ANSWERS)
         answers = next(filter(None, ranks), [])
-        images = (
-            pictures.COLUMNS if keys.image is None else (_choose(row, "image", keys.image, []),) if keys.image else ()
-        )
+        images = pictures.COLUMNS if keys.image is None else (keys.image,) if keys.image else ()
         if not (keys.needs_answer or keys.answer) and len(answers) != 1:
             return cls(prompt, None, images)
         return cls(prompt, _choose(row, "answer", keys.answer, answers), images)
@@ -78,6 +76,8 @@ class Layout:
 
     def sources(self, row: Row) -> list[pictures.Source]:
         """Of its pictures: those in the messages' parts, or else in the first column that has any."""
+        if not self.images:
+            return []
         prompt = _find(row, self.prompt)
         prompt = embedded_list(prompt.strip()) if isinstance(prompt, str) and _LISTED_MESSAGES.match(prompt) else prompt
         contents = [message["content"] for message in prompt] if isinstance(prompt, list) else []
@@ -90,11 +90,23 @@ class Layout:
 
     def task(self, row: Row, place: str, images: tuple[Image, ...]) -> Task:
         messages, answer, options = self.parts(row)
-        if images:  # the task holds them, so that their bytes do not go into checkpoints as text
-            row = {key: value for key, value in row.items() if canonical(key) not in map(canonical, self.images)}
+        if images:
+            row = _without_pictures(row, self.images)
         used = {canonical(self.prompt), canonical(self.answer or "")}
         info = {key: value for key, value in row.items() if canonical(key) not in used}
         return Task(messages, answer, info, options, row=row, place=place, images=images)
+
+
+def _without_pictures(value: Any, columns: tuple[str, ...]) -> Any:
+    """The task holds them, so that their bytes do not go into checkpoints as text."""
+    if _is_picture(value):
+        return {"type": "image"}
+    if isinstance(value, dict):
+        names = {canonical(column) for column in columns}
+        kept = {key: item for key, item in value.items() if canonical(key) not in names}
+        below = {key: tuple(c.partition(".")[2] for c in names if c.startswith(f"{canonical(key)}.")) for key in kept}
+        return {key: _without_pictures(item, below[key]) for key, item in kept.items()}
+    return [_without_pictures(item, ()) for item in value] if isinstance(value, list) else value
 
 
 def _is_picture(part: Any) -> bool:

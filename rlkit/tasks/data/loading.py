@@ -45,4 +45,6 @@ def read(paths: list[str], splits: list[str], subset: str | None, keys: Keys) ->
                 table.notes.append(f"{rows.name} has no rows.")
     if not table:
         raise ConfigError(f"{', '.join(paths)} has no rows.")
+    if keys.image and not table.most_images:
+        raise ConfigError(f"no row of {', '.join(paths)} has a picture in '{keys.image}', which task.image_key names.")
     return table

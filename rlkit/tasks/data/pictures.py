@@ -30,10 +30,12 @@ def sources_in(value: Any) -> list[Source]:
     value = embedded_list(value.strip()) if isinstance(value, str) else value
     if isinstance(value, list):
         return [source for item in value for source in sources_in(item)]
-    if isinstance(value, dict) and (value.keys() & {*_FIELDS, "type"}):
+    if isinstance(value, dict) and (value.keys() & {*_FIELDS} or value.get("type") == "image"):
         return sources_in(next(filter(None, map(value.get, _FIELDS)), None))
-    if value is None or isinstance(value, Source):
-        return [value] if value else []
+    if not value or value != value:  # pandas writes a gap as NaN
+        return []
+    if isinstance(value, Source):
+        return [value]
     raise RowError(f"{value!r:.60} is no picture's path or bytes. To leave the column alone, set task.image_key=false.")
 
 

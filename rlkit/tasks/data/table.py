@@ -76,6 +76,7 @@ class TaskTable(Sequence[Task]):
     def __init__(self) -> None:
         self.notes: list[str] = []  # whatever was passed over or guessed
         self.most_images = 0  # in one task
+        self.empty_places = 0  # tasks with a marker and no picture
         self._store = _Store()
         self._blocks: list[tuple[_Origin | None, int, int, int]] = []  # origin, offset, stored size, full size
         self._starts = [0]
@@ -186,6 +187,8 @@ class TaskTable(Sequence[Task]):
                 raise RowError(f"the prompt has {marks} places for an image ({MARKER}), and the row has {len(images)}.")
             text += "".join(image.digest for image in images)
             self.most_images = max(self.most_images, len(images))
+        else:
+            self.empty_places += MARKER in text
         try:
             prompt = text.encode()
         except UnicodeEncodeError:

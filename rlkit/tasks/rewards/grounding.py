@@ -7,7 +7,7 @@ from rlkit.core.batching import all_of
 from rlkit.core.trace import Group, attention_of
 
 
-@registry.reward("image_grounding", gold=False, by_group=True, negative=True, follows=True)
+@registry.reward("image_grounding", gold=False, by_group=True, negative=True, follows=True, needs=["image_attention"])
 async def image_grounding(group: Group, *, correct_only: bool = False) -> list[float]:
     """0.5 tanh((median - VGR) / (1.4826 MAD)) within the group, where VGR is attention on text over that on the image.
 

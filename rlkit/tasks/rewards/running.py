@@ -13,7 +13,7 @@ import numpy as np
 
 from rlkit.core.components import Component
 from rlkit.core.context import Context
-from rlkit.core.errors import ComponentError, WorkerLost, describe
+from rlkit.core.errors import ComponentError, Unsound, describe
 from rlkit.core.schedule import Schedule
 from rlkit.core.trace import Group, Trace
 from rlkit.tasks.rewards.signals import NeedsMainThread, off_main_thread
@@ -69,7 +69,7 @@ class Reward:
         try:
             result = await self._invoke(arguments, pool)
             result = await result if inspect.isawaitable(result) else result
-        except WorkerLost:  # under a reward that asked a model. The run restarts it.
+        except Unsound:  # of a model that the reward asked, and no fault of its own
             raise
         except Exception as error:
             return [self._failure(unit[0], describe(error))] * len(unit)
