@@ -62,7 +62,7 @@ class Processor:
                 raise ConfigError(f"model.processor_kwargs: with these the processor fails: {error}") from None
             if made != foreseen:
                 raise ConfigError(
-                    f"model.processor_kwargs: with these a picture makes {made} tokens and has {foreseen} placeholders. "
+                    f"model.processor_kwargs: with these a picture makes {made} tokens for {foreseen} placeholders. "
                     "Change only its `size`, or do_image_splitting."
                 )
 

@@ -39,10 +39,15 @@ class History:
         return _mean([line for line in self.steps if line["step"] <= max(step, WINDOW)][-WINDOW:], name)
 
     @property
+    def level(self) -> bool:
+        """Accuracy is hardly above that of the steps before."""
+        return self.now("accuracy") < _mean(self.steps[-2 * WINDOW : -WINDOW], "accuracy") + 0.05
+
+    @property
     def stuck(self) -> bool:
-        """Few answers are right, and the last steps had hardly more than those before. A distillation is not paid."""
-        gain = _mean(self.steps[-2:], "accuracy") - _mean(self.steps[-WINDOW:-2], "accuracy")
-        return self.now("accuracy") < 0.2 and gain < 0.05 and "teacher/kl" not in self.steps[-1]
+        """Next to no answer is right, or few are and that stays so. A distillation does not need any to be."""
+        right = self.now("accuracy")
+        return (right < 0.02 or (right < 0.2 and self.level)) and "teacher/kl" not in self.steps[-1]
 
 
 Verdict = tuple[str, str] | None  # the evidence, and the remedy
@@ -100,7 +105,7 @@ def idle_clip(run: History) -> Verdict:
 
 
 def entropy_collapse(run: History) -> Verdict:
-    if (now := run.now("entropy")) < 0.1 * (first := run.first("entropy")) and run.now("accuracy") < 0.7:
+    if (now := run.now("entropy")) < 0.1 * (first := run.first("entropy")) and run.now("accuracy") < 0.5 and run.level:
         evidence = (
             f"The entropy fell from {first:.2g} to {now:.2g}, with {run.now('accuracy'):.0%} of the answers right."
         )

@@ -20,9 +20,21 @@ def fail_once(policy, site, after=0):
     """In the middle of a pass, between the two layers, once `after` passes have gone well."""
     passes = []
 
-    def hook(module, arguments, output):
+    def between(tensor):
         passes.append(1)
         if len(passes) == after + 1:
-            run_out() if site == "forward" else output.register_hook(run_out)
+            run_out() if site == "forward" else tensor.register_hook(run_out)
 
-    policy.model.model.layers[0].register_forward_hook(hook)
+    if not (lean := policy.lean):
+        policy.model.model.layers[0].register_forward_hook(lambda _, __, output: between(output))
+        return
+
+    def watched(embedded, positions, attend):
+        def attending(layer, query, *rest):
+            if layer == 1:
+                between(query)
+            return attend(layer, query, *rest)
+
+        return lean(embedded, positions, attending)
+
+    policy.lean = watched
