@@ -51,13 +51,13 @@ def test_a_sweeps_report_averages_its_seeds_and_shows_groups_and_findings(job, t
     def look(page):
         assert page.locator("#settings th").all_inner_texts() == [
             "",
+            "Result",
             "trainer.minibatches",
             "Runs",
             "Seeds",
             "Steps",
-            "Result",
         ]
-        assert page.locator("#settings tr").nth(2).locator("td").all_inner_texts()[1:5] == [
+        assert page.locator("#settings tr").nth(2).locator("td").all_inner_texts()[2:] == [
             "1",
             "2, 3",
             "0, 1",

@@ -19,6 +19,8 @@ function element(tag, className, ...children) {
   return made;
 }
 
+const breakable = (key) => element("span", "", ...key.split(/(?<=\.)/).flatMap((part) => [part, element("wbr", "")]));
+
 function fill(table, header, rows) {
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
   table.replaceChildren(row("th", header), ...rows.map((cells) => row("td", cells)));
@@ -33,17 +35,17 @@ function offer(select, labels, changed, chosen = 0) {
 
 function showSettings() {
   const runs = new Map(data.runs.map((run) => [run.name, run]));
-  fill(byId("settings"), ["", ...data.keys, "Runs", "Seeds", "Steps", "Result"], data.settings.map((setting, index) => {
+  fill(byId("settings"), ["", "Result", ...data.keys.map(breakable), "Runs", "Seeds", "Steps"], data.settings.map((setting, index) => {
     const swatch = element("span", "swatch"), own = setting.runs.map((name) => runs.get(name)), { finals } = setting;
     swatch.style.background = colour(index);
     const range = finals.length > 1 ? ` (${number(Math.min(...finals))} to ${number(Math.max(...finals))})` : "";
     return [
       element("span", "", swatch, label(index)),
+      finals.length ? `${setting.metric} ${number(mean(finals))}${range}` : "–",
       ...data.keys.map((key) => setting.config[key] ?? "–"),
       setting.runs.join(", "),
       own.map((run) => run.seed).join(", "),
       [...new Set(own.map((run) => `${run.step} of ${run.steps}`))].join(", "),
-      finals.length ? `${setting.metric} ${number(mean(finals))}${range}` : "–",
     ];
   }));
 }
