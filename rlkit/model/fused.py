@@ -4,6 +4,7 @@ They are for fp32 on a CPU. Each adds its weights' gradients into `.grad` by its
 without calling a parameter's hooks, so DeepSpeed cannot use them. Activations are [tokens, features].
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +14,20 @@ from torch import Tensor, nn
 from rlkit.model.linear import accumulated, plain_product, product
 
 
-class Affine(NamedTuple):
-    weight: nn.Parameter
-    bias: nn.Parameter | None
+class Affine:
+    """Linear layers with one input, as one. Their weights become parts of one tensor, and so do their gradients."""
+
+    def __init__(self, *parts: nn.Linear) -> None:
+        self.weights, self.biases = [part.weight for part in parts], [p.bias for p in parts if p.bias is not None]
+        self.weight, self.bias = _joined(self.weights), _joined(self.biases) if self.biases else None
+
+    def add_gradients(self, x: Tensor, grad: Tensor) -> None:
+        sizes, earlier = [len(weight) for weight in self.weights], self.weights[0].grad
+        total = None if earlier is None else earlier.as_strided(self.weight.shape, self.weight.stride())
+        for weight, part in zip(self.weights, accumulated(total, grad.T, x.T).split(sizes), strict=True):
+            weight.grad = part
+        for bias, part in zip(self.biases, grad.sum(0).split(sizes), strict=True) if self.biases else ():
+            _add_gradient(bias, part)
 
 
 class Norm(NamedTuple):
@@ -27,23 +39,32 @@ def look_up(embeddings: nn.Embedding, tokens: Tensor) -> Tensor:
     return _LookUp.apply(embeddings.weight, embeddings, tokens)
 
 
-def normed_products(x: Tensor, norm: Norm, layers: tuple[Affine, ...]) -> tuple[Tensor, ...]:
-    """Each layer of RMSNorm(x). It keeps x alone."""
+def normed_product(x: Tensor, norm: Norm, layer: Affine) -> Tensor:
+    """layer(RMSNorm(x)). It keeps x alone."""
     if torch.is_grad_enabled():
-        return _NormedProducts.apply(x, norm, layers, norm.weight)
-    return _normed_products(x, norm, layers, None)
+        return _NormedProduct.apply(x, norm, layer, norm.weight)
+    return _normed_product(x, norm, layer, None)
 
 
-def added_product(residual: Tensor, x: Tensor, gate: Tensor | None, layer: Affine) -> Tensor:
-    """residual + layer(x * silu(gate)), or without a gate, residual + layer(x). It keeps x and the gate."""
+def added_product(residual: Tensor, x: Tensor, layer: Affine, *, gated: bool = False) -> Tensor:
+    """residual + layer(x). If it is `gated`, x's halves are g and u, and the layer gets silu(g) * u. It keeps x."""
     if torch.is_grad_enabled():
-        return _AddedProduct.apply(residual, x, gate, layer)
-    return plain_product(x if gate is None else F.silu(gate).mul_(x), *layer).add_(residual)
+        return _AddedProduct.apply(residual, x, layer, gated)
+    if gated:
+        gate, up = x.chunk(2, 1)
+        x = F.silu(gate, inplace=True).mul_(up)
+    return plain_product(x, layer.weight, layer.bias).add_(residual)
 
 
-def _normed_products(x: Tensor, norm: Norm, layers: tuple[Affine, ...], spare: Tensor | None) -> tuple[Tensor, ...]:
-    normed = torch.mul(x, _inverse_rms(x, norm), out=spare).mul_(norm.weight)
-    return tuple(plain_product(normed, *layer) for layer in layers)
+def _normed_product(x: Tensor, norm: Norm, layer: Affine, spare: Tensor | None) -> Tensor:
+    return plain_product(torch.mul(x, _inverse_rms(x, norm), out=spare).mul_(norm.weight), layer.weight, layer.bias)
+
+
+def _joined(parameters: Sequence[Tensor]) -> Tensor:
+    whole = torch.cat([each.data for each in parameters]) if len(parameters) > 1 else parameters[0].data
+    for parameter, part in zip(parameters, whole.split([len(each) for each in parameters]), strict=True):
+        parameter.data = part
+    return whole
 
 
 def _spare(like: Tensor) -> Tensor:
@@ -58,12 +79,6 @@ def _inverse_rms(x: Tensor, norm: Norm) -> Tensor:
 
 def _add_gradient(parameter: nn.Parameter, gradient: Tensor) -> None:
     parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
-
-
-def _add_gradients(layer: Affine, x: Tensor, grad: Tensor) -> None:
-    layer.weight.grad = accumulated(layer.weight.grad, grad.T, x.T)
-    if layer.bias is not None:
-        _add_gradient(layer.bias, grad.sum(0))
 
 
 class _LookUp(torch.autograd.Function):
@@ -83,22 +98,19 @@ class _LookUp(torch.autograd.Function):
         return None, None, None
 
 
-class _NormedProducts(torch.autograd.Function):
+class _NormedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: Norm, layers: tuple[Affine, ...], _: Tensor) -> tuple[Tensor, ...]:
-        ctx.norm, ctx.layers = norm, layers
+    def forward(ctx: Any, x: Tensor, norm: Norm, layer: Affine, _: Tensor) -> Tensor:
+        ctx.norm, ctx.layer = norm, layer
         ctx.save_for_backward(x)
-        return tuple(found.contiguous() for found in _normed_products(x, norm, layers, _spare(x)))
+        return _normed_product(x, norm, layer, _spare(x)).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,), weight = ctx.saved_tensors, ctx.norm.weight
         unit = x * (inverse := _inverse_rms(x, ctx.norm))
-        normed, d_normed = unit * weight, None
-        for layer, grad in zip(ctx.layers, grads, strict=True):
-            _add_gradients(layer, normed, grad)
-            d_normed = accumulated(d_normed, grad, layer.weight.T)
-        assert d_normed is not None
+        ctx.layer.add_gradients(normed := unit * weight, grad)
+        d_normed = product(grad, ctx.layer.weight.T)
         # With u = x / rms(x) and g its gradient, that of x is (g - u * mean(g * u)) / rms(x).
         both = torch.mul(d_normed, unit, out=normed)
         _add_gradient(weight, both.sum(0))
@@ -108,20 +120,23 @@ class _NormedProducts(torch.autograd.Function):
 
 class _AddedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, residual: Tensor, x: Tensor, gate: Tensor | None, layer: Affine) -> Tensor:
-        ctx.layer = layer
-        ctx.save_for_backward(x, gate)
-        gated = x if gate is None else torch.ops.aten.silu.out(gate, out=_spare(gate)).mul_(x)
-        return added_product(residual, gated, None, layer).contiguous()
+    def forward(ctx: Any, residual: Tensor, x: Tensor, layer: Affine, gated: bool) -> Tensor:
+        ctx.layer, ctx.gated = layer, gated
+        ctx.save_for_backward(x)
+        if gated:
+            gate, up = x.chunk(2, 1)
+            x = torch.ops.aten.silu.out(gate, out=_spare(gate)).mul_(up)
+        return added_product(residual, x, layer).contiguous()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate = ctx.saved_tensors
+        (x,) = ctx.saved_tensors
         d_input = product(grad, ctx.layer.weight.T)
-        if gate is None:
-            _add_gradients(ctx.layer, x, grad)
+        if not ctx.gated:
+            ctx.layer.add_gradients(x, grad)
             return grad, d_input, None, None
-        opened = F.silu(gate)
-        _add_gradients(ctx.layer, spare := opened * x, grad)
-        d_gate = torch.ops.aten.silu_backward.grad_input(torch.mul(d_input, x, out=spare), gate, grad_input=spare)
-        return grad, d_input.mul_(opened), d_gate, None
+        (gate, up), (d_gate, d_up) = x.chunk(2, 1), (d_x := torch.empty_like(x)).chunk(2, 1)
+        torch.mul(d_input, opened := F.silu(gate), out=d_up)
+        ctx.layer.add_gradients(opened.mul_(up), grad)
+        torch.ops.aten.silu_backward.grad_input(d_input.mul_(up), gate, grad_input=d_gate)
+        return grad, d_x, None, None

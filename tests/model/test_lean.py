@@ -46,7 +46,9 @@ def test_it_keeps_less_than_the_stock_code(llama):
 
 def test_it_is_not_used_where_it_differs_from_the_stock_code(llama, monkeypatch):
     parts = lean._parts
-    monkeypatch.setattr(lean, "_parts", lambda layer: parts(layer)._replace(mlp_in=parts(layer).mlp_in[::-1]))
+    monkeypatch.setattr(
+        lean, "_parts", lambda layer: parts(layer)._replace(mlp_in=lean.Affine(layer.mlp.up_proj, layer.mlp.gate_proj))
+    )
     check = checker(llama)
     assert check.cluster.sampler.policy.lean is None
     check.check("token_mean")
