@@ -7,6 +7,9 @@ defaults:
   - cluster: auto
   - _self_
 
+trainer:
+  max_idle_steps: 0  # a run that is stuck still gets its result
+
 hydra:
   mode: MULTIRUN
   output_subdir: null

@@ -76,9 +76,13 @@ class Sweep:
 
     def _over_seeds(self, keys: list[str]) -> list[list[str]]:
         finals: dict[tuple[str, ...], list[float]] = {}
-        for job in (job for job in self.jobs if not math.isnan(job.result.final)):
+        for job in self.jobs:
             finals.setdefault(tuple(job.overrides.get(key, "") for key in keys), []).append(job.result.final)
-        figures = statistics.fmean, min, max
-        return [
-            [*values, str(len(own)), *(f"{figure(own):.4g}" for figure in figures)] for values, own in finals.items()
-        ]
+        return [[*values, *_summary(own)] for values, own in finals.items()]
+
+
+def _summary(finals: list[float]) -> list[str]:
+    """It says how many are missing: the runs that fail are often the bad ones."""
+    known = [final for final in finals if not math.isnan(final)]
+    count = str(len(known)) if len(known) == len(finals) else f"{len(known)} of {len(finals)}"
+    return [count, *(f"{figure(known):.4g}" if known else "" for figure in (statistics.fmean, min, max))]

@@ -94,11 +94,10 @@ def unanswered(run: History) -> Verdict:
 
 
 def idle_clip(run: History) -> Verdict:
-    reads_it, clipped = (
-        not math.isnan(run.now("clip/high")),
-        run.now("clip/low_fraction") + run.now("clip/high_fraction"),
-    )
-    if reads_it and clipped == 0 and max(line.get("updates", 0) for line in run.steps[-WINDOW:]) == 1:
+    if math.isnan(run.now("clip/high")) or run.now("rollout/flat_fraction") > 0.7:
+        return None  # the loss has no range, or too little is left to make a second update from
+    clipped = run.now("clip/low_fraction") + run.now("clip/high_fraction")
+    if clipped == 0 and max(line.get("updates", 0) for line in run.steps[-WINDOW:]) == 1:
         evidence = "With one update a step the ratio is 1, and no token was clipped, so the clip range has no effect."
         return evidence, "Raise trainer.minibatches or trainer.epochs."
     return None

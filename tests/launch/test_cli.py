@@ -120,7 +120,9 @@ def test_a_sweep_ends_with_its_table_and_a_second_launch_runs_only_what_is_missi
     command = ["-m", *job, "algorithm=grpo,rloo", "seed=0,1", "log.final_metric=grad_norm"]
     (tmp_path / "run/1/model").mkdir(parents=True)  # which job 1 will not overwrite
     assert launch(command) == 2
-    assert re.search(r"job +algorithm +seed +result\n.*\n +1 +grpo +1 +failed\n", capsys.readouterr().out)
+    shown = capsys.readouterr().out
+    assert re.search(r"job +algorithm +seed +result\n.*\n +1 +grpo +1 +failed\n", shown)
+    assert re.search(r"grpo +1 of 2 ", shown)
     (tmp_path / "run/1/model").rmdir()
     assert launch(command) == 0
     shown, finals = capsys.readouterr().out, [without_timings(tmp_path / f"run/{n}")[-1]["grad_norm"] for n in range(4)]

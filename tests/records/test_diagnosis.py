@@ -66,8 +66,9 @@ def test_each_rule_is_provoked_alone_and_gives_its_evidence_and_a_key(change, na
         {"response/length_mean": 300, "response/truncated_fraction": 0.3, "accuracy": 0.6},
         {"reward/mean": 0.9} | exam(0.45),
         {"response/truncated_fraction": 1, "accuracy": 0.8},
+        {"updates": 1, "rollout/flat_fraction": 0.75},
     ],
-    ids=["steady", "solving", "thinking longer", "noise in the evaluation", "right although cut off"],
+    ids=["steady", "solving", "thinking longer", "noise in the evaluation", "right although cut off", "one trace left"],
 )
 def test_a_healthy_run_raises_none(change):
     assert found(change) == []
