@@ -43,7 +43,7 @@ class Workload:
 
 WORKLOADS = {
     "short": Workload(4, 47, 20, 16),
-    "gsm8k": Workload(2, 90, 128, 2, 640),
+    "gsm8k": Workload(2, 90, 128, 2, 512),
     "fewshot": Workload(1, 666, 32, 2),
     "image": Workload(1, 89, 20, 2),
 }

@@ -1,18 +1,21 @@
 """Telling a lack of memory from other failures."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rlkit.core.errors import OutOfMemory
 
-# From the CPU's allocator, CUDA's and MPS's, cuBLAS, C++ and oneDNN.
-_SIGNS = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "bad_alloc", "could not create a memory")
+# From the CPU's allocator, CUDA's and MPS's, cuBLAS, C++ and oneDNN, which has no descriptor for what it cannot do.
+_SIGNS = re.compile(
+    "can't allocate memory|out of memory|_ALLOC_FAILED|bad_alloc|could not create a (memory|primitive)(?! descriptor)"
+)
 
 
 def lacks_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # PyTorch's, without its import
         return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return isinstance(error, RuntimeError) and bool(_SIGNS.search(str(error)))
 
 
 def first_sentences(error: BaseException) -> str:

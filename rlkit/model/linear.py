@@ -5,7 +5,9 @@ few rows of a decoding step, since it copies the weights first. Given them in na
 are, up to three times as fast. Everywhere else nothing changes.
 """
 
+import os
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,9 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlkit.core.memory import lacks_memory
+
 FEW_ROWS = range(4, 97)
-VERY_FEW_ROWS = 12  # above this, the panels are faster as the left operand
+VERY_FEW_ROWS = 12  # above this, the weights are faster as the left operand
 PANEL = 32
+BAND = 1024  # rows of a product that stay in the cache until they are added
 
 
 @cache
@@ -36,12 +41,15 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def plain_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same for an fp32 matrix on a CPU. The result may lie column by column in memory."""
-    if vendor() == "AMD":
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     (rows, width), (count, rest) = x.shape, divmod(weight.shape[0], PANEL)
-    if rest or rows not in FEW_ROWS or not (vendor() and weight.is_contiguous()):
+    few = rows in FEW_ROWS and weight.is_contiguous()
+    if vendor() == "AMD":
+        if not few or rows <= VERY_FEW_ROWS:
+            return _by_onednn(x, weight, bias)
+        found = _by_onednn(weight, x, None).t()
+    elif rest or not (few and vendor()):
         return F.linear(x, weight, bias)
-    if rows <= VERY_FEW_ROWS:
+    elif rows <= VERY_FEW_ROWS:
         panels = weight.as_strided((count, width, PANEL), (PANEL * width, 1, width))
         found = torch.bmm(x.expand(count, -1, -1), panels).transpose(0, 1).reshape(rows, -1)
     else:
@@ -54,7 +62,11 @@ def accumulated(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
     """total + x @ weight.T in fp32. In place where it can be: so large a new tensor is slow to touch."""
     if total is None:
         return product(x, weight).float()
-    return total.addmm_(x, weight.T) if x.dtype == total.dtype and vendor() != "AMD" else total.add_(product(x, weight))
+    if vendor() == "AMD" and _is_plain(x, weight):  # oneDNN cannot add in place
+        for part, rows in zip(total.split(BAND), x.split(BAND), strict=True):
+            part.add_(product(rows, weight))
+        return total
+    return total.addmm_(x, weight.T) if x.dtype == total.dtype else total.add_(product(x, weight))
 
 
 @cache
@@ -74,6 +86,23 @@ def use_fast_linears(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.is_cpu and vendor():
             module.__class__ = _FastLinear
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    try:
+        return _onednn()(x, weight, bias, "none", [], "")
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+    return F.linear(x, weight, bias)  # once it has lacked the memory for a kernel, oneDNN makes no more
+
+
+@cache
+def _onednn() -> Callable[..., Tensor]:
+    """Its linear layer. It keeps a kernel for each of the last 1,024 shapes, and few of them ever come again."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+    return torch.ops.mkldnn._linear_pointwise
 
 
 def _is_plain(x: Tensor, weight: Tensor) -> bool:

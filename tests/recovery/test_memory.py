@@ -7,6 +7,7 @@ import torch
 
 import rlkit
 from rlkit.cluster.embedded import EmbeddedCluster
+from rlkit.core.memory import lacks_memory
 from rlkit.core.protocols import Sampling
 from rlkit.model import loading
 from rlkit.model.draws import Draws
@@ -138,3 +139,11 @@ def test_under_a_real_memory_limit(llama):
     script = f"from {__name__} import under_a_real_limit; under_a_real_limit({str(llama)!r})"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=runs.ROOT, timeout=600)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("message", "lacks"),
+    [("could not create a primitive", True), ("could not create a primitive descriptor for the matmul", False)],
+)
+def test_onednn_out_of_memory_is_told_from_what_it_cannot_do(message, lacks):
+    assert lacks_memory(RuntimeError(message)) == lacks
