@@ -32,6 +32,7 @@ def test_the_lean_decoder_has_the_naive_gradient_over_several_micro_batches(tmp_
     if vendor == "AMD" and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this PyTorch has no oneDNN")
     monkeypatch.setattr(linear, "vendor", lambda: vendor)
+    monkeypatch.setattr(linear, "BAND", 40)
     check = checker(roughened(tmp_path, family), micro_batch_tokens=60)
     assert check.cluster.sampler.policy.lean
     check.check("token_mean")
