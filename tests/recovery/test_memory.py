@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -121,9 +122,7 @@ def under_a_real_limit(folder):
 
     import psutil
 
-    lengths = ((280,) * 40, (250,) * 40, (200,) * 40)
-    # Before the cluster tells the allocator to keep freed blocks, which would give the update room under the limit.
-    update = gradients.off_policy_update(None, gradients.hard_batch(tiny.load(folder), lengths=lengths)[0])
+    update = pickle.load(sys.stdin.buffer)
     learner, check = checker(folder, warnings := [], 512)
     _, expected = check.apply(update)
     check.cluster = faults.backing_off(check.cluster.cluster, warnings, 64, 1 << 20)
@@ -137,8 +136,11 @@ def under_a_real_limit(folder):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_under_a_real_memory_limit(llama):
     script = f"from {__name__} import under_a_real_limit; under_a_real_limit({str(llama)!r})"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=runs.ROOT, timeout=600)
-    assert done.returncode == 0, done.stderr
+    # Made here, since the free blocks that this leaves in a heap would give the update room under the limit.
+    groups, _ = gradients.hard_batch(tiny.load(llama), lengths=((280,) * 40, (250,) * 40, (200,) * 40))
+    update = pickle.dumps(gradients.off_policy_update(None, groups))
+    done = subprocess.run([sys.executable, "-c", script], input=update, capture_output=True, cwd=runs.ROOT, timeout=600)
+    assert done.returncode == 0, done.stderr.decode()
 
 
 @pytest.mark.parametrize(
