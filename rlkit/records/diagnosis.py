@@ -53,9 +53,20 @@ class History:
 Verdict = tuple[str, str] | None  # the evidence, and the remedy
 
 
+def masked(run: History) -> Verdict:
+    for metric in run.steps[-1]:
+        match metric.split("/"):
+            case ["weighter", name, "masked_fraction"] if (share := run.now(metric)) > 0.9 and run.stuck:
+                evidence = (
+                    f"{name} masked {share:.0%} of the tokens, and {run.now('accuracy'):.0%} of the answers were right."
+                )
+                return evidence, "Take it out of algorithm.weighters, or change what makes it mask them."
+    return None
+
+
 def _flat(run: History) -> str | None:
     flat = run.now("rollout/flat_fraction")
-    if not flat > 0.95:
+    if not flat > 0.95 or masked(run):
         return None
     right = run.now("accuracy")
     return f"In {WINDOW} steps {flat:.0%} of the groups taught nothing, and {right:.0%} of the answers were right."
@@ -154,6 +165,7 @@ RULES: dict[str, Callable[[History], Verdict]] = {
     "The task is too hard": too_hard,
     "The task is too easy": too_easy,
     "Groups have no variance": no_variance,
+    "Most tokens are masked": masked,
     "Most answers are cut off": truncated,
     "No answer is extracted": unanswered,
     "The clip range cannot bind": idle_clip,

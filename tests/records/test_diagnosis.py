@@ -42,6 +42,12 @@ PROVOKING = [
         "81%",
         "max_response_tokens",
     ),
+    (
+        {"weighter/overlong_filter/masked_fraction": 0.96, "rollout/flat_fraction": 1, "accuracy": 0.01},
+        "masked",
+        "overlong_filter masked 96%",
+        "algorithm.weighters",
+    ),
     ({"response/unanswered_fraction": 0.9, "accuracy": 0.01}, "No answer", "90%", "task.instruction"),
     ({"updates": 1}, "cannot bind", "one update", "trainer.minibatches"),
     ({"entropy": 0.02}, "entropy", "from 1 to 0.02", "algorithm.clip_high"),
@@ -67,8 +73,17 @@ def test_each_rule_is_provoked_alone_and_gives_its_evidence_and_a_key(change, na
         {"reward/mean": 0.9} | exam(0.45),
         {"response/truncated_fraction": 1, "accuracy": 0.8},
         {"updates": 1, "rollout/flat_fraction": 0.75},
+        {"weighter/top_entropy/masked_fraction": 0.95},
     ],
-    ids=["steady", "solving", "thinking longer", "noise in the evaluation", "right although cut off", "one trace left"],
+    ids=[
+        "steady",
+        "solving",
+        "thinking longer",
+        "noise in the evaluation",
+        "right although cut off",
+        "one trace left",
+        "masked by design",
+    ],
 )
 def test_a_healthy_run_raises_none(change):
     assert found(change) == []
