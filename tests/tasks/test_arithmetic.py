@@ -44,3 +44,9 @@ def test_level_1_is_the_two_sentences():
 )
 def test_last_number(response, answer, score):
     assert last_number(build.trace(text=response, answer=answer)) == score
+
+
+def test_a_reply_that_the_limit_cut_off_earns_nothing():
+    cut_off = build.trace(text="5 + 7 = 12", answer="12")
+    cut_off.stop = "length"
+    assert last_number(cut_off) == 0

@@ -42,6 +42,8 @@ def _number_problem(task: Task) -> str | None:
 
 
 def _last_number(trace: Trace) -> str | None:
+    if trace.stop == "length":  # the number that happens to stand before the limit is not the reply's last
+        return None
     found = NUMBER.findall(outside_thinking(said(trace)))
     return found[-1] if found else None
 
@@ -62,7 +64,7 @@ def math(trace: Trace, context: Context, *, seconds: Annotated[float, Field(gt=0
 
 @registry.reward("last_number", gold=_number_problem, answer=_last_number)
 def last_number(trace: Trace) -> float | None:
-    """1 if the last number in the response is the gold."""
+    """1 if the last number in the response is the gold. A response that the length limit cut off gets 0."""
     if (gold := plain_number(undressed(trace.task.answer))) is None:
         return None
     return float(plain_number(_last_number(trace) or "") == gold)
