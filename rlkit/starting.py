@@ -139,7 +139,7 @@ def _policy_spec(plan: Plan) -> PolicySpec:
         most_images=plan.material.most_images if plan.pretrained.processor else None,
         processor_kwargs=plan.settings.model.processor_kwargs,
         freeze_vision=plan.settings.model.freeze_vision,
-        activation_checkpointing=trainer.activation_checkpointing,
+        checkpointed_layers=plan.memory.policy.layers * trainer.activation_checkpointing,
         peak_tflops=plan.settings.cluster.peak_tflops,
     )
 

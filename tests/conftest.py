@@ -9,7 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait by spinning would s
     os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import gradients, runs, sight, tiny  # noqa: E402
+from tests.support import gradients, pretend_cuda, runs, sight, tiny  # noqa: E402
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,6 +45,24 @@ def _quick_collections():
     """Every run ends with a collection, which would otherwise go through all that the libraries have loaded."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def pretend():
+    with pretend_cuda.pretend_cuda() as device:
+        yield device
+
+
+@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
+def cuda(request):
+    """The test runs on the pretend device, and again on a real one where there is one."""
+    import torch
+
+    if request.param == "pretend":
+        request.getfixturevalue("pretend")
+    elif not torch.cuda.is_available():
+        pytest.skip("PyTorch sees no CUDA")
+    return "cuda"
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import rlkit
-from rlkit.model.draws import Draws
+from rlkit.model import draws
 from rlkit.model.engine import LocalEngine
 from rlkit.recovery.checkpoints import Checkpoints
 from rlkit.tasks.rewards.scoring import Scorer
@@ -30,7 +30,7 @@ def test_a_run_equals_naive_training_that_corrects_for_the_stale_sampler(job, to
 
 def test_tokens_are_sampled_while_an_update_is_under_way(job, monkeypatch):
     """The first update waits for a token, and the second step's tokens wait for that update."""
-    updating, sampled, step, draw = threading.Event(), threading.Event(), LocalEngine.step, Draws.draw
+    updating, sampled, step, draw = threading.Event(), threading.Event(), LocalEngine.step, draws.draw
 
     def waiting_step(*arguments):
         updating.set()
@@ -43,7 +43,7 @@ def test_tokens_are_sampled_while_an_update_is_under_way(job, monkeypatch):
         return draw(*arguments)
 
     monkeypatch.setattr(LocalEngine, "step", waiting_step)
-    monkeypatch.setattr(Draws, "draw", noting_draw)
+    monkeypatch.setattr(draws, "draw", noting_draw)
     rlkit.train([*job, "rollout.max_staleness=1", "task.environment={dawdles:{seconds:0.2}}"])
     assert sampled.is_set()
 

@@ -2,7 +2,7 @@ import pytest
 
 from rlkit.check import check
 from rlkit.cluster.embedded import EmbeddedCluster
-from rlkit.model.draws import Draws
+from rlkit.model import draws
 
 PLUGIN = """
 import rlkit
@@ -29,8 +29,8 @@ def test_a_sound_setting_passes(verdicts, overrides):
 
 
 def test_a_sampler_at_another_temperature_is_caught(verdicts, monkeypatch):
-    draw = Draws.draw
-    monkeypatch.setattr(Draws, "draw", lambda self, rows, logits: draw(self, rows, logits * 1.1))
+    draw = draws.draw
+    monkeypatch.setattr(draws, "draw", lambda logits, *rest: draw(logits * 1.1, *rest))
     assert verdicts()[:2] == [False, True]
 
 

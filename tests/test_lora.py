@@ -33,7 +33,7 @@ def adapted(folder, **spec):
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("budget", [1, 4096])
 def test_the_gradient_is_the_naive_one_and_the_reference_is_the_model_without_adapters(qwen, budget, checkpointing):
-    cluster, adapters = adapted(qwen, micro_batch_tokens=budget, activation_checkpointing=checkpointing)
+    cluster, adapters = adapted(qwen, micro_batch_tokens=budget, checkpointed_layers=2 * checkpointing)
     check = gradients.lora_check(cluster, gradients.moments_of(cluster), qwen, adapters)
     for seed, aggregator in enumerate(gradients.AGGREGATORS[:2]):
         assert check.check(aggregator, seed=seed).totals.kl > 1
@@ -53,7 +53,7 @@ def test_the_merged_weights_that_an_engine_gets_are_the_adapted_model(tmp_path, 
 
 def test_in_bf16_the_frozen_weights_are_bf16_and_the_adapters_fp32(qwen):
     cluster, adapters = adapted(qwen, precision="bf16")
-    kinds = {(name in adapters, p.dtype) for name, p in cluster.sampler.policy.model.named_parameters()}
+    kinds = {(name in adapters, p.dtype) for name, p in cluster.learners.policy.policy.model.named_parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
     groups, _ = gradients.hard_batch(tiny.load(qwen))
     assert build.wait(cluster.update(gradients.off_policy_update(cluster, groups, beta=0.1))).grad_norm > 0

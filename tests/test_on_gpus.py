@@ -14,7 +14,7 @@ STEPS = ["cluster.device=cuda", "trainer.steps=4", "trainer.lr=4e-3", "log.token
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_memory_of_attention_is_linear_in_length(llama, precision):
-    policy, peaks = EmbeddedCluster(build.spec(llama, precision=precision), "cuda").sampler.policy, []
+    policy, peaks = EmbeddedCluster(build.spec(llama, precision=precision), "cuda").learners.policy.policy, []
     for length in (8192, 32768):
         history, *ends = np.random.default_rng(0).integers(3, 250, (3, length))
         torch.cuda.reset_peak_memory_stats()

@@ -1,7 +1,7 @@
 """The back end in one process.
 
-Sampler and learner share their weights, so there is nothing to publish, unless they are to `overlap`. Then the sampler
-has a copy, and the learner a thread.
+In fp32, sampler and learner share their weights. In bf16 the sampler has a copy of the trained ones, whose memory it
+gives up during updates. If the two are to `overlap`, the sampler always has a copy, and the learner a thread.
 """
 
 import asyncio
@@ -16,8 +16,11 @@ import torch
 
 from rlkit.cluster.process import keep_freed_memory, release_freed_memory
 from rlkit.core.errors import OutOfMemory
+from rlkit.core.memory import chunk_of
 from rlkit.core.protocols import Chunks, Completion, Detail, ModelName, Outcome, Request, Sample, Sampling, Update
 from rlkit.core.trace import Floats
+from rlkit.model.device import kernel_settings
+from rlkit.model.kernel_checks import choose_decoding
 from rlkit.model.learners import Learners, LocalHost
 from rlkit.model.loading import frozen_copy
 from rlkit.model.sampler import Sampler
@@ -30,16 +33,26 @@ class EmbeddedCluster:
     def __init__(self, spec: PolicySpec, device: str, *, overlap: bool = False) -> None:
         if device == "cpu":
             keep_freed_memory()
-        self.learners = Learners(spec, torch.device(device), LocalHost(spec))
-        policy, self.notes = self.learners.policy.policy, self.learners.notes
-        sampled = frozen_copy(policy, policy.dtype) if overlap else policy
-        self.sampler = Sampler(sampled, spec.stop_ids, spec.max_sequences, spec.micro_batch_tokens)
+        with kernel_settings() as settings:
+            self.learners = Learners(spec, torch.device(device), LocalHost(spec))
+            policy, self.notes = self.learners.policy.policy, self.learners.notes
+            copied = overlap or (policy.dtype != torch.float32 and policy.trained)
+            sampled = frozen_copy(policy, policy.dtype) if copied else policy
+            method = choose_decoding(sampled, self.notes.append)
+            self._settings = settings.pop_all()
+        self.sampler = Sampler(sampled, spec.stop_ids, spec.max_sequences, spec.micro_batch_tokens, method)
+        self._copies = [
+            (sampled.model.get_parameter(name), policy.model.get_parameter(name)) for name in policy.trained if copied
+        ]
         self._thread = ThreadPoolExecutor(1, "learner") if overlap else None
         self._sampling = asyncio.Lock()
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         try:
             async with self._sampling:
+                with chunk_of(1):
+                    for copy, weight in (pair for pair in self._copies if not pair[0].numel()):
+                        copy.data = weight.detach().to(copy.dtype)
                 return await self.sampler.generate(requests, sampling)
         except OutOfMemory:
             self.sampler.histories.clear()
@@ -49,8 +62,7 @@ class EmbeddedCluster:
         return await self._on_learner(partial(self.learners.score, model, samples, detail))
 
     async def update(self, update: Update) -> Outcome:
-        if not self._thread:
-            self.sampler.histories.clear()
+        self._release_sampler()
         try:
             return await self._on_learner(partial(self.learners.update, update))
         finally:
@@ -60,9 +72,8 @@ class EmbeddedCluster:
         """Rows that are being decoded go on from the keys and values that they have."""
         if self._thread:
             self.sampler.histories.clear()
-            policy = self.learners.policy.policy
-            for name in policy.trained:
-                self.sampler.policy.model.get_parameter(name).copy_(policy.model.get_parameter(name).detach())
+            for copy, weight in self._copies:
+                copy.copy_(weight.detach())
 
     async def resize(self, chunks: Chunks) -> None:
         self.sampler.max_sequences = chunks.max_sequences
@@ -73,15 +84,23 @@ class EmbeddedCluster:
         await self._on_learner(partial(self.learners.save, folder, weights_only=weights_only))
 
     async def restore(self, folder: Path) -> None:
-        self.sampler.histories.clear()
+        self._release_sampler()
         await self._on_learner(partial(self.learners.restore, folder))
 
     def close(self) -> None:
         if self._thread:
             self._thread.shutdown()
-        del self.learners, self.sampler
+        del self.learners, self.sampler, self._copies
+        self._settings.close()
         gc.collect()
         release_freed_memory()
+
+    def _release_sampler(self) -> None:
+        """Before the weights change. A sampler that runs beside the learner goes on until they are published."""
+        if not self._thread:
+            self.sampler.histories.clear()
+            for copy, _ in self._copies:
+                copy.data = copy.new_empty(0)
 
     async def _on_learner(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work)) if self._thread else work()

@@ -16,9 +16,8 @@ class Critic(Policy):
             nn.init.zeros_(parameter)
         model.set_output_embeddings(head)
         model.config.tie_word_embeddings = False
-        super().__init__(
-            model, Layout.PACKED if policy.layout is Layout.PACKED else Layout.PADDED, 1.0, policy.dtype, policy.vision
-        )
+        layout = Layout.PACKED if policy.layout is Layout.PACKED else Layout.PADDED
+        super().__init__(model, layout, 1.0, policy.dtype, policy.vision, policy.kernel)
         del self.head
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:

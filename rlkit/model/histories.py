@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from rlkit.core.trace import Tokens
+from rlkit.model.packing import common_length
 
 KeysAndValues = dict[int, list[Tensor]]  # by layer, each [heads, tokens, size]
 
@@ -27,11 +28,10 @@ class Histories:
             self.clear()
 
     def longest(self, prompt: Tokens) -> tuple[int, KeysAndValues]:
-        """How many of the prompt's tokens are known, its last aside, and a history that begins with those."""
+        """How many of the prompt's tokens are known, and a history that begins with those."""
         place, best = bisect_left(self._sorted, prompt.tobytes()), (0, b"")
         for key in self._sorted[max(place - 1, 0) : place + 1]:
-            known = np.frombuffer(key, prompt.dtype)[: len(prompt) - 1]
-            best = max(best, (int(np.argmin(np.append(known == prompt[: len(known)], False))), key))
+            best = max(best, (common_length(np.frombuffer(key, prompt.dtype), prompt), key))
         return best[0], self._kept.get(best[1], {})
 
     def keep(self, tokens: Tokens, found: KeysAndValues, capacity: int) -> None:

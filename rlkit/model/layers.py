@@ -39,9 +39,12 @@ def streamed(model: nn.Module, device: torch.device) -> Iterator[None]:
         yield
 
 
-def checkpoint_activations(model: nn.Module) -> None:
-    """transformers' own switch works only in training mode, which would turn dropout on."""
-    for layer in layers_of(model):
+def checkpoint_activations(model: Any, count: int) -> None:
+    """Of the decoder's first `count` layers, which are computed again when the others' activations are gone.
+
+    All of a vision tower's are too. transformers' own switch works only in training mode, which would turn dropout on.
+    """
+    for layer in set(layers_of(model)) - set(layers_of(model.get_decoder())[count:]):
         layer.forward = partial(_recomputed, layer.forward)
 
 

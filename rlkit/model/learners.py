@@ -55,8 +55,8 @@ class Learners:
 
         def loaded(source: PolicySpec, kind: Callable[[Policy], Policy] = lambda policy: policy) -> Policy:
             alone = isinstance(host, LocalHost)
-            policy, note = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard, alone=alone)
-            self.notes += [note] if note and note not in self.notes else []
+            policy, notes = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard, alone=alone)
+            self.notes += [note for note in notes if note not in self.notes]
             if source.frozen:
                 host.serve(policy)
             return policy

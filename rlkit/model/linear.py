@@ -72,13 +72,15 @@ def accumulated(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
 @cache
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -> float:
     """The FLOP/s that large matrix products keep up for this long."""
-    size = 512 if device.type == "cpu" else 4096
+    size, queued = (512, 1) if device.type == "cpu" else (4096, 16)
     x = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     product(x, x)[0, 0].item()  # which waits for the device
     began, count = time.perf_counter(), 0
     while (taken := time.perf_counter() - began) < seconds:
-        product(x, x)[0, 0].item()
-        count += 1
+        for _ in range(queued):
+            last = product(x, x)
+        last[0, 0].item()
+        count += queued
     return count * 2 * size**3 / taken
 
 

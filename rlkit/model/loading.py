@@ -15,6 +15,8 @@ from transformers import AutoConfig
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
 from rlkit.model import attention
+from rlkit.model.dimensions import Dimensions
+from rlkit.model.kernel_checks import choose_tree_kernel, fuse_layers
 from rlkit.model.layers import checkpoint_activations, layers_of, streamed
 from rlkit.model.lean import LeanDecoder
 from rlkit.model.linear import use_fast_linears
@@ -38,8 +40,8 @@ def load_policy(
     cast: bool = False,
     shard: Callable[[nn.Module], None] | None = None,
     alone: bool = False,
-) -> tuple[Policy, str | None]:
-    """The policy, and a note if it cannot use packed trees.
+) -> tuple[Policy, list[str]]:
+    """The policy, and a note for each fast path that it cannot take.
 
     Trained weights are fp32, unless they are `cast` to the arithmetic's precision, as frozen ones are. Until a layer
     goes to the device, and to `shard`, its weights are only mapped from their file. `alone` says that no engine
@@ -50,13 +52,20 @@ def load_policy(
     base = dtype if spec.lora or spec.frozen else trained
     stored = torch.float32 if base == torch.float32 else _stored_dtype(spec.folder)
     model = load_model(spec.folder, stored, spec.key).eval().requires_grad_(not spec.frozen)
+    notes: list[str] = []
+    kernel = None
     with streamed(model, device):
         layout, reason = _choose_layout(model, spec.max_length)
-    note = None if reason is None else f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}."
+        if reason:
+            notes.append(f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}.")
+        elif device.type == "cuda":
+            kernel = choose_tree_kernel(Policy(model, layout, 1.0, torch.float32), dtype, notes.append)
+    if device.type == "cuda" and layout is Layout.PACKED and Dimensions.of(model).llama_style:
+        fuse_layers(model.get_decoder(), kernel, device, base, dtype, notes.append)
     if spec.lora:
         add_adapters(model, spec.lora, spec.seed)
     vision = _vision(model, spec, reason, alone=alone) if sees(model.config) else None
-    policy = kind(Policy(model, layout, spec.temperature, dtype, vision))
+    policy = kind(Policy(model, layout, spec.temperature, dtype, vision, kernel))
     placed: set[nn.Parameter] = set()
     for part in [*layers_of(model), policy]:
         for parameter in set(part.parameters()) - placed:  # not the buffers: rotary frequencies need fp32
@@ -65,13 +74,13 @@ def load_policy(
         if shard:
             shard(part)
     use_fast_linears(model)
-    if spec.activation_checkpointing:
+    if spec.checkpointed_layers:
         if not layers_of(model):
             raise ConfigError(f"trainer.activation_checkpointing: {type(model).__name__} has no layers that take it.")
-        checkpoint_activations(model)
+        checkpoint_activations(model, spec.checkpointed_layers)
     elif alone and device.type == "cpu" and dtype == torch.float32 and not spec.lora:
         _make_lean(policy)
-    return policy, note
+    return policy, notes
 
 
 def load_model(folder: Path, dtype: Any, key: str) -> Any:
@@ -148,7 +157,7 @@ def _make_lean(policy: Policy) -> None:
     """If the result is the stock code's, which another version of transformers may have changed."""
     if policy.layout is Layout.PACKED and policy.dimensions.llama_style:
         tree = pack([sample.tokens for sample in _probe(policy.dimensions.vocabulary)])
-        attend = attention.TreeAttention(tree, policy.device, policy.dtype)
+        attend = attention.tree_attention(tree, policy.device, policy.dtype)
         expected, policy.lean = policy.tree_hidden(tree, attend), LeanDecoder(policy.model.get_decoder())
         if not (policy.tree_hidden(tree, attend) - expected).abs().max() <= TOLERANCE * expected.std():
             policy.lean = None

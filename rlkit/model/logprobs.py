@@ -1,6 +1,6 @@
 """Log-probs and entropy from hidden states, without ever holding tokens x vocabulary logits."""
 
-from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -60,7 +60,9 @@ class _Logprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.kept, ctx.owner = [], weight if in_place else None
         picked, entropy = (torch.empty(len(rows), dtype=torch.float32, device=hidden.device) for _ in range(2))
-        for chunk, targets, logprobs in _chunks(hidden, weight, bias, rows, temperature, []):
+        ctx.chunks = _chunks(hidden, len(weight), rows)
+        for chunk, targets in ctx.chunks:
+            logprobs = _logprobs(hidden[chunk], weight, bias, temperature)
             if len(ctx.kept) < kept:
                 ctx.kept.append(logprobs)
             picked[targets] = logprobs[rows[targets] - chunk.start, tokens[targets]]
@@ -82,7 +84,8 @@ class _Logprobs(torch.autograd.Function):
             None if ctx.owner is None else ctx.owner.grad,
             grad.new_zeros(len(weight)),
         )
-        for chunk, targets, logprobs in _chunks(hidden, weight, bias, rows, ctx.temperature, ctx.kept):
+        for chunk, targets in ctx.chunks:
+            logprobs = ctx.kept.pop(0) if ctx.kept else _logprobs(hidden[chunk], weight, bias, ctx.temperature)
             # d log p(y) / d logits = onehot(y) - p, and d H / d logits = -p (log p + H)
             factor = row_grad[chunk, None]
             if entropy_grad is not None:
@@ -101,17 +104,15 @@ class _Logprobs(torch.autograd.Function):
         return d_hidden, d_weight, None if bias is None else d_bias.to(bias.dtype), None, None, None, None, None
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, temperature: float, known: list[Tensor]
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """For each chunk of rows: its slice, the targets that read from it, and its [rows, vocabulary] log-probs."""
-    size = max(1, CHUNK_LOGITS * (1 if hidden.is_cpu else ACCELERATOR_FACTOR) // len(weight))
-    for start in range(0, len(hidden), size):
-        chunk = slice(start, start + size)
-        if known:
-            logprobs = known.pop(0)
-        else:
-            logits = product(hidden[chunk], weight, bias).float()
-            logits = logits if temperature == 1 else logits.div_(temperature)
-            logprobs = torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
-        yield chunk, ((rows >= start) & (rows < chunk.stop)).nonzero()[:, 0], logprobs
+def _chunks(hidden: Tensor, vocabulary: int, rows: Tensor) -> list[tuple[slice, Tensor]]:
+    """Slices of the rows, each with the targets that read from it. The host waits for the device only once."""
+    size = max(1, CHUNK_LOGITS * (1 if hidden.is_cpu else ACCELERATOR_FACTOR) // vocabulary)
+    ranked, order = rows.sort(stable=True)
+    cuts = torch.searchsorted(ranked, torch.arange(0, len(hidden) + size, size, device=rows.device)).tolist()
+    return [(slice(n * size, (n + 1) * size), order[a:b]) for n, (a, b) in enumerate(pairwise(cuts))]
+
+
+def _logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Tensor:
+    logits = product(hidden, weight, bias).float()
+    logits = logits if temperature == 1 else logits.div_(temperature)
+    return torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)

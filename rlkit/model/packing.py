@@ -89,13 +89,17 @@ def padded_batches(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
     return batches
 
 
+def common_length(a: Tokens, b: Tokens) -> int:
+    """Of the opening that two sequences share."""
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
 def _sorted(sequences: Sequence[Tokens]) -> tuple[list[int], Indices]:
     """The depth-first order, and how many tokens each sequence in it shares with the one before."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
     shared = np.zeros(len(order), dtype=np.int64)
     for place in range(1, len(order)):
-        a, b = sequences[order[place - 1]], sequences[order[place]]
-        length = min(len(a), len(b))
-        differs = a[:length] != b[:length]
-        shared[place] = differs.argmax() if differs.any() else length
+        shared[place] = common_length(sequences[order[place - 1]], sequences[order[place]])
     return order, shared

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from rlkit.core.images import Image, Images
 from rlkit.core.protocols import Sample
 from rlkit.core.trace import Tokens
-from rlkit.model.attention import Attend, TreeAttention
+from rlkit.model.attention import Attend, tree_attention
+from rlkit.model.device import upload
 from rlkit.model.dimensions import Dimensions
 from rlkit.model.fused import look_up
 from rlkit.model.grounding import Watch
+from rlkit.model.kernels import VarlenKernel
 from rlkit.model.lean import LeanDecoder
 from rlkit.model.logprobs import LogprobHead
 from rlkit.model.packing import Indices, PrefixTree, pack, packed_batches, padded_batches
@@ -32,7 +34,13 @@ class Layout(Enum):
 
 class Policy(nn.Module):
     def __init__(
-        self, model: Any, layout: Layout, temperature: float, dtype: torch.dtype, vision: Vision | None = None
+        self,
+        model: Any,
+        layout: Layout,
+        temperature: float,
+        dtype: torch.dtype,
+        vision: Vision | None = None,
+        kernel: VarlenKernel | None = None,
     ) -> None:
         super().__init__()
         self.model, self.layout, self.temperature, self.dtype = model, layout, temperature, dtype
@@ -41,7 +49,7 @@ class Policy(nn.Module):
         self.trained = [name for name, p in model.named_parameters() if p.requires_grad]
         self.dimensions = Dimensions.of(model)
         self.flops = 0.0  # that training on all its batches so far would take
-        self.vision = vision
+        self.vision, self.kernel = vision, kernel
         self.lean: LeanDecoder | None = None
         self._watches: list[Watch] | None = None
         if layout is not Layout.STOCK:
@@ -53,8 +61,10 @@ class Policy(nn.Module):
         return self.model.device
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Arithmetic in `dtype` over fp32 weights. Within one such block each weight is cast once."""
-        return nullcontext() if self.model.dtype == self.dtype else torch.autocast(self.device.type, self.dtype)
+        """Arithmetic in `dtype` over fp32 weights. A pass uses each weight once, so keeping the casts gains nothing."""
+        if self.model.dtype == self.dtype:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def batches(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
         return (packed_batches if self.layout is Layout.PACKED else padded_batches)(sequences, budget)
@@ -108,7 +118,7 @@ class Policy(nn.Module):
         return self.hidden(self.tensor(tree.tokens)[None], positions, attend, tree.pictures)[0]
 
     def tensor(self, indices: Any) -> Tensor:
-        return torch.as_tensor(indices, dtype=torch.int64, device=self.device)
+        return upload(indices, self.device)
 
     def _predictors(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         """The distinct states that come before a target, and for each target its row among them."""
@@ -129,7 +139,7 @@ class Policy(nn.Module):
         sequences = [sample.tokens[: sample.targets[-1]] for sample in samples]
         if self.layout is Layout.PACKED:
             tree = self.pack(sequences, [sample.images for sample in samples])
-            attend: Attend = TreeAttention(tree, self.device, self.dtype)
+            attend = tree_attention(tree, self.device, self.dtype, self.kernel)
             if self._watches is not None:
                 self._watches.append(attend := Watch(attend, tree, samples, self.dimensions.layers))
             return self.tree_hidden(tree, attend), tree.paths

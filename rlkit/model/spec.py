@@ -37,7 +37,7 @@ class PolicySpec(SamplerSpec):
     lora: LoraSettings | None = None
     seed: int = 0  # of the adapters
     freeze_vision: bool = False
-    activation_checkpointing: bool = False
+    checkpointed_layers: int = 0  # whose activations are computed again in the backward pass
     peak_tflops: float | None = None
     scorers: dict[str, "PolicySpec"] = field(default_factory=dict)  # frozen models that the learners hold, by name
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from rlkit.core.errors import RunError
 from rlkit.core.images import Image, Images, keyed
 from rlkit.core.trace import Tokens
+from rlkit.model.device import upload
 from rlkit.model.packing import Indices, PrefixTree, pack
 from rlkit.model.processing import Processor, in_tower
 
@@ -48,7 +49,7 @@ class Vision:
         """The [1, nodes, width] embeddings with the pictures', and any further arguments for the decoder."""
         if not pictures and self.alone and not (self.trained and torch.is_grad_enabled()):
             return embedded, {}
-        nodes = torch.as_tensor(np.concatenate([np.arange(0), *(own for _, own in pictures)]), device=embedded.device)
+        nodes = upload(np.concatenate([np.arange(0), *(own for _, own in pictures)]), embedded.device)
         # Without a picture this takes no row of a stand-in's, which gives the tower a gradient of 0.
         features = self._features(pictures)[: len(nodes)].to(embedded.dtype)
         first, *deeper = features.split(embedded.shape[-1], dim=-1)

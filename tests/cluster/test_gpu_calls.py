@@ -42,7 +42,7 @@ def send(llama, monkeypatch):
     from rlkit.cluster.gpu_transfer import gpu_sender
     from rlkit.cluster.transfer import Client, Weights
 
-    policy = EmbeddedCluster(build.spec(llama, precision="bf16", lora=gradients.LORA), "cpu").sampler.policy
+    policy = EmbeddedCluster(build.spec(llama, precision="bf16", lora=gradients.LORA), "cpu").learners.policy.policy
     monkeypatch.setattr("ray.get", lambda result: result)
     monkeypatch.setattr("rlkit.cluster.gpu_transfer.get_open_port", lambda: 29500)
 

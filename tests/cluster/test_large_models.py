@@ -18,7 +18,7 @@ pytestmark = pytest.mark.cluster
 @STAGES
 def test_lora_under_checkpointing_has_the_naive_gradient_and_reaches_the_engine(two_ranks, llama, tmp_path, stage):
     spec = build.spec(llama, temperature=gradients.TEMPERATURE, with_reference=True, lora=gradients.LORA)
-    wait(two_ranks.load(replace(spec, activation_checkpointing=True, micro_batch_tokens=100), stage))
+    wait(two_ranks.load(replace(spec, checkpointed_layers=2, micro_batch_tokens=100), stage))
     adapters = on_ranks(two_ranks, lambda actor: gradients.move_adapters(actor.learners.policy))[0]
     check = gradients.lora_check(
         two_ranks, lambda: on_ranks(two_ranks, lambda actor: optimizer_state(actor, "exp_avg"))[0], llama, adapters
@@ -43,7 +43,7 @@ def test_with_offload_and_checkpointing_the_gradient_is_the_naive_one_and_a_chec
     two_ranks, qwen, tmp_path, monkeypatch, stage, offload
 ):
     monkeypatch.setattr(two_ranks, "placement", replace(two_ranks.placement, offload=offload))
-    check = checker(two_ranks, qwen, stage, True, activation_checkpointing=True, micro_batch_tokens=100)
+    check = checker(two_ranks, qwen, stage, True, checkpointed_layers=2, micro_batch_tokens=100)
     assert on_ranks(two_ranks, lambda actor: actor.engines[0].engine.zero_offload_optimizer().device) == ["cpu"] * 2
     for seed in range(2):
         check.check("token_mean", seed=seed)

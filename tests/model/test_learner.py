@@ -86,24 +86,13 @@ def kept_for_the_backward_pass(policy, samples):
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "mistral"])
 def test_activation_checkpointing_keeps_less_and_leaves_the_gradient_as_it_is(tmp_path, family):
     folder = tiny.make_model(tmp_path, family, **ARCHITECTURES[family][0])
-    plain, checkpointed = (checker(folder, activation_checkpointing=on) for on in (False, True))
-    checkpointed.check("token_mean")
-    kept = [
-        kept_for_the_backward_pass(own.cluster.sampler.policy, [build.sample(range(200))])
-        for own in (plain, checkpointed)
-    ]
-    assert kept[1] < kept[0] / 4
-
-
-def test_the_attention_for_fused_kernels_gives_the_same_gradient_and_builds_no_mask_for_a_chain(qwen, monkeypatch):
-    monkeypatch.setattr(attention, "FUSED", ("cpu",))
-    check = checker(qwen)
-    assert check.cluster.notes == []
-    check.check("token_mean")
-    history = list(range(250)) * 3
-    tree = pack([np.array([*history, *[token] * 200], np.int32) for token in (1, 2)])
-    blocks = attention.TreeAttention(tree, torch.device("cpu"), torch.float32).blocks
-    assert [(block.queries, block.keys, block.bias) for block in blocks] == [(950, 950, None), (200, 950, None)]
+    checks = [checker(folder, checkpointed_layers=count) for count in range(3)]
+    for check in checks[1:]:
+        check.check("token_mean")
+    none, one, both = (
+        kept_for_the_backward_pass(own.cluster.sampler.policy, [build.sample(range(200))]) for own in checks
+    )
+    assert both < none / 4 and one == pytest.approx((none + both) / 2, rel=0.05)
 
 
 def test_an_update_counts_its_arithmetic(llama):
@@ -187,7 +176,7 @@ def test_under_bf16_the_gradient_is_close_and_a_rate_of_1e_6_moves_the_weights(l
 def test_a_long_chain_below_a_short_prompt_needs_no_mask_and_has_the_naive_gradient(llama):
     checker(llama).check("token_mean", lengths=((600, 580),))
     tree = pack([np.array([5, 6, *[token] * 600], np.int32) for token in (1, 2)])
-    assert [block.bias for block in attention.TreeAttention(tree, torch.device("cpu"), torch.float32).blocks] == [
+    assert [block.bias for block in attention.tree_attention(tree, torch.device("cpu"), torch.float32).blocks] == [
         None
     ] * 2
 

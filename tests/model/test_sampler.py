@@ -19,7 +19,7 @@ class TestEmbeddedSampler(SamplerContract):
 
     @pytest.fixture
     def cluster(self, folder, monkeypatch):
-        monkeypatch.setattr("rlkit.model.cache.GROWTH_TOKENS", 7)
+        monkeypatch.setattr("rlkit.model.decoding.GROWTH_TOKENS", 7)
         return EmbeddedCluster(build.spec(folder, max_sequences=16, micro_batch_tokens=64), "cpu")
 
 
@@ -48,7 +48,7 @@ def test_a_prompt_and_an_opening_that_replies_share_are_computed_once_and_a_fini
 
 
 def test_replies_that_part_late_and_end_apart_have_the_logprobs_of_a_plain_forward_pass(toy, monkeypatch):
-    monkeypatch.setattr("rlkit.model.cache.GROWTH_TOKENS", 3)
+    monkeypatch.setattr("rlkit.model.decoding.GROWTH_TOKENS", 3)
     cluster, prompts = EmbeddedCluster(build.spec(toy), "cpu"), [[5, 6, 7], [8], [9, 5]]
     groups = wait(cluster.generate([build.request(prompt, range(20)) for prompt in prompts], Sampling(24, 0.25)))
     for prompt, group in zip(prompts, groups, strict=True):

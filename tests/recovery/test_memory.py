@@ -10,8 +10,7 @@ import rlkit
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.core.memory import lacks_memory
 from rlkit.core.protocols import Sampling
-from rlkit.model import loading
-from rlkit.model.draws import Draws
+from rlkit.model import draws, loading
 from rlkit.model.policy import Policy
 from rlkit.recovery.checkpoints import Checkpoints
 from tests.support import build, faults, gradients, naive, runs, tiny
@@ -51,13 +50,13 @@ def test_scoring_gives_the_same_logprobs(llama):
 
 
 def limit_rows(monkeypatch, most):
-    draw, seen = Draws.draw, []
+    draw, seen = draws.draw, []
 
-    def limited(self, rows, logits):
+    def limited(logits, rows, *rest):
         seen.append(len(rows))
-        return faults.run_out() if len(rows) > most else draw(self, rows, logits)
+        return faults.run_out() if len(rows) > most else draw(logits, rows, *rest)
 
-    monkeypatch.setattr(Draws, "draw", limited)
+    monkeypatch.setattr(draws, "draw", limited)
     return seen
 
 
@@ -78,6 +77,23 @@ def test_generation_gives_the_same_groups_and_remembers_the_size(llama, monkeypa
     assert [text.split("=")[1][0] for text in warnings] == ["6", "3", "1"][not packed :]
 
 
+def test_the_replies_that_had_finished_are_not_sampled_again(toy, monkeypatch):
+    cluster = faults.backing_off(EmbeddedCluster(build.spec(toy), "cpu"), warnings := [], max_sequences=4)
+    expected = wait(cluster.generate(REQUESTS, Sampling(9, 1.0)))
+    record, finished = draws.record, []
+
+    def failing_once(replies, drawn):
+        if len(finished) >= 5 and not warnings:
+            faults.run_out()
+        record(replies, drawn)
+        finished.extend(reply.seed for reply in replies if reply.finished)
+
+    monkeypatch.setattr(draws, "record", failing_once)
+    found = wait(cluster.generate(REQUESTS, Sampling(9, 1.0)))
+    assert len(warnings) == 1 and sorted(finished) == list(range(12))
+    assert [[c.tokens.tolist() for c in own] for own in found] == [[c.tokens.tolist() for c in own] for own in expected]
+
+
 def test_the_generation_cap_changes_no_sample_and_no_batch(job, tmp_path, monkeypatch):
     rlkit.train([*job, f"output_dir={tmp_path / 'free'}"])
     seen = limit_rows(monkeypatch, 99)
@@ -96,7 +112,7 @@ def test_a_resumed_run_remembers_the_size_unless_it_is_set_anew(job, monkeypatch
         assert ("Going on with rollout.max_sequences=4" in capsys.readouterr().out) == warned
 
 
-@pytest.mark.parametrize(("place", "site"), [((Draws, "draw"), "generation"), ((Policy, "forward"), "training")])
+@pytest.mark.parametrize(("place", "site"), [((draws, "draw"), "generation"), ((Policy, "forward"), "training")])
 def test_at_one_sequence_it_stops_with_advice_and_the_checkpoint_stays(job, tmp_path, monkeypatch, place, site):
     rlkit.train(job)
     restore = EmbeddedCluster.restore

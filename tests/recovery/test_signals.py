@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import rlkit
-from rlkit.model.draws import Draws
+from rlkit.model import draws
 from rlkit.model.engine import LocalEngine
 from rlkit.recovery.checkpoints import Checkpoints
 from rlkit.tasks.evaluation import Evaluator
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("place", "call", "saved"),
-    [((LocalEngine, "step"), 3, 2), ((Evaluator, "play"), 1, 0), ((Evaluator, "play"), 3, 2), ((Draws, "draw"), 2, 0)],
+    [((LocalEngine, "step"), 3, 2), ((Evaluator, "play"), 1, 0), ((Evaluator, "play"), 3, 2), ((draws, "draw"), 2, 0)],
     ids=["between two updates", "before training", "in an evaluation", "between two tokens"],
 )
 def test_a_stopped_run_resumes_to_the_same_end(job, digits, tmp_path, monkeypatch, place, call, saved):
