@@ -22,7 +22,7 @@ from rlkit.core.settings import Settings
 from rlkit.core.trace import Floats
 from rlkit.core.validation import validate
 from rlkit.launch.entry import compose
-from rlkit.model.packing import pack, packed_batches, share_out
+from rlkit.model.packing import pack, share_out
 
 PROMPT_TOKENS, RANKS = 200, 8
 
@@ -59,9 +59,9 @@ async def step(traces: int, tokens: int) -> dict[str, float]:
     marks["weights"] = time.perf_counter()
     nodes = 0
     for inputs in ([sample.inputs for sample in update.samples] for update in updates):
-        for share in ([inputs[index] for index in own] for own in share_out(inputs, RANKS, 1e-4)):
-            batches = packed_batches(share, settings.trainer.micro_batch_tokens)  # on a cluster, each rank's own work
-            nodes += sum(len(pack([share[index] for index in batch]).tokens) for batch in batches)
+        for batches in share_out(inputs, RANKS, limits.max_prompt_tokens + limits.max_response_tokens, 1e-4):
+            # On a cluster, packing is each rank's own work.
+            nodes += sum(len(pack([inputs[index] for index in batch]).tokens) for batch in batches)
     marks["packing"] = time.perf_counter()
     assert nodes >= len(groups) * size * (tokens - 2)
     times = list(marks.values())

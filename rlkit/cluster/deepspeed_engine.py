@@ -55,7 +55,7 @@ class DeepSpeedHost:
 
     def config(self, policy: Policy | None = None) -> dict[str, Any]:
         stage, offload = self.placement.zero_stage, self.placement.offload
-        zero: dict[str, Any] = {"stage": stage}
+        zero: dict[str, Any] = {"stage": stage, "overlap_comm": stage >= 2}  # reduce during the backward pass
         host = {"device": "cpu", "pin_memory": self.placement.on_gpus}
         zero |= {"offload_param": host} if offload == "all" else {}
         if policy:

@@ -21,6 +21,7 @@ from rlkit.core.errors import WorkerLost
 from rlkit.core.memory import first_sentences
 from rlkit.core.protocols import Detail, ModelName, Outcome, Sample, Update
 from rlkit.core.trace import Floats
+from rlkit.model.device import kernel_settings
 from rlkit.model.learners import Learners
 
 
@@ -44,6 +45,7 @@ class LearnerActor:
         torch.set_num_threads(max(1, usable_cores() // size))
         if not placement.on_gpus:
             keep_freed_memory()
+        kernel_settings()  # for the life of the process
         from rlkit.cluster import deepspeed_engine  # DeepSpeed picks its accelerator as it is imported
 
         store: dist.Store
@@ -65,15 +67,17 @@ class LearnerActor:
             self._build()
         return self.learners.notes, self.learners.policy.policy.dimensions.attention_cost
 
-    def score(self, model: ModelName, samples: list[Sample], detail: Detail, budget: int) -> list[Floats]:
+    def score(
+        self, model: ModelName, samples: list[Sample], detail: Detail, budget: int, sizes: list[int]
+    ) -> list[Floats]:
         with self._together():
             self.learners.resize(budget)
-            return self.learners.score(model, samples, detail)
+            return self.learners.score(model, samples, detail, sizes)
 
-    def update(self, update: Update, budget: int) -> Outcome:
+    def update(self, update: Update, budget: int, sizes: list[int]) -> Outcome:
         with self._together():
             self.learners.resize(budget)
-            return self.learners.update(update)
+            return self.learners.update(update, sizes)
 
     def save(self, folder: Path, weights_only: bool) -> None:
         with self._together():

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -101,19 +102,20 @@ class RayCluster:
         return await self.pool.generate(requests, sampling)
 
     async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
-        shares = share_out([sample.inputs for sample in samples], len(self.learners), self._attention_cost)
-        rest = detail, self.chunks.micro_batch_tokens
-        parts = await self._on_each("score", [(model, [samples[i] for i in share], *rest) for share in shares])
+        shares, sizes = self._share_out(samples)
+        budget = self.chunks.micro_batch_tokens
+        calls = [
+            (model, [samples[i] for i in share], detail, budget, own) for share, own in zip(shares, sizes, strict=True)
+        ]
+        parts = await self._on_each("score", calls)
         found = {i: x for share, part in zip(shares, parts, strict=True) for i, x in zip(share, part, strict=True)}
         return [found[index] for index in range(len(samples))]
 
     async def update(self, update: Update) -> Outcome:
-        traces = sequences_of(update.samples)
-        longest = [max((update.samples[index].inputs for index in own), key=len) for own in traces]
-        by_rank = share_out(longest, len(self.learners), self._attention_cost)
-        shares = [[index for trace in share for index in traces[trace]] for share in by_rank]
+        shares, sizes = self._share_out(update.samples)
         updates = [replace(update, samples=[update.samples[index] for index in share]) for share in shares]
-        outcomes = await self._on_each("update", [(own, self.chunks.micro_batch_tokens) for own in updates])
+        calls = [(part, self.chunks.micro_batch_tokens, own) for part, own in zip(updates, sizes, strict=True)]
+        outcomes = await self._on_each("update", calls)
         totals, seconds = sum((own.totals for own in outcomes), Totals()), sum(own.ideal_seconds for own in outcomes)
         return replace(outcomes[0], totals=totals, ideal_seconds=seconds / len(outcomes))
 
@@ -129,6 +131,14 @@ class RayCluster:
 
     async def restore(self, folder: Path) -> None:
         await self._on_all("restore", folder.absolute())
+
+    def _share_out(self, samples: list[Sample]) -> tuple[list[list[int]], list[list[int]]]:
+        """For each rank the indices of its samples, and how many of them go into each of its micro-batches."""
+        traces = sequences_of(samples)
+        longest = [max((samples[index].inputs for index in own), key=len) for own in traces]
+        by_rank = share_out(longest, len(self.learners), self.chunks.micro_batch_tokens, self._attention_cost)
+        batches = [[[index for trace in batch for index in traces[trace]] for batch in own] for own in by_rank]
+        return [list(chain(*own)) for own in batches], [list(map(len, own)) for own in batches]
 
     async def _launch_engines(
         self, spec: SamplerSpec, named: dict[str, SamplerSpec], layout: Layout, seats: Seats, restarts: Restarts

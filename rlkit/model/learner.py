@@ -1,8 +1,9 @@
 """The learner that every back end runs: it sums weight x loss over micro-batches, and takes one step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -31,11 +32,11 @@ class Learner:
     micro_batch_tokens: int
     peak_tflops: float | None = None
 
-    def update(self, update: Update) -> Outcome:
+    def update(self, update: Update, sizes: Sequence[int] = ()) -> Outcome:
         totals, before = Totals(), Snapshot.of(self.objective.stateful)
         self.policy.flops = 0
         try:
-            for _, samples in self._micro_batches(update.samples):
+            for _, samples in self._micro_batches(update.samples, sizes):
                 with self._chunk(samples):
                     totals += self._accumulate(replace(update, samples=samples))
             self.engine.most(0)  # no rank changes a weight unless all have their gradients
@@ -54,11 +55,11 @@ class Learner:
             ) from None
 
     @torch.no_grad()
-    def score(self, model: ModelName, samples: list[Sample], detail: Detail) -> list[Floats]:
+    def score(self, model: ModelName, samples: list[Sample], detail: Detail, sizes: Sequence[int] = ()) -> list[Floats]:
         forward = self.reference if model == "reference" else self.engine.forward
         assert forward is not None, "no reference model was loaded"
         found: dict[int, Floats] = {}
-        for indices, batch in self._micro_batches(samples):
+        for indices, batch in self._micro_batches(samples, sizes):
             with self._chunk(batch):
                 with self.policy.watching(detail is Detail.ATTENTION) as watches:
                     outputs = torch.stack(forward(batch), 1).cpu()
@@ -82,9 +83,13 @@ class Learner:
     def _chunk(self, samples: list[Sample]) -> AbstractContextManager[None]:
         return chunk_of(len(sequences_of(samples)), lambda: self.policy.size([sample.inputs for sample in samples]))
 
-    def _micro_batches(self, samples: list[Sample]) -> Iterator[tuple[list[int], list[Sample]]]:
-        """Every rank makes the same number of passes, since ZeRO communicates in each; fillers make up the count."""
-        batches = self._batches(samples)
+    def _micro_batches(self, samples: list[Sample], sizes: Sequence[int]) -> Iterator[tuple[list[int], list[Sample]]]:
+        """Every rank makes the same number of passes, since ZeRO communicates in each; fillers make up the count.
+
+        `sizes` are of the runs of samples that the driver has cut, if it has. One is divided only if it is too large.
+        """
+        runs = pairwise([0, *accumulate(sizes or [len(samples)])])
+        batches = [[start + i for i in batch] for start, stop in runs for batch in self._batches(samples[start:stop])]
         batches += [[]] * (self.engine.most(len(batches)) - len(batches))
         for indices in batches:
             yield indices, [samples[index] for index in indices] or [_FILLER]

@@ -1,6 +1,6 @@
 """The models of one learner process: the policy, a critic if there is one, and those that only score."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -78,13 +78,13 @@ class Learners:
         for learner in self.by_name.values():
             learner.micro_batch_tokens = micro_batch_tokens
 
-    def score(self, model: ModelName, samples: list[Sample], detail: Detail) -> list[Floats]:
+    def score(self, model: ModelName, samples: list[Sample], detail: Detail, sizes: Sequence[int] = ()) -> list[Floats]:
         if frozen := self.scorers.get(model):  # in micro-batches of its own layout
-            return replace(self.policy, policy=frozen, reference=frozen).score("reference", samples, detail)
-        return self.by_name["critic" if model == "critic" else "policy"].score(model, samples, detail)
+            return replace(self.policy, policy=frozen, reference=frozen).score("reference", samples, detail, sizes)
+        return self.by_name["critic" if model == "critic" else "policy"].score(model, samples, detail, sizes)
 
-    def update(self, update: Update) -> Outcome:
-        return self.by_name[update.model].update(update)
+    def update(self, update: Update, sizes: Sequence[int] = ()) -> Outcome:
+        return self.by_name[update.model].update(update, sizes)
 
     def save(self, folder: Path, *, weights_only: bool) -> None:
         write_shards(folder, self.policy.policy, self.policy.engine, weights_only=weights_only)

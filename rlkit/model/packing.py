@@ -50,16 +50,41 @@ def pack(sequences: Sequence[Tokens]) -> PrefixTree:
     return PrefixTree(tokens, positions, ends, segments, paths)
 
 
-def share_out(sequences: Sequence[Tokens], ranks: int, attention_cost: float = 0.0) -> list[list[int]]:
-    """The indices that each rank takes: runs of neighbours in the tree, of about equal cost.
+def share_out(sequences: Sequence[Tokens], ranks: int, budget: int, attention_cost: float) -> list[list[list[int]]]:
+    """For each rank, the indices of its micro-batches: runs of neighbours in the tree, of at most `budget` nodes.
 
+    ZeRO communicates in every pass, so a round of passes takes as long as its dearest. The batches are therefore cut
+    to about equal cost, as many as fill whole rounds, and each round gets those that are most alike.
     A node costs 1, and `attention_cost` for each node above it.
     """
     order, shared = _sorted(sequences)
-    lengths = np.array([len(sequences[index]) for index in order])
-    costs = (lengths - shared) * (1 + attention_cost * (lengths + shared) / 2)
-    owners = np.minimum((np.cumsum(costs) - costs / 2) * ranks // costs.sum(), ranks - 1)
-    return [np.array(order, dtype=np.intp)[owners == rank].tolist() for rank in range(ranks)]
+    lengths = np.array([len(sequences[index]) for index in order], dtype=np.int64)
+    whole, common = (size * (1 + attention_cost * size / 2) for size in (lengths, shared))
+    nodes, costs = np.cumsum(lengths - shared), np.cumsum(whole - common)
+
+    def cut(most: float) -> list[tuple[float, list[int]]]:
+        """Each batch with its cost. Its first sequence shares nothing."""
+        batches, start = [], 0
+        while start < len(order):
+            nodes_before, cost_before = nodes[start] - lengths[start], costs[start] - whole[start]
+            stop = min(
+                nodes.searchsorted(nodes_before + budget, "right"), costs.searchsorted(cost_before + most, "right")
+            )
+            stop = max(stop, start + 1)
+            batches.append((costs[stop - 1] - cost_before, order[start:stop]))
+            start = stop
+        return batches
+
+    fewest = cut(np.inf)
+    count, low, high = len(fewest) + -len(fewest) % ranks, 0.0, max((cost + 1 for cost, _ in fewest), default=0)
+    while high - low > 1:
+        middle = (low + high) / 2
+        low, high = (low, middle) if len(cut(middle)) <= count else (middle, high)
+    shares: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for number, (_, batch) in enumerate(sorted(cut(high), reverse=True)):
+        turn, place = divmod(number, ranks)
+        shares[ranks - 1 - place if turn % 2 else place].append(batch)  # to and fro, so that the totals are alike too
+    return shares
 
 
 def packed_batches(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
