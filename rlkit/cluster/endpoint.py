@@ -19,7 +19,8 @@ from rlkit.core.trace import Floats
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30
 _PASSING = (408, 429, 500, 502, 503, 504)
 _PROBE = "A tokenizer's test: 12,345.67 naïve 数学\n\n  end"
-_UNSHAPED = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}  # or the server would take the checkpoint's
+# The server takes whatever a request leaves out from the checkpoint's generation config.
+_UNSHAPED = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class Endpoint:

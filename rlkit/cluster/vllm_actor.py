@@ -17,6 +17,7 @@ from rlkit.cluster.placement import Transport
 from rlkit.cluster.process import network_environment
 from rlkit.core.errors import ConfigError, OutOfMemory, RunError, WorkerLost
 from rlkit.core.images import Image, Images, collapsed
+from rlkit.core.memory import first_sentences
 from rlkit.core.protocols import Completion, Sample, Sampling
 from rlkit.core.trace import Floats, Tokens
 from rlkit.model.spec import SamplerSpec
@@ -100,21 +101,21 @@ class VllmActor:
 
     async def sleep(self) -> None:
         """Level 2 drops the weights as well as the cache, since new ones come before it is used again."""
-        with self._core():
+        with self._changing_state("go to sleep"):
             if not self.asleep:
                 await self.engine.sleep(level=2)
         self.asleep = True
 
     async def before_update(self) -> None:
         """Running requests are kept, and their keys and values computed again with the new weights."""
-        with self._core():
+        with self._changing_state("wake up" if self.asleep else "pause"):
             if self.asleep:
                 await self.engine.wake_up(tags=["weights"])
             else:
                 await self.engine.pause_generation(mode="keep", clear_cache=True)
 
     async def after_update(self) -> None:
-        with self._core():
+        with self._changing_state("wake up" if self.asleep else "resume"):
             if not await self.engine.reset_prefix_cache():
                 raise RuntimeError("vLLM kept its prefix cache, which holds keys and values of the old weights")
             await self.engine.reset_encoder_cache()
@@ -161,6 +162,17 @@ class VllmActor:
         return result
 
     @contextmanager
+    def _changing_state(self, aim: str) -> Iterator[None]:
+        """vLLM outlives a failure here, as when the GPU lacks the memory to wake up, but in no state to be used."""
+        try:
+            with self._core():
+                yield
+        except RunError:
+            raise
+        except Exception as error:
+            raise WorkerLost(f"The vLLM engine could not {aim} ({first_sentences(error)})") from None
+
+    @contextmanager
     def _core(self) -> Iterator[None]:
         """The model runs in a child process, which any exception in a forward pass ends."""
         try:
@@ -204,6 +216,7 @@ def engine_arguments(spec: SamplerSpec, options: EngineOptions, extension: str) 
         enable_prefix_caching=True,
         max_model_len=spec.max_length,
         max_num_seqs=spec.max_sequences,
+        max_num_batched_tokens=spec.batched_tokens and max(spec.batched_tokens, spec.max_sequences),
         tensor_parallel_size=options.tensor_parallel,
         distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
         disable_log_stats=True,
@@ -216,10 +229,12 @@ def engine_arguments(spec: SamplerSpec, options: EngineOptions, extension: str) 
 def engine_environment(options: EngineOptions) -> dict[str, str]:
     if not options.on_gpus:
         return cpu_environment(options.threads)
+    # vLLM would compile FlashInfer's sampler for minutes as it starts, and seeded requests never use it.
+    common = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     if options.transport != "ipc":
-        return {}
+        return common
     # IPC handles reach vLLM's workers as pickles. Only this run's learners can send it any.
-    return {"CUDA_VISIBLE_DEVICES": ",".join(options.gpus), "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+    return common | {"CUDA_VISIBLE_DEVICES": ",".join(options.gpus), "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
 
 
 def cpu_environment(threads: int) -> dict[str, str]:

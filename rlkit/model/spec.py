@@ -18,6 +18,7 @@ class SamplerSpec:
     max_length: int  # of a prompt and its response together
     max_sequences: int
     cache_bytes: int = field(default=16 << 20, kw_only=True)  # of an engine on a CPU
+    batched_tokens: int | None = field(default=None, kw_only=True)  # in one pass of an engine; None is vLLM's choice
     most_images: int | None = field(default=None, kw_only=True)  # in a prompt; None for a model that sees none
     processor_kwargs: dict[str, Any] = field(default_factory=dict, kw_only=True)
 

@@ -135,6 +135,23 @@ def test_out_of_memory_in_scoring_on_one_rank_keeps_the_trained_weights(two_rank
     assert len(warnings) == 1
 
 
+def test_an_engine_that_cannot_wake_up_is_named_and_replaced(two_ranks, llama, monkeypatch):
+    def break_wake_up(actor):
+        async def wake_up(**_):
+            raise Exception("Call to wake_up method failed: CUDA Error: out of memory")  # as vLLM's client does
+
+        actor.engine.wake_up, actor.asleep = wake_up, True
+
+    wait(two_ranks.load(build.spec(llama), 3))
+    wait(two_ranks.pool.ready())
+    monkeypatch.setattr(two_ranks.pool, "restarts", Restarts(1, (warnings := []).append))
+    inside(two_ranks.pool.engines[0].actor, break_wake_up)
+    wait(two_ranks.publish())
+    assert wait(two_ranks.generate([build.request([5, 6, 7], [0])], Sampling(4, 1.0)))
+    (warning,) = warnings
+    assert "The vLLM engine could not wake up" in warning and "out of memory" in warning
+
+
 def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, llama, tmp_path, monkeypatch):
     wait(two_ranks.load(build.spec(llama), 3))
     wait(two_ranks.update(replace(fixed_updates(llama)[0], lr=0.02)))

@@ -13,6 +13,7 @@ import torch
 
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.cluster.placement import Placement
+from rlkit.cluster.process import environment
 from tests.support import build, gradients, tiny
 
 pytestmark = pytest.mark.cluster
@@ -110,9 +111,9 @@ def test_by_ipc_the_handles_reach_the_workers(send, llama, monkeypatch):
     replace_in(monkeypatch, torch.cuda, "get_device_properties", return_value=SimpleNamespace(uuid="uuid"))
     replace_in(monkeypatch, torch.cuda, "ipc_collect")
     engines = send("ipc")
-    environment = engine_environment(EngineOptions(True, 2, "ipc", gpus=("4", "5")))
-    assert environment.pop("CUDA_VISIBLE_DEVICES") == "4,5"
-    for name, value in environment.items():
+    variables = engine_environment(EngineOptions(True, 2, "ipc", gpus=("4", "5")))
+    assert variables.pop("CUDA_VISIBLE_DEVICES") == "4,5"
+    for name, value in variables.items():
         monkeypatch.setenv(name, value)
     for calls in engines:
         assert ipc.IPCWeightTransferEngine.init_info_cls(**calls[0][1]).packed
@@ -122,13 +123,19 @@ def test_by_ipc_the_handles_reach_the_workers(send, llama, monkeypatch):
 
 @pytest.mark.parametrize("colocated", [False, True])
 def test_vllm_takes_the_arguments_of_an_engine_on_gpus(llama, colocated):
+    from vllm import envs
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
-    from rlkit.cluster.vllm_actor import EngineOptions, VllmActor, engine_arguments
+    from rlkit.cluster.vllm_actor import EngineOptions, VllmActor, engine_arguments, engine_environment
 
     transport = Placement("ray", "cuda", "bf16", colocated=colocated).transport
     options = EngineOptions(True, 2, transport, colocated, 0.6)
-    found = engine_arguments(build.spec(llama, precision="bf16").for_sampler(), options, VllmActor.extension)
+    spec = build.spec(llama, precision="bf16", batched_tokens=8192).for_sampler()
+    found = engine_arguments(spec, options, VllmActor.extension)
+    assert (found.max_num_seqs, found.max_num_batched_tokens) == (64, 8192)
+    assert envs.VLLM_USE_FLASHINFER_SAMPLER
+    with environment(engine_environment(options)):
+        assert not envs.VLLM_USE_FLASHINFER_SAMPLER
     assert (found.enable_sleep_mode, found.gpu_memory_utilization, found.enforce_eager) == (colocated, 0.6, False)
     engine = WeightTransferEngineFactory._resolve_engine(found.weight_transfer_config.backend)
     assert engine.__name__ == ("IPCWeightTransferEngine" if colocated else "NCCLWeightTransferEngine")
@@ -142,6 +149,13 @@ def test_the_gpu_worker_has_the_methods_that_the_extension_wraps():
     worker = create_autospec(Worker, instance=True)
     WorkerExtension.report_lack_of_memory(worker, "unused")
     assert worker.execute_model.args[0].called is False and not hasattr(Worker, "report_lack_of_memory")
+
+
+def test_zero_2_reduces_during_the_backward_pass(two_ranks, llama):
+    from tests.cluster.ranks import on_ranks
+
+    build.wait(two_ranks.load(build.spec(llama), 2))
+    assert on_ranks(two_ranks, lambda actor: actor.engines[0].engine.optimizer.overlap_comm) == [True, True]
 
 
 def test_deepspeed_takes_the_config_of_learners_on_gpus(two_ranks, llama):

@@ -49,6 +49,7 @@ def make_model(folder, family="llama", tokenizer=None, seed=0, **config):
     transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     generation = {"eos_token_id": [EOS, END], "top_k": 1, "temperature": 0.1, "repetition_penalty": 5.0}
+    generation |= {"presence_penalty": 1.5, "frequency_penalty": 1.0}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     return folder
 
