@@ -91,13 +91,13 @@ rollout:
   temperature: 1.0
   top_p: 1.0
   max_refills: 3              # further rounds of sampling in a step, in place of the groups that filters drop
-  max_sequences: 128          # generated at once by each engine; it changes memory and speed, never the batch
+  max_sequences: auto         # generated at once by each engine; it changes memory and speed, never the batch
   max_staleness: 0            # how many steps sampling may run ahead of training; 0 is synchronous
   pause_for_updates: false    # running episodes go on with new weights, instead of delaying them
 
 trainer:
   steps: 100                  # a step is one rollout batch; 0 only evaluates
-  prompts_per_step: 4
+  prompts_per_step: 16        # with fewer, a few prompts steer each update, and a small model loses its rarer answers
   minibatches: 2              # a step makes minibatches x epochs optimizer updates
   epochs: 1
   lr: 1.0e-6
@@ -105,8 +105,8 @@ trainer:
   lr_schedule: constant       # or linear or cosine, which fall towards 0 after the warm-up
   weight_decay: 0.0
   max_grad_norm: 1.0          # 0 clips nothing
-  micro_batch_tokens: 1024    # in one forward pass; it changes memory and speed, never the gradient
-  activation_checkpointing: false  # compute each layer again in the backward pass, instead of keeping it
+  micro_batch_tokens: auto    # in one forward pass; it changes memory and speed, never the gradient
+  activation_checkpointing: auto  # compute layers again in the backward pass: true is all, auto as few as fit
   max_idle_steps: 10          # stop after this many in a row with nothing to train on; 0 never stops
   eval_every: 0               # 0 evaluates only before and after training
   save_every: 25              # 0 saves a checkpoint only when the run ends or is stopped
@@ -124,16 +124,16 @@ cluster:
   backend: auto               # auto, embedded or ray
   device: auto                # cpu or cuda; embedded also takes cuda:1, mps, ...
   check_memory: true          # refuse a run that clearly cannot fit
-  gpu_gib: null               # the memory of each GPU, for the plan; null asks the GPUs
+  gpu_gib: null               # the memory of each GPU; null asks the GPUs. A dry run plans for it on any machine
   peak_tflops: null           # of each device, for time/mfu; null is the measured rate of a matrix product
   address: null               # Ray: HOST:PORT or auto joins a cluster; null starts a private one
-  gpus: null                  # Ray: how many to use; null is all
+  gpus: null                  # how many Ray uses; null is all. A dry run plans for that many on any machine
   colocate: null              # Ray: learners and engines take turns on the same GPUs; null is true if synchronous
   learners: null              # Ray: DeepSpeed ranks; null fills the GPUs
   engines: null               # Ray: vLLM engines; null fills the GPUs, or half of them if they are not shared
   tensor_parallel: 1          # Ray: GPUs for each engine
-  zero_stage: 2               # Ray: 0 to 3
-  offload: none               # Ray: optimizer, or all with the weights too, keeps that in the host's memory
+  zero_stage: auto            # Ray: 0 to 3; auto is 2, or 3 where memory demands it
+  offload: auto               # Ray: what the host's memory holds: none, optimizer or all; auto is the least that fits
   deadline: 7200              # Ray: seconds after which a worker that has not answered is taken for dead
   max_restarts: 5             # Ray: of dead workers, in one launch
 

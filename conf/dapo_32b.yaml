@@ -16,6 +16,5 @@ rollout:
   max_refills: 9
 trainer:
   max_grad_norm: 1.0
-  micro_batch_tokens: 22528   # one whole sequence
 cluster:
   gpus: 128

@@ -46,7 +46,7 @@ def assemble(plan: Plan, running: Running, recorder: Recorder, start: Start, sto
         group_size=settings.eval.samples,
         models=models,
         reach=running.language["policy"].reach,
-        at_once=None if plan.setting.single_turn else rollout.max_sequences * plan.placement.engines,
+        at_once=None if plan.setting.single_turn else plan.memory.max_sequences * plan.placement.engines,
         batched=plan.placement.backend == "embedded",
         on_error=recorder.terminal.warn if settings.task.on_environment_error == "count" else None,
     )

@@ -8,15 +8,17 @@ from rlkit.algorithm.combinations import cautions, conflicts
 from rlkit.algorithm.description import describe
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.cast import Cast
-from rlkit.cluster.memory_plan import LEAST_LORA_LR, MemoryPlan
+from rlkit.cluster.hardware import cuda_problem
+from rlkit.cluster.memory_plan import MemoryPlan
 from rlkit.cluster.placement import Placement, place
+from rlkit.cluster.sizing import LEAST_LORA_LR
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
 from rlkit.core.plugins import load_plugins
 from rlkit.core.registry import BY_SLOT
 from rlkit.core.settings import Settings
-from rlkit.fitting import memory_rows, plan_memory, shortfall
+from rlkit.fitting import memory_rows, plan_memory, shortfall, sized
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import Terminal, quiet_libraries
 from rlkit.records.tracking import check_tracking
@@ -75,6 +77,8 @@ class Plan:
             own_samples = settings.actor == "policy"
             plan.warnings += cautions(algorithm, trainer, single_turn=setting.single_turn, own_samples=own_samples)
         plan.placement = place(settings, plan._unless_unavailable)
+        if plan.placement.device == "cpu" and settings.cluster.device == "auto":
+            plan.warnings += filter(None, [cuda_problem()])
         narrow = plan.placement.backend == "ray" and plan.placement.precision == "bf16"
         if narrow and settings.model.lora.rank and trainer.steps and trainer.lr < LEAST_LORA_LR:
             plan.warnings.append(
@@ -86,8 +90,7 @@ class Plan:
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
                 plan.pretrained = Pretrained.open(settings.model.path, processor_kwargs=settings.model.processor_kwargs)
                 plan._check_heads()
-                plan.memory = plan_memory(cast, plan.placement, plan.pretrained)
-                plan._check_memory(plan.pretrained)
+                plan._fit(plan_memory(cast, plan.placement, plan.pretrained))
                 if missing := plan.pretrained.missing_weights():
                     plan.warnings.append(missing)
             for source in material.splits.sources:
@@ -97,7 +100,7 @@ class Plan:
             if plan.pretrained:
                 plan._render_prompts(plan.pretrained, wording)
                 cast.check_against(plan.pretrained, plan.max_length, images=material.most_images > 0)
-                plan._plan_memory_for_the_data(plan.pretrained)
+                plan._plan_memory_for_the_data()
         return plan
 
     @property
@@ -140,21 +143,26 @@ class Plan:
                     f"key heads of {model.name}. Choose a number that does."
                 )
 
-    def _check_memory(self, pretrained: Pretrained) -> str | None:
-        """What to warn of, where it is not refused."""
-        problem = shortfall(self.memory, pretrained.name)
+    def _fit(self, memory: MemoryPlan) -> str | None:
+        """Choose the settings that are `auto`. If it does not fit and is not refused, return the warning."""
+        self.memory = sized(memory, self.settings)
+        self.placement = self.memory.placement
+        problem = shortfall(self.memory, self.settings)
         if problem and self.settings.cluster.check_memory and not self.settings.dry_run:
-            raise ConfigError(problem)
+            raise ConfigError("\n".join(filter(None, [problem, cuda_problem()])))
         return problem
 
-    def _plan_memory_for_the_data(self, pretrained: Pretrained) -> None:
+    def _plan_memory_for_the_data(self) -> None:
         """The room for observations counts as prompt, and an evaluation may sample more at once than a step."""
         settings, memory = self.settings, self.memory
-        longest = max(memory.response_tokens, settings.eval_response_tokens * bool(settings.task.eval))
+        prompt = self.material.longest_prompt + self.setting.room
+        if len(self.material.prompts) < len(self.material.splits.sources):  # a dry run could not read them all
+            prompt = settings.rollout.max_prompt_tokens + self.setting.room
+        if positions := self.pretrained and self.pretrained.max_positions:
+            prompt = min(prompt, positions - memory.response_tokens)
         evaluated = settings.eval.samples * max(map(len, self.material.evaluation_sets().values()), default=0)
-        sequences = max(memory.sequences, min(settings.rollout.max_sequences, evaluated))
-        self.memory = replace(memory, prompt_tokens=max(1, self.max_length - longest), sequences=sequences)
-        self.warnings += filter(None, [self._check_memory(pretrained)])
+        memory = replace(memory, prompt_tokens=max(1, prompt), most_samples=max(memory.most_samples, evaluated))
+        self.warnings += filter(None, [self._fit(memory)])
 
     def _render_prompts(self, pretrained: Pretrained, wording: Wording) -> None:
         if pretrained.processor:

@@ -113,7 +113,7 @@ def _frozen_spec(plan: Plan, policy: PolicySpec, model: Pretrained) -> PolicySpe
     length = min(policy.max_length + 1, model.max_positions or policy.max_length + 1)
     own = replace(policy, folder=model.folder, key=model.key, stop_ids=policy.stop_ids | model.stop_ids)
     own = replace(own, most_images=policy.most_images if model.processor else None)
-    return replace(own, max_length=length, cache_bytes=_cache_bytes(plan, model)).as_frozen()
+    return replace(own, max_length=length, cache_bytes=plan.memory.cpu_cache_bytes(model.dimensions)).as_frozen()
 
 
 def _policy_spec(plan: Plan) -> PolicySpec:
@@ -125,25 +125,21 @@ def _policy_spec(plan: Plan) -> PolicySpec:
         stop_ids=plan.pretrained.stop_ids,
         max_length=plan.max_length,
         temperature=rollout.temperature,
-        max_sequences=rollout.max_sequences,
-        micro_batch_tokens=trainer.micro_batch_tokens,
+        max_sequences=plan.memory.max_sequences,
+        micro_batch_tokens=plan.memory.micro_batch_tokens,
+        batched_tokens=plan.memory.batched_tokens,
         objective=plan.algorithm.objective,
         weight_decay=trainer.weight_decay,
         max_grad_norm=trainer.max_grad_norm,
         with_reference=plan.cast.copies_the_policy,
         critic=plan.algorithm.critic if trainer.steps else None,
         critic_folder=critic.folder if critic else None,
-        cache_bytes=_cache_bytes(plan, plan.pretrained),
+        cache_bytes=plan.memory.cpu_cache_bytes(plan.pretrained.dimensions),
         lora=plan.settings.model.lora if plan.memory.policy.adapters else None,
         seed=plan.settings.seed,
         most_images=plan.material.most_images if plan.pretrained.processor else None,
         processor_kwargs=plan.settings.model.processor_kwargs,
         freeze_vision=plan.settings.model.freeze_vision,
-        checkpointed_layers=plan.memory.policy.layers * trainer.activation_checkpointing,
+        checkpointed_layers=plan.memory.checkpointed_layers,
         peak_tflops=plan.settings.cluster.peak_tflops,
     )
-
-
-def _cache_bytes(plan: Plan, model: Pretrained) -> int:
-    """Evaluation may have the longer responses."""
-    return replace(plan.memory, prompt_tokens=plan.max_length, response_tokens=0).cpu_cache_bytes(model.dimensions)

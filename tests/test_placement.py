@@ -11,6 +11,9 @@ import rlkit
 from rlkit.cluster import placement
 from rlkit.cluster.hardware import Node
 from rlkit.launch.entry import compose
+from rlkit.plan import Plan
+from rlkit.records.terminal import Terminal
+from rlkit.starting import _policy_spec
 from tests.support import build
 
 TEACHER = "+models.teacher={path:any,backend:vllm}"
@@ -18,8 +21,10 @@ TEACHER = "+models.teacher={path:any,backend:vllm}"
 
 @pytest.fixture
 def machine(monkeypatch):
-    def has(gpus, gib=80, installed=True):
-        monkeypatch.setattr(placement, "this_machine", lambda: Node("this machine", 64, gpus, gib << 30))
+    def has(gpus, gib=80, installed=True, host_gib=1024):
+        monkeypatch.setattr(
+            placement, "this_machine", lambda: Node("this machine", 64, gpus, gib << 30, host_gib << 30)
+        )
         monkeypatch.setattr(placement, "find_device", lambda name, key: name.replace("auto", "cuda"))
         monkeypatch.setattr(placement, "find_spec", lambda package: installed or None)
         monkeypatch.setattr(placement, "free_memory", lambda device: gib << 30)
@@ -73,7 +78,7 @@ def test_auto_says_why_it_stays_in_one_process(machine, hardware, overrides, rea
         (8, ["cluster.gpus=16"], "need 16 GPUs, and this machine has 8"),
         (8, ["cluster.gpus=4", "cluster.learners=6"], "need 6, not 4"),
         (8, ["cluster.learners=3", "cluster.tensor_parallel=2"], "3 learners do not go with 1 engines"),
-        (8, ["cluster.offload=all"], "zero_stage of at least 3"),
+        (8, ["cluster.offload=all", "cluster.zero_stage=2"], "zero_stage of at least 3"),
         (8, ["cluster.address=ray://host:10001"], "must be the HOST:PORT"),
     ],
 )
@@ -111,22 +116,81 @@ def test_qwen3_4b_is_counted_exactly_and_fits_eight_gpus_as_it_stands(machine, q
     machine(8)
     plan = shown(capsys, *qwen3_4b)
     layer = 2 * 2560 * 4096 + 2 * 2560 * 1024 + 2 * 128 + 3 * 2560 * 9728 + 2 * 2560
-    assert (
-        f"{151936 * 2560 + 36 * layer + 2560:,} parameters" in plan
-        and "not fit" not in plan
-        and "smaller chunks" not in plan
-    )
+    assert f"{151936 * 2560 + 36 * layer + 2560:,} parameters" in plan and "memory fits: " in plan
     assert "8 DeepSpeed ranks at ZeRO-2, colocated with 8 vLLM engines" in plan
     # 2 bytes a parameter; 4 and 12, divided by 8.
     assert re.search(r"training [\d.]+ GiB: weights 7.5, optimizer 5.6, gradients 1.9", plan)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "layout"),
+    [
+        ("cluster.gpus=1 cluster.gpu_gib=79", "Ray on 1 GPU: 1 DeepSpeed rank at ZeRO-2 with the optimizer offloaded,"),
+        ("cluster.gpus=8 cluster.gpu_gib=79", "Ray on 8 GPUs: 8 DeepSpeed ranks at ZeRO-2, colocated"),
+        ("cluster.gpus=1 cluster.gpu_gib=24 model.lora.rank=32", "Ray on 1 GPU: 1 DeepSpeed rank at ZeRO-2, colocated"),
+        ("cluster.gpus=1 cluster.gpu_gib=79 cluster=embedded", "embedded on 1 GPU"),
+        ("cluster.gpus=1 cluster.gpu_gib=24 cluster=embedded model.lora.rank=32", "embedded on 1 GPU"),
+        ("cluster.gpus=16 cluster.gpu_gib=40 cluster=ray_split", "Ray on 16 GPUs: 8 DeepSpeed ranks at ZeRO-2, and 8"),
+    ],
+)
+def test_a_laptop_without_ray_plans_qwen3_4b_for_other_hardware(qwen3_4b, capsys, monkeypatch, overrides, layout):
+    monkeypatch.setattr(placement, "find_spec", lambda package: None)
+    monkeypatch.setattr("rlkit.tasks.material.Material.longest_prompt", 2048)  # the most that its task allows
+    plan = shown(capsys, *qwen3_4b, *overrides.split())
+    assert layout in plan and "memory fits: " in plan and "Could not check" not in plan
+    peak, capacity = map(float, re.search(r"fits: up to ([\d.]+) GiB, with ([\d.]+) GiB on each GPU", plan).groups())
+    assert peak <= capacity and f"gpu_gib={capacity:g}" in overrides
+
+
+def test_a_plan_for_other_hardware_says_what_would_fit(qwen3_4b, capsys):
+    plan = shown(capsys, *qwen3_4b, "cluster=embedded", "cluster.gpus=1", "cluster.gpu_gib=24")
+    assert "memory does not fit: " in plan and "would fit with any one of these: model.lora.rank=32" in plan
+
+
+def test_auto_checkpoints_only_the_layers_that_memory_demands_and_what_is_set_stays(qwen3_4b, capsys):
+    layout = ["cluster.gpus=8", "cluster.zero_stage=2", "cluster.offload=none"]
+
+    def layers(*overrides):
+        found = re.search(r"checkpointing in (\d+) of 36", shown(capsys, *qwen3_4b, *layout, *overrides))
+        return int(found[1]) if found else 0
+
+    assert 0 == layers("cluster.gpu_gib=140") < layers("cluster.gpu_gib=48") < layers("cluster.gpu_gib=40") < 36
+    assert layers("cluster.gpu_gib=140", "trainer.activation_checkpointing=true") == 36
+    given = ["rollout.max_sequences=7", "trainer.micro_batch_tokens=900", "cluster.zero_stage=3"]
+    plan = shown(capsys, *qwen3_4b, "cluster.gpus=8", "cluster.gpu_gib=79", *given)
+    assert "sampling 7 replies at a time, training on 900 tokens" in plan and "ZeRO-3, " in plan
+
+
+def test_an_engine_takes_more_at_once_where_its_cache_is_larger(machine, qwen3_4b):
+    def sizes(gib):
+        machine(8, gib)
+        spec = _policy_spec(Plan.make(build.settings(*qwen3_4b, "cluster=ray_split"), Terminal())).for_sampler()
+        return spec.max_sequences, spec.batched_tokens
+
+    # Of 90% of the card, 7.5 GiB are weights and 3 the runtime. A token takes 144 KiB, and a reply about 2,048.
+    assert sizes(80) == (pytest.approx((72 - 10.5) * 2**20 / 144 / 2048, abs=2), 16384)
+    assert sizes(22) == (pytest.approx((19.8 - 10.5) * 2**20 / 144 / 2048, abs=2), 8192)
+
+
+def test_offload_is_chosen_only_if_the_host_has_the_room(machine, qwen3_4b, capsys):
+    machine(1, gib=48, host_gib=128)
+    assert re.search(
+        r"on the host [\d.]+ GiB: runtime [\d.]+, optimizer 59.9", shown(capsys, *qwen3_4b)
+    )  # 16 bytes each
+    machine(1, gib=48, host_gib=32)
+    with pytest.raises(
+        rlkit.ConfigError, match=r"(?s)does not fit in the host's memory.*32.0 GiB free.*model.lora.rank"
+    ):
+        rlkit.train(qwen3_4b)
+
+
 def test_what_will_not_fit_stops_before_the_weights_with_settings_that_would(machine, qwen3_4b, capsys):
     machine(2, gib=40)
+    qwen3_4b += ["cluster.offload=none"]
     with pytest.raises(rlkit.ConfigError, match=r"does not fit on cuda.*40.0 GiB on each GPU") as refusal:
         rlkit.train(qwen3_4b)
     remedies = re.findall(r"^  (.+)$", str(refusal.value), re.MULTILINE)
-    assert "cluster.offload=optimizer" in remedies
+    assert "cluster.offload=auto" in remedies
     for remedy in remedies:
         assert "does not fit" not in shown(capsys, *qwen3_4b, *remedy.split())
     with pytest.raises(rlkit.ConfigError, match=r"lacks model.safetensors"):
@@ -135,7 +199,7 @@ def test_what_will_not_fit_stops_before_the_weights_with_settings_that_would(mac
 
 def test_offload_at_stage_2_still_counts_the_gradients_and_lora_in_bf16_needs_a_larger_rate(machine, qwen3_4b, capsys):
     machine(1, gib=24)
-    plan = shown(capsys, *qwen3_4b, "cluster.offload=optimizer")
+    plan = shown(capsys, *qwen3_4b, "cluster.offload=optimizer", "cluster.zero_stage=2")
     assert "gradients 15.0" in plan and "does not fit" in plan
     assert "too small to show in the merged bf16" in shown(capsys, *qwen3_4b, "model.lora.rank=8")
     assert "too small" not in shown(capsys, *qwen3_4b, "model.lora.rank=8", "trainer.lr=1e-5")

@@ -1,6 +1,8 @@
+import runpy
 import shutil
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -61,6 +63,23 @@ def test_a_missing_extra_is_named(job, monkeypatch):
     monkeypatch.setattr(placement, "find_spec", lambda package: None)
     with pytest.raises(rlkit.ConfigError, match=r"needs the extra rlkit\[cluster\], and lacks ray, deepspeed, vllm"):
         rlkit.train([*job, "cluster=ray_cpu"])
+
+
+def test_a_driver_that_is_too_old_is_named(job, monkeypatch, capsys):
+    def refuse():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020). Please update it.")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # which asks the driver's own library
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    rlkit.train([*job, "cluster.device=auto", "dry_run=true"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "driver on your system is too old (found version 12020)" in shown and "no GPU" not in shown
+    with pytest.raises(rlkit.ConfigError, match=r"too old.*Update the NVIDIA driver"):
+        rlkit.train([*job, "cluster.device=cuda"])
+    with pytest.raises(SystemExit, match="too old"):
+        runpy.run_module("tools.has_gpu", run_name="__main__")
 
 
 def test_overlong_prompts_are_counted_after_templating(job, tmp_path, capsys):

@@ -59,11 +59,12 @@ def with_trl(seed: int, folder: Path, patience: float) -> Curve:
     curve: Curve = []
     seconds = []
 
-    def reward(completions: list[Any], index: list[int], **_: Any) -> list[float | None]:
-        traces = [
-            rlkit.Trace(tasks[i], "", [], c[0]["content"], [], "done") for i, c in zip(index, completions, strict=True)
-        ]
-        return [last_number(trace) for trace in traces]
+    def score(reply: Any, ids: list[int], index: int) -> float | None:
+        stopped = ids[-1] == trainer.processing_class.eos_token_id
+        return last_number(rlkit.Trace(tasks[index], "", [], reply[0]["content"], [], "done" if stopped else "length"))
+
+    def reward(completions: list[Any], completion_ids: list[Any], index: list[int], **_: Any) -> list[float | None]:
+        return list(map(score, completions, completion_ids, index))
 
     class Watch(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -95,7 +96,7 @@ def with_trl(seed: int, folder: Path, patience: float) -> Curve:
         report_to="none",
     )
     data = Dataset.from_list([{"prompt": task.messages, "index": index} for index, task in enumerate(tasks)])
-    trainer = GRPOTrainer(job["model"]["path"], reward, args=config, train_dataset=data, callbacks=[Watch()])
+    trainer: Any = GRPOTrainer(job["model"]["path"], reward, args=config, train_dataset=data, callbacks=[Watch()])
     trainer.train()
     return curve
 

@@ -30,7 +30,7 @@ def measure(overrides: list[str]) -> tuple[float, float]:
         process = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
         shown = process.stdout.read() if process.stdout else ""
         _, status, usage = os.wait4(process.pid, 0)
-    if status or not (planned := re.search(r"memory +up to ([\d.]+) GiB", shown)):
+    if status or not (planned := re.search(r"memory +fits: up to ([\d.]+) GiB", shown)):
         sys.exit(shown)
     return float(planned[1]), usage.ru_maxrss / 2**20
 

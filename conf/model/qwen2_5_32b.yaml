@@ -14,8 +14,6 @@ trainer:
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1
-  micro_batch_tokens: 10240
-  activation_checkpointing: true
   save_every: 10
 cluster:
   zero_stage: 3

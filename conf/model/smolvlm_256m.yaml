@@ -12,5 +12,4 @@ model:
 rollout:
   group_size: 8
 trainer:
-  prompts_per_step: 4
   lr: 2.0e-5

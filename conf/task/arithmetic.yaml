@@ -9,11 +9,13 @@ task:
   rewards: last_number
 rollout:
   max_prompt_tokens: 256
-  max_response_tokens: 20
+  max_response_tokens: 48     # the untrained model can finish in this, and a reply that is cut off earns nothing
   max_refills: 1              # late in the run nearly every group is all right, and more refills only cost time
 trainer:
-  steps: 20
+  steps: 16
+  prompts_per_step: 4         # these questions are all of a kind, so a few stand for the rest
   lr_schedule: linear
   micro_batch_tokens: 512     # two groups; more would take memory and save no time
 eval:
   max_prompts: 200
+  max_response_tokens: 200    # so that accuracy is about the sums, not the limit

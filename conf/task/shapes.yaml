@@ -11,6 +11,7 @@ rollout:
   max_refills: 1
 trainer:
   steps: 30
+  prompts_per_step: 4
   lr_schedule: linear
 eval:
   max_prompts: 100

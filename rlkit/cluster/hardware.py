@@ -8,6 +8,7 @@ import psutil
 
 from rlkit.cluster.process import usable_cores
 from rlkit.core.errors import ConfigError
+from rlkit.core.memory import first_sentences
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Node:
     cores: int
     gpus: int
     gpu_bytes: int | None = None  # of each
+    host_bytes: int | None = None  # that are free
 
     def __str__(self) -> str:
         return f"{self.name} with {self.cores} CPU cores and {self.gpus} GPUs"
@@ -26,7 +28,24 @@ def this_machine() -> Node:
 
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     memory = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus), default=None)
-    return Node("this machine", usable_cores(), len(gpus), memory)
+    return Node("this machine", usable_cores(), len(gpus), memory, free_memory("cpu"))
+
+
+def cuda_problem() -> str | None:
+    """Why PyTorch cannot use GPUs that the driver lists. It then reports no GPU at all."""
+    import torch
+
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return (
+            f"This machine has a GPU, but PyTorch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use "
+            f"it ({first_sentences(error)}). Update the NVIDIA driver, or install a PyTorch that is built for the CUDA "
+            "version that nvidia-smi shows."
+        )
+    return None
 
 
 def find_device(name: str, key: str) -> str:
@@ -38,7 +57,9 @@ def find_device(name: str, key: str) -> str:
     count = 0 if accelerator is None else torch.accelerator.device_count()
     known = ["cpu"] + ([accelerator.type, *(f"{accelerator.type}:{i}" for i in range(count))] if accelerator else [])
     if name not in known:
-        raise ConfigError(f"{key}: PyTorch sees no '{name}' here. Choose from: auto, {', '.join(known)}.")
+        problem = cuda_problem() if name.startswith("cuda") else None
+        remedy = problem or f"Choose from: auto, {', '.join(known)}."
+        raise ConfigError(f"{key}: PyTorch sees no '{name}' here. {remedy}")
     return name
 
 

@@ -57,7 +57,9 @@ def survey(address: str) -> list[Node]:
         # Otherwise Ray may hide the GPUs from a task that has reserved none.
         seeing = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
         found = _on_each(with_gpus, this_machine, runtime_env=seeing)
-        return [replace(node, gpu_bytes=found[key].gpu_bytes) if key in found else node for key, node in nodes.items()]
+        for key, own in found.items():
+            nodes[key] = replace(nodes[key], gpu_bytes=own.gpu_bytes, host_bytes=own.host_bytes)
+        return list(nodes.values())
 
 
 def check_shared(address: str, output_dir: Path, models: dict[str, Path], *, on_gpus: bool) -> None:
@@ -94,7 +96,7 @@ def _unseen(mark: Path, token: str, models: dict[str, Path]) -> list[str]:
 def _nodes() -> dict[str, Node]:
     return {
         node["NodeID"]: Node(
-            node["NodeManagerAddress"], *(int(node["Resources"].get(key, 0)) for key in ("CPU", "GPU"))
+            node["NodeManagerAddress"], int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0))
         )
         for node in ray.nodes()
         if node["Alive"]

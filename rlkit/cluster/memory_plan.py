@@ -1,8 +1,6 @@
 """The memory that a run will take on each device, worked out from its models' configs alone."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 from rlkit.cluster.placement import GIB, Placement
 from rlkit.model.dimensions import ACCELERATOR_FACTOR, CHUNK_LOGITS, KEPT_CHUNKS, Dimensions
@@ -12,8 +10,8 @@ CHUNK_BYTES = {"cpu": 4 * CHUNK_LOGITS, "other": 4 * CHUNK_LOGITS * ACCELERATOR_
 BUCKET_BYTES = 1 * GIB  # in flight, as gradients are reduced or weights are sent
 USABLE = 0.9  # of a GPU, for what vLLM reserves ahead
 CPU_CACHE_BYTES = 2 * GIB  # of an engine, unless two sequences need more
-SUGGESTED_RANK = 32
-LEAST_LORA_LR = 1e-5  # an adapter that adds less than about 1e-4 to a weight is partly lost when merged in bf16
+HOST_RUNTIME = 2 * GIB  # of one process that uses a GPU
+BATCHED_TOKENS = (16384, 8192, 4096, 2048)  # that an engine on a GPU may take in one pass
 
 Parts = dict[str, float]  # bytes, by what they hold
 
@@ -29,13 +27,20 @@ class MemoryPlan:
     training: bool
     copies_the_policy: bool  # as the reference
     overlap: bool
-    checkpointing: bool
     prompt_tokens: int
     response_tokens: int
+    longest_reply: int  # in training or evaluation
     group_size: int
     minibatch_traces: int
-    micro_batch_tokens: int
-    sequences: int  # that one sampler generates at once
+    most_samples: int  # that a step or an evaluation asks for at once
+    checkpointed_layers: int = 0
+    micro_batch_tokens: int = 1
+    max_sequences: int = 1
+
+    @property
+    def sequences(self) -> int:
+        """That one sampler generates at once."""
+        return min(self.max_sequences, self.most_samples)
 
     @property
     def phases(self) -> dict[str, Parts]:
@@ -61,63 +66,70 @@ class MemoryPlan:
     @property
     def least(self) -> float:
         """With one sequence at a time, to which a run backs off by itself."""
-        return replace(self, micro_batch_tokens=1, sequences=1).peak
+        return replace(self, micro_batch_tokens=1, max_sequences=1).peak
+
+    @property
+    def host(self) -> Parts:
+        """What the memory of each machine with GPUs holds at its fullest. Nothing, if the run is on a CPU."""
+        placement = self.placement
+        if not placement.device.startswith("cuda"):
+            return {}
+        learners = -(-placement.learners // placement.nodes)
+        engines = -(-placement.engines * (1 + placement.tensor_parallel) // placement.nodes)
+        runtime = {"runtime": HOST_RUNTIME * (1 + learners + engines if placement.on_gpus else 1)}
+        models, share = [self.policy, *filter(None, [self.critic])], learners / placement.learners
+        offloaded: Parts = {}
+        if placement.offload != "none" and self.training:  # fp32 weights, two moments and the gradient
+            offloaded["optimizer"] = 16 * share * sum(model.trained for model in models)
+        if placement.offload == "all":
+            copies = [self.policy] * (self.copies_the_policy and not self.policy.adapters)
+            offloaded["weights"] = self._width * share * sum(m.parameters for m in (*models, *copies, *self.frozen))
+        # Weights that are to be fp32 are widened before they go to the device. The others are only mapped.
+        widened = self._width == 4 or not (placement.zero_stage >= 2 or self.policy.adapters)
+        loading = {"loading": 4 * self.policy.parameters * learners * widened}
+        export = {"runtime": HOST_RUNTIME, "export": 4 * self.policy.parameters * bool(self.policy.adapters)}
+        return max(runtime | offloaded, runtime | loading, export, key=lambda parts: sum(parts.values()))
+
+    @property
+    def fits_the_device(self) -> bool:
+        return self.placement.capacity is None or self.least <= self.placement.capacity
+
+    @property
+    def fits_the_host(self) -> bool:
+        return self.placement.host_capacity is None or sum(self.host.values()) <= self.placement.host_capacity
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_the_device and self.fits_the_host
 
     @property
     def engine_share(self) -> float:
         """Of a GPU, for an engine's weights and cache."""
         if not (self.placement.colocated and self.placement.capacity):
             return USABLE
-        return max(0.05, USABLE - (sum(self._resident().values()) + BUCKET_BYTES) / self.placement.capacity)
+        left = USABLE * self.placement.capacity - sum(self._resident().values()) - BUCKET_BYTES
+        needed = self._engine_weights + RUNTIME["other"] + self._engine_token * self._sampled_length
+        return min(USABLE, max(left, needed) / self.placement.capacity)
+
+    @property
+    def engine_tokens(self) -> int:
+        """That the cache of an engine on GPUs holds."""
+        return int(self._engine()["KV cache"] / max(self._engine_token, 1))
+
+    @property
+    def batched_tokens(self) -> int | None:
+        """In one pass of an engine on GPUs: as many as cost its cache no more than a tenth."""
+        if not self.placement.on_gpus:
+            return None
+        each = self._width * (4 * self.policy.hidden + 3 * self.policy.inner / self.placement.tensor_parallel)
+        room = self._engine()["KV cache"] / 10
+        return next((tokens for tokens in BATCHED_TOKENS if tokens * each <= room), BATCHED_TOKENS[-1])
 
     def cpu_cache_bytes(self, model: Dimensions) -> int:
-        sequence = model.cached * self._width * (self._length + 64)  # vLLM rounds up to blocks, and keeps one back
+        sequence = (
+            model.cached * self._width * (self._sampled_length + 64)
+        )  # vLLM rounds up to blocks, and keeps one back
         return max(2 * sequence, min(self.sequences * sequence, CPU_CACHE_BYTES))
-
-    def remedies(self) -> list[str]:
-        """A few of the smallest sets of overrides with which it would fit."""
-        changes = dict(self._changes())
-        for size in range(1, len(changes) + 1):
-            found = []
-            for names in combinations(changes, size):
-                changed = self
-                for name in names:
-                    changed = changes[name](changed)
-                if changed.least <= (self.placement.capacity or 0):
-                    found.append(" ".join(names))
-            if found:
-                return found[:3]
-        return []
-
-    def _changes(self) -> Iterator[tuple[str, Callable[["MemoryPlan"], "MemoryPlan"]]]:
-        """Those that leave the experiment as it is come first."""
-
-        def placed(**changes: object) -> Callable[[MemoryPlan], MemoryPlan]:
-            return lambda plan: replace(plan, placement=replace(plan.placement, **changes))  # type: ignore[arg-type]
-
-        placement, model = self.placement, self.policy
-        yield "trainer.activation_checkpointing=true", lambda plan: replace(plan, checkpointing=True)
-        if placement.on_gpus:
-            yield "cluster.zero_stage=3", placed(zero_stage=3)
-            if placement.zero_stage >= 2:
-                yield "cluster.offload=optimizer", placed(offload="optimizer")
-            wider = 2 * placement.tensor_parallel
-            if placement.engines % 2 == 0 == model.heads % wider and wider <= placement.learners // placement.nodes:
-                yield f"cluster.tensor_parallel={wider}", placed(tensor_parallel=wider)
-        if model.tower:
-            yield "model.freeze_vision=true", lambda plan: replace(plan, policy=replace(plan.policy, tower_frozen=True))
-        yield "model.dtype=bf16", placed(precision="bf16")
-        edges = 7 * model.hidden + 2 * (model.heads + model.key_heads) * model.head_size + 3 * model.inner
-
-        def adapted(own: Dimensions) -> Dimensions:
-            return replace(own, adapters=own.adapters or SUGGESTED_RANK * model.layers * edges)
-
-        yield (
-            f"model.lora.rank={SUGGESTED_RANK} trainer.lr={2 * LEAST_LORA_LR:g}",
-            lambda plan: replace(plan, policy=adapted(model), critic=plan.critic and adapted(plan.critic)),
-        )
-        half = max(1, self.response_tokens // 2)
-        yield f"rollout.max_response_tokens={half}", lambda plan: replace(plan, response_tokens=half)
 
     @property
     def _width(self) -> int:
@@ -128,9 +140,22 @@ class MemoryPlan:
         return self.prompt_tokens + self.response_tokens
 
     @property
+    def _sampled_length(self) -> int:
+        return self.prompt_tokens + self.longest_reply
+
+    @property
+    def _engine_weights(self) -> float:
+        return self._width * self.policy.parameters / self.placement.tensor_parallel
+
+    @property
+    def _engine_token(self) -> float:
+        """The bytes of cache that a token takes on each of an engine's GPUs."""
+        return self._width * self.policy.cached / min(self.placement.tensor_parallel, max(self.policy.key_heads, 1))
+
+    @property
     def _lean(self) -> bool:
         on_one_cpu = self.placement.backend == "embedded" and self._kind == "cpu" and self._width == 4
-        return on_one_cpu and self.policy.llama_style and not (self.policy.adapters or self.checkpointing)
+        return on_one_cpu and self.policy.llama_style and not (self.policy.adapters or self.checkpointed_layers)
 
     @property
     def _kind(self) -> str:
@@ -172,50 +197,67 @@ class MemoryPlan:
         traces = -(-self.minibatch_traces // placement.learners)
         whole = traces * self.response_tokens + -(-traces // self.group_size) * self.prompt_tokens
         tokens = max(self._length, min(self.micro_batch_tokens, whole))
-        # Norms keep their values in fp32. Queries and keys are kept before and after the rotation and the gather.
-        attention = (4 * model.heads + 4 * model.key_heads) * model.head_size
-        layer = tokens * (4 * 4 * model.hidden + width * (2 * model.hidden + attention + 4 * model.inner))
-        lean = self._lean
-        if lean:
-            layer = tokens * 4 * (2 * model.hidden + attention * 3 // 4 + 2 * model.inner)
-        kept = (
-            4 * tokens * model.hidden * model.layers + 2 * layer if self.checkpointing else (model.layers + 1) * layer
-        )
-        if not (model.adapters or model.tower_frozen):  # as if a prompt were all pictures
-            groups = -(-tokens // (self.prompt_tokens + self.group_size * self.response_tokens))
-            kept += width * groups * self.prompt_tokens * model.tower_activations // (8 if self.checkpointing else 1)
         trained, head = model.trained, model.hidden * model.vocabulary
         # Under offload too, ZeRO-2 sums bf16 gradients in an fp32 buffer on the GPU.
         held = placement.zero_stage == 3 or (placement.on_gpus and placement.offload != "none" and width == 4)
+        # Autocast's copies of the weights are kept for the backward pass, except in a checkpointed layer.
         cast = width == 2 and placement.zero_stage < 2 and not model.adapters
+        copies = model.parameters - model.active * max(self.checkpointed_layers - 1, 0) / model.layers
         chunk, every = CHUNK_BYTES[self._kind], 4 * tokens * model.vocabulary
         logits = 3 * min(chunk, every) + min(KEPT_CHUNKS * chunk, every)
         return {
-            "weights": 2 * model.parameters * cast + 2 * width * head * (placement.zero_stage == 3),
+            "weights": 2 * copies * cast + 2 * width * head * (placement.zero_stage == 3),
             "gradients": 4 * trained * self._share(2) * (not held),
-            "activations": kept,
-            "logits": logits + 8 * head * (not (model.adapters or lean)),
+            "activations": self._activations(tokens),
+            "logits": logits + 8 * head * (not (model.adapters or self._lean)),
             "buffers": min(BUCKET_BYTES, 8 * trained) * (placement.zero_stage > 0),
         }
 
+    def _activations(self, tokens: int) -> float:
+        model, width, on_cuda = self.policy, self._width, self.placement.device.startswith("cuda")
+        # Queries and keys are kept before and after the rotation and the gather.
+        attention = (4 * model.heads + 4 * model.key_heads) * model.head_size
+        stream = width if self.placement.zero_stage >= 2 or model.adapters else 4  # the residual's precision
+        if self._lean:
+            layer = 4 * (2 * model.hidden + attention * 3 // 4 + 2 * model.inner)
+        elif on_cuda and model.llama_style:
+            layer = 2 * stream * model.hidden + width * (2 * model.hidden + attention + 3 * model.inner)
+        else:  # the stock norms keep their values in fp32
+            layer = 4 * 4 * model.hidden + width * (2 * model.hidden + attention + 4 * model.inner)
+        if model.adapters and on_cuda:  # each keeps a copy of its input
+            layer += width * (5 * model.hidden + model.heads * model.head_size + model.inner)
+        checkpointed = self.checkpointed_layers
+        kept = tokens * (checkpointed * stream * model.hidden + (max(model.layers - checkpointed, 1) + 1) * layer)
+        groups = -(-tokens // (self.prompt_tokens + self.group_size * self.response_tokens))
+        if on_cuda:  # in one layer's backward pass, each reply has a copy of its prompt's keys, and their gradients
+            replies = min(groups * self.group_size, -(-tokens // max(self.response_tokens, 1)))
+            kept += (
+                (tokens + replies * self.prompt_tokens)
+                * width
+                * (6 * model.key_heads + 2 * model.heads)
+                * model.head_size
+            )
+        if not (model.adapters or model.tower_frozen):  # as if a prompt were all pictures
+            kept += width * groups * self.prompt_tokens * model.tower_activations // (8 if checkpointed else 1)
+        return kept
+
     def _sampler(self) -> Parts:
         model, rows = self.policy, self.sequences
-        tokens = rows * self.response_tokens + -(-rows // self.group_size) * self.prompt_tokens
+        prompts = min(rows + 1, -(-self.most_samples // self.group_size))  # each row may come to have its own
+        tokens = rows * self.longest_reply + prompts * self.prompt_tokens
         copied = model.trained * (self.overlap or self._width == 2)
         return {
             "weights": self._width * copied,
             "KV cache": self._width * model.cached * tokens,
-            "logits": 20 * rows * model.vocabulary,  # with their log-softmax, and its running sum in fp64
+            "logits": 16 * rows * model.vocabulary,  # with their log-softmax and its exponential
         }
 
     def _engine(self) -> Parts:
-        model, parallel = self.policy, self.placement.tensor_parallel
-        parts = {"weights": self._width * model.parameters / parallel, "runtime": 2 * RUNTIME[self._kind]}
+        parts = {"weights": self._engine_weights, "runtime": 2 * RUNTIME[self._kind]}
         if not self.placement.on_gpus:
-            return parts | {"KV cache": self.cpu_cache_bytes(model)}
-        one = self._width * model.cached * self._length / min(parallel, max(model.key_heads, 1))
+            return parts | {"KV cache": self.cpu_cache_bytes(self.policy)}
         left = self.engine_share * (self.placement.capacity or 0) - sum(parts.values())  # vLLM takes all of this
-        return parts | {"KV cache": max(one, left)}
+        return parts | {"KV cache": max(self._engine_token * self._sampled_length, left)}
 
 
 def _sum(*holdings: Parts) -> Parts:

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
 
-from rlkit.cluster.hardware import Node, best_precision, find_device, free_memory, this_machine
+from rlkit.cluster.hardware import Node, best_precision, cuda_problem, find_device, free_memory, this_machine
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
-from rlkit.core.settings import ClusterSettings, Offload, Settings
+from rlkit.core.settings import LEAST_STAGE, ClusterSettings, Offload, Settings
 from rlkit.model.spec import Precision
 
 Transport = Literal["rlkit_file", "nccl", "ipc"]  # by the names of vLLM's weight-transfer back ends
@@ -33,6 +33,8 @@ class Placement:
     address: str | None = None  # of the Ray to join
     nodes: int = 1
     reason: str = ""  # of `auto`
+    host_capacity: int | None = None  # the free bytes of a machine with GPUs, if it can be asked
+    imagined: bool = False  # a dry run plans for hardware that is not here
 
     @property
     def on_gpus(self) -> bool:
@@ -57,10 +59,10 @@ class Placement:
     def description(self) -> str:
         reason = f" (auto: {self.reason})" if self.reason else ""
         if self.backend == "embedded":
-            return f"embedded on {self.device}{reason}"
+            return f"embedded on {'1 GPU' if self.imagined else self.device}{reason}"
         gpus = self.learners + self.engines * self.tensor_parallel * (not self.colocated)
         where = _counted(gpus, "GPU") if self.on_gpus else "the CPU"
-        cluster = f" of the cluster at {self.address}" if self.address else " of this machine" * (self.nodes == 1)
+        cluster = f" of the cluster at {self.address}" if self.address else "" if self.imagined else " of this machine"
         offload = {"none": "", "optimizer": " with the optimizer offloaded", "all": " with all offloaded"}[self.offload]
         parallel = f" at tensor parallel {self.tensor_parallel}" * (self.tensor_parallel > 1)
         return (
@@ -75,18 +77,25 @@ def place(settings: Settings, unless_unavailable: Callable[[str], AbstractContex
     submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and cluster.backend != "embedded"
     address = cluster.address or (os.environ.get("RAY_ADDRESS", "auto") if submitted else None)
     missing = ", ".join(package for package in ("ray", "deepspeed", "vllm") if find_spec(package) is None)
+    described = _described(settings, address)
+    assumption = f"the hardware, so the plan is for GPUs of {cluster.gpu_gib or GPU_GIB:g} GiB"
+    if described and not cluster.gpu_gib:
+        with unless_unavailable(assumption):
+            raise Unavailable(f"This machine does not have {_counted(cluster.gpus or 0, 'GPU')}. Set cluster.gpu_gib.")
     if cluster.backend == "embedded":
-        return _embedded(settings, "")
+        return _embedded(settings, "", described)
     reason = ""
     if cluster.backend == "auto":
-        if not address and (obstacle := _against_ray(settings, missing)):
-            return _embedded(settings, obstacle)
+        if not address and (obstacle := _against_ray(settings, missing, described)):
+            return _embedded(settings, obstacle, described)
         reason = "a cluster was named" if address else "there are GPUs"
     if cluster.device not in ("auto", "cpu", "cuda"):
         raise ConfigError(
             f"cluster.device: Ray runs on cpu or cuda, not {cluster.device}. CUDA_VISIBLE_DEVICES picks the GPUs."
         )
-    with unless_unavailable(f"the hardware, so the plan is for GPUs of {cluster.gpu_gib or GPU_GIB:g} GiB"):
+    if described:
+        return _on_ray(settings, described, address, reason, imagined=True)
+    with unless_unavailable(assumption):
         if missing:
             raise Unavailable(
                 f"cluster: the Ray back end needs the extra rlkit[cluster], and lacks {missing}. `make setup-all` in "
@@ -98,31 +107,49 @@ def place(settings: Settings, unless_unavailable: Callable[[str], AbstractContex
             nodes = survey(address)
         else:
             nodes = [this_machine()]
-        return _on_ray(settings, nodes, address, reason)
-    return _on_ray(settings, _imagined(cluster), address, reason)
+        return _on_ray(settings, nodes, address, reason, imagined=False)
+    return _on_ray(settings, _imagined(cluster, NODE_GPUS), address, reason, imagined=True)
 
 
-def _against_ray(settings: Settings, missing: str) -> str | None:
-    device = find_device(settings.cluster.device, "cluster.device")
+def _described(settings: Settings, address: str | None) -> list[Node]:
+    """The machines that a dry run plans for in place of the real ones, if its settings describe any."""
+    cluster = settings.cluster
+    if not (settings.dry_run and cluster.device.startswith(("auto", "cuda")) and (cluster.gpus or cluster.gpu_gib)):
+        return []
+    if address:
+        return _imagined(cluster, 0) if cluster.gpus and cluster.gpu_gib else []
+    here = this_machine().gpus
+    if not cluster.gpu_gib and (cluster.gpus or 0) <= here:
+        return []
+    return _imagined(cluster, here or (NODE_GPUS if cluster.backend == "ray" else 1))
+
+
+def _against_ray(settings: Settings, missing: str, described: list[Node]) -> str | None:
+    named = settings.cluster.device
+    device = named.replace("auto", "cuda") if described else find_device(named, "cluster.device")
     if device == "cpu":
-        return "no GPU in use"
+        return "PyTorch cannot use the GPU" if named == "auto" and cuda_problem() else "no GPU in use"
     if device != "cuda":
         return "one device was named" if device.startswith("cuda") else "Ray runs on CUDA"
-    if missing:
+    if missing and not described:
         return f"rlkit[cluster] is not installed, and lacks {missing}"
-    if _gpus(settings, [this_machine()]) < 2 and not _colocates(settings, "cuda"):
+    if _gpus(settings, described or [this_machine()]) < 2 and not _colocates(settings, "cuda"):
         return "one GPU cannot be split"
     return None
 
 
-def _embedded(settings: Settings, reason: str) -> Placement:
+def _embedded(settings: Settings, reason: str, described: list[Node]) -> Placement:
     cluster, dtype = settings.cluster, settings.model.dtype
+    if described:
+        precision = "bf16" if dtype == "auto" else dtype
+        return Placement("embedded", "cuda", precision, described[0].gpu_bytes, reason=reason, imagined=True)
     device = find_device(cluster.device, "cluster.device")
     capacity = int(cluster.gpu_gib * GIB) if cluster.gpu_gib and device != "cpu" else free_memory(device)
-    return Placement("embedded", device, best_precision(device) if dtype == "auto" else dtype, capacity, reason=reason)
+    precision = best_precision(device) if dtype == "auto" else dtype
+    return Placement("embedded", device, precision, capacity, reason=reason, host_capacity=free_memory("cpu"))
 
 
-def _on_ray(settings: Settings, nodes: list[Node], address: str | None, reason: str) -> Placement:
+def _on_ray(settings: Settings, nodes: list[Node], address: str | None, reason: str, *, imagined: bool) -> Placement:
     cluster, dtype = settings.cluster, settings.model.dtype
     device = cluster.device if cluster.device != "auto" else "cuda" if any(node.gpus for node in nodes) else "cpu"
     colocated, parallel = _colocates(settings, device), cluster.tensor_parallel
@@ -132,22 +159,25 @@ def _on_ray(settings: Settings, nodes: list[Node], address: str | None, reason: 
             f"cluster.learners: colocated, each of an engine's GPUs has one learner, so {learners} learners do not go "
             f"with {engines} engines at tensor parallel {parallel}. Change one of these, or use cluster=ray_split."
         )
+    offload = "none" if cluster.offload == "auto" else cluster.offload  # until the memory plan has chosen
     sizes = [node.gpu_bytes for node in nodes if node.gpu_bytes]
     capacity = int(cluster.gpu_gib * GIB) if cluster.gpu_gib else min(sizes, default=None)
     placement = Placement(
         backend="ray",
         device=device,
         precision=("bf16" if device == "cuda" else "fp32") if dtype == "auto" else dtype,
+        host_capacity=min((node.host_bytes for node in nodes if node.gpus and node.host_bytes), default=None),
         capacity=capacity if device == "cuda" else None if address else free_memory("cpu"),
         learners=learners,
-        zero_stage=cluster.zero_stage,
-        offload=cluster.offload,
+        zero_stage=max(2, LEAST_STAGE[offload]) if cluster.zero_stage is None else cluster.zero_stage,
+        offload=offload,
         engines=engines,
         tensor_parallel=parallel,
         colocated=colocated,
         address=address,
         nodes=len(nodes),
         reason=reason,
+        imagined=imagined,
     )
     _check_room(placement, nodes, settings)
     return placement
@@ -182,6 +212,7 @@ def _counts(cluster: ClusterSettings, gpus: int | None, colocated: bool) -> tupl
 
 def _check_room(placement: Placement, nodes: list[Node], settings: Settings) -> None:
     owner = f"the cluster at {placement.address}" if placement.address else "this machine"
+    owner = "the hardware of this plan" if placement.imagined else owner
     listing = f" ({'; '.join(map(str, nodes[:8]))}{'; ...' * (len(nodes) > 8)})" * bool(placement.address)
     learners, parallel, usable = placement.learners, placement.tensor_parallel, nodes
     if placement.on_gpus:
@@ -192,7 +223,7 @@ def _check_room(placement: Placement, nodes: list[Node], settings: Settings) -> 
         if need > found:
             raise Unavailable(
                 f"cluster: {learners} learners and {whole} engines need {_counted(need, 'GPU')}, and {owner} has "
-                f"{found}{listing}. " + ("Ask for fewer." if found > 1 else "Use cluster=auto.")
+                f"{found}{listing}. " + ("Ask for fewer." if found > 1 else cuda_problem() or "Use cluster=auto.")
             )
         if allowed and need > allowed:
             raise ConfigError(f"cluster.gpus: {learners} learners and {whole} engines need {need}, not {allowed}.")
@@ -208,12 +239,13 @@ def _check_room(placement: Placement, nodes: list[Node], settings: Settings) -> 
         )
 
 
-def _imagined(cluster: ClusterSettings) -> list[Node]:
-    """As many as are asked for, or else one."""
+def _imagined(cluster: ClusterSettings, usual: int) -> list[Node]:
+    """Nodes for as many GPUs as are asked for, or else for the `usual` number."""
     workers = (cluster.learners or 0) + (cluster.engines or 0) * cluster.tensor_parallel * (cluster.colocate is False)
-    gpus = max(cluster.gpus or NODE_GPUS, workers, (cluster.engines or 0) * cluster.tensor_parallel)
-    node = Node("a node", NODE_GPUS, NODE_GPUS, GPU_GIB * GIB)
-    return [replace(node, gpus=0) if cluster.device == "cpu" else node] * -(-gpus // NODE_GPUS)
+    gpus = max(cluster.gpus or usual, workers, (cluster.engines or 0) * cluster.tensor_parallel)
+    sizes = [min(NODE_GPUS, gpus - before) for before in range(0, gpus, NODE_GPUS)]
+    memory = int((cluster.gpu_gib or GPU_GIB) * GIB)
+    return [Node("a node", NODE_GPUS, 0 if cluster.device == "cpu" else size, memory) for size in sizes]
 
 
 def _counted(count: int, noun: str) -> str:

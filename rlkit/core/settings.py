@@ -24,6 +24,9 @@ Size = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Offload = Literal["none", "optimizer", "all"]
+LEAST_STAGE = {"none": 0, "optimizer": 2, "all": 3}  # of ZeRO, for each offload
+_AUTO = BeforeValidator(lambda given: None if given == "auto" else given)  # None leaves it to the memory plan
+AutoSize = Annotated[int | None, Field(ge=1), _AUTO]
 TopP = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -145,7 +148,7 @@ class RolloutSettings(Strict):
     temperature: Annotated[float, Field(ge=0.01)]  # vLLM raises anything lower to this
     top_p: TopP
     max_refills: Count
-    max_sequences: Size
+    max_sequences: AutoSize
     max_staleness: Count
     pause_for_updates: bool
 
@@ -168,8 +171,8 @@ class TrainerSettings(Strict):
     lr_schedule: Literal["constant", "linear", "cosine"]
     weight_decay: Amount
     max_grad_norm: Amount
-    micro_batch_tokens: Size
-    activation_checkpointing: bool
+    micro_batch_tokens: AutoSize
+    activation_checkpointing: Annotated[bool | None, _AUTO]
     max_idle_steps: Count
     eval_every: Count
     save_every: Count
@@ -257,14 +260,14 @@ class ClusterSettings(Strict):
     learners: Size | None
     engines: Size | None
     tensor_parallel: Size
-    zero_stage: Annotated[int, Field(ge=0, le=3)]
-    offload: Offload
+    zero_stage: Annotated[int | None, Field(ge=0, le=3), _AUTO]
+    offload: Literal["auto", Offload]
     deadline: Positive
     max_restarts: Count
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.zero_stage < (least := {"none": 0, "optimizer": 2, "all": 3}[self.offload]):
+        if self.zero_stage is not None and self.zero_stage < (least := LEAST_STAGE.get(self.offload, 0)):
             raise ValueError(f"cluster.offload={self.offload} needs a cluster.zero_stage of at least {least}.")
         if self.address and not re.fullmatch(r"auto|[\w.-]+:\d{1,5}", self.address):
             raise ValueError("cluster.address must be the HOST:PORT of Ray's head, as in 10.0.0.1:6379, or auto.")

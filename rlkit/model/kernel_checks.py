@@ -68,18 +68,25 @@ def fuse_layers(
     """
     tree = _forked_tree()
     (states,) = _random([(1, len(tree.tokens), decoder.config.hidden_size)], device, stored)
-    states *= 0.02  # as small as embeddings are, so that the layer's own part is not lost in the sum
+    states *= 0.1  # so that the layer's own part is not lost in the sum
+    original = copy.deepcopy(decoder.layers[0]).to(device, stored).requires_grad_()
+    # Trained weights can make attention so peaked that rounding alone would fail the check.
+    weights = list(original.parameters())
+    for weight, noise in zip(weights, _random([each.shape for each in weights], device, stored), strict=True):
+        weight.data = noise * weight.shape[1] ** -0.5 if weight.dim() > 1 else 1 + noise / 4
     angles = decoder.rotary_emb(states, upload(tree.positions, device)[None])
     attend = tree_attention(tree, device, dtype, kernel)
 
     def results(change: Callable[[Any], None]) -> list[Tensor]:
-        change(layer := copy.deepcopy(decoder.layers[0]).to(device, stored).requires_grad_())
+        change(layer := copy.deepcopy(original))
 
         def forward(x: Tensor, *_: Tensor) -> Tensor:
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype != stored):
                 return layer(x, position_embeddings=angles, attend=attend)
 
-        return _with_gradients(forward, [states, *(p for p in layer.parameters() if p.dim() > 1)])
+        return _with_gradients(
+            forward, [states, *(p for name, p in layer.named_parameters() if name.endswith("weight"))]
+        )
 
     def compare(change: Callable[[Any], None]) -> Pairs:
         return zip(results(change), results(lambda _: None), strict=True)
@@ -111,6 +118,8 @@ def choose_decoding(policy: Policy, note: Note) -> DecodeMethod:
 
     class BothRunners(Graphs):
         def __call__(self, step: Step, inputs: StepInputs) -> Tensor:
+            if not pairs:
+                step(inputs)  # which may compile something, and a compiler waits for the device
             expected = _without_syncs(step, inputs)
             pairs.append((super().__call__(step, inputs), expected))
             return expected

@@ -86,7 +86,10 @@ def too_easy(run: History) -> Verdict:
 
 def no_variance(run: History) -> Verdict:
     if (evidence := _flat(run)) and 0.1 < run.now("accuracy") < 0.9:
-        return evidence, "Raise rollout.temperature, or check task.rewards and algorithm.filters."
+        return evidence, (
+            "Raise trainer.prompts_per_step or rollout.temperature, so that rare answers are still tried, or check "
+            "task.rewards and algorithm.filters."
+        )
     return None
 
 

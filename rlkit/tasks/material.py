@@ -73,6 +73,10 @@ class Material:
         return max((table.most_images for table in self.tables.values()), default=0)
 
     @property
+    def longest_prompt(self) -> int:
+        return max((prompts.longest for prompts in self.prompts.values()), default=0)
+
+    @property
     def max_length(self) -> int:
         """Of any prompt with its response."""
         room = {"train": self.settings.rollout.max_response_tokens, "eval": self.settings.eval_response_tokens}

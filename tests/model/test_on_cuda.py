@@ -1,13 +1,16 @@
 """The path that a GPU takes. Tests with `cuda` run on the pretend device, and under `-m gpu` on a real one."""
 
+from functools import cache, partial
+
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import rlkit
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.core.protocols import Request, Sampling
-from rlkit.model import kernels
+from rlkit.model import compiled, kernels
 from rlkit.model.graphs import Graphs
 from tests.model.test_lean import roughened
 from tests.model.test_learner import ARCHITECTURES, checker
@@ -90,6 +93,37 @@ class TestTheLearner:
         )
         policy([build.sample(range(30))])
         assert heads == [tiny.SHAPE["num_key_value_heads"]] * 2
+
+
+def test_tf32_and_cudnn_attention_are_off_for_the_length_of_a_run(pretend, llama, monkeypatch, request):
+    """TF32 is emulated by rounding the inputs of a linear layer to 10 bits, while PyTorch's switch is on."""
+    linear, switches = torch.nn.functional.linear, torch.backends.cuda
+
+    def rounded(x):
+        return x.half().float() if switches.matmul.allow_tf32 else x
+
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, w, b=None: linear(rounded(x), rounded(w), b))
+    request.addfinalizer(partial(setattr, switches.matmul, "allow_tf32", False))
+    switches.matmul.allow_tf32 = True
+    switches.enable_cudnn_sdp(True)
+    cluster = EmbeddedCluster(build.spec(llama), "cuda")
+    assert cluster.notes == [] and not switches.cudnn_sdp_enabled()
+    cluster.close()
+    assert switches.matmul.allow_tf32 and switches.cudnn_sdp_enabled()
+
+
+@pytest.mark.slow
+def test_the_pointwise_functions_compile_whole_and_once_for_all_lengths(qwen, monkeypatch):
+    """Through the real torch.compile, up to where it would generate code."""
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(
+        compiled, "_compiled", cache(partial(torch.compile, backend=counter, dynamic=True, fullgraph=True))
+    )
+    check = checker(qwen, micro_batch_tokens=100, checkpointed_layers=1)
+    for layer in check.cluster.sampler.policy.model.model.layers:
+        compiled.compile_pointwise(layer)
+    check.check("token_mean")
+    assert counter.frame_count == 2
 
 
 class TestTheSampler:

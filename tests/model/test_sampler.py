@@ -1,9 +1,14 @@
+import numpy as np
 import pytest
 import torch
 
 from rlkit import RunError
 from rlkit.cluster.embedded import EmbeddedCluster
-from rlkit.core.protocols import Sampling
+from rlkit.core.protocols import Request, Sampling
+from rlkit.model import draws
+from rlkit.model.decoding import DecodeMethod
+from rlkit.model.draws import Reply
+from rlkit.model.kernel_checks import BURST
 from tests.support import build, naive, tiny
 from tests.support.build import wait
 from tests.support.sampler_contract import SamplerContract
@@ -57,6 +62,42 @@ def test_replies_that_part_late_and_end_apart_have_the_logprobs_of_a_plain_forwa
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     replies = {tuple(each.tokens) for group in groups for each in group}
     assert len({reply[:4] for reply in replies}) < len(replies) and len(set(map(len, replies))) > 1
+
+
+@pytest.mark.parametrize("method", [DecodeMethod(), DecodeMethod(BURST)], ids=["cpu", "gpu"])
+def test_with_long_tailed_replies_the_rows_stay_busy_until_the_last_prompt_has_started(llama, method):
+    sampler, rows = EmbeddedCluster(build.spec(llama, max_sequences=32), "cpu").sampler, 32
+    sampler.method, sampling = method, Sampling(600, 1.5)
+    requests = [build.request([5, 6, 10 + number], range(8 * number, 8 * number + 8)) for number in range(16)]
+    replies = [Reply(request, seed, 600, sampler.stop_ids) for request in requests for seed in request.seeds]
+    steps = []  # each makes logits for one token of every row
+    sampler.policy.model.get_output_embeddings().register_forward_hook(lambda *_: steps.append(1))
+    work = sampler.decode(replies, sampling)
+    while not replies[-8].tokens:
+        next(work)
+    assert sum(len(reply.tokens) for reply in replies) >= 0.8 * rows * len(steps)
+    list(work)
+    lengths = [len(reply.tokens) for reply in replies]
+    assert max(lengths) > 3 * np.mean(lengths) and all(reply.finished for reply in replies)
+
+
+def test_a_prompt_that_starts_later_takes_its_opening_from_those_in_the_cache(llama):
+    cluster, fed = EmbeddedCluster(build.spec(llama, max_sequences=2, stop_ids=frozenset()), "cpu"), []
+    cluster.sampler.policy.model.get_input_embeddings().register_forward_hook(lambda _, a, __: fed.append(a[0].numel()))
+    prompts = [[5] * 30 + [6], [5] * 30 + [7], [5] * 30 + [8, 9, 10], [5] * 20]
+    requests = [Request(np.int32(prompt), [0], limit) for prompt, limit in zip(prompts, (9, 1, 1, 1), strict=True)]
+    for prompt, (completion,) in zip(prompts, wait(cluster.generate(requests, Sampling(9, 1.0))), strict=True):
+        (expected,) = naive.logprobs(tiny.load(llama), [naive.Row(prompt, completion.tokens.tolist())])
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert sum(fed) == (30 + 1 + 1) + 3 + 1 + 8  # the last prompt's last token again, for its state; then one reply
+
+
+def test_a_token_is_drawn_from_its_own_interval_of_the_cdf_however_rare_it_is():
+    logits = torch.full((1, 300), -torch.inf)
+    logits[0, [3, 130, 131, 299]] = torch.tensor([0.5, 1e-10, 2**-30, 0.5]).log()
+    uniforms = torch.tensor([0, 0.4999, 0.5 - 5e-10, 0.5, 0.5001, 1 - 2**-53], dtype=torch.float64)
+    tokens, _ = draws.draw(logits, torch.zeros(6, dtype=torch.int64), uniforms, Sampling(1, 1.0))
+    assert tokens.tolist() == [3, 3, 130, 131, 299, 299]
 
 
 def test_a_diverged_model_is_named(toy):

@@ -1,0 +1,152 @@
+"""Choosing the settings that change only memory and speed, and finding what would help where no choice fits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+from rlkit.cluster.memory_plan import USABLE, MemoryPlan
+from rlkit.core.settings import Offload
+from rlkit.model.dimensions import Dimensions
+
+# ZeRO's stage and offload, from the fastest to the one that leaves a GPU the most room.
+SHARDINGS: tuple[tuple[int, Offload], ...] = ((2, "none"), (3, "none"), (2, "optimizer"), (3, "optimizer"), (3, "all"))
+SIZES = sorted({size for power in range(15) for size in (1 << power, 3 << power)}, reverse=True)
+FEWEST_GPU_TOKENS = 4096  # in a micro-batch; below this, checkpointing more layers costs less than a smaller one
+FEWEST_CACHED = 16  # whole sequences in a colocated engine's cache; below this, offloading costs less than waiting
+SUGGESTED_RANK = 32
+LEAST_LORA_LR = 1e-5  # an adapter that adds less than about 1e-4 to a weight is partly lost when merged in bf16
+
+
+@dataclass(frozen=True)
+class Given:
+    """The user's settings. None is `auto`."""
+
+    zero_stage: int | None = None
+    offload: Offload | None = None
+    checkpointing: bool | None = None
+    micro_batch_tokens: int | None = None
+    max_sequences: int | None = None
+
+
+def fit(plan: MemoryPlan, given: Given) -> MemoryPlan:
+    """The fastest choice that fits. If none does, the one that comes nearest."""
+    options = [_size_sampling(_size_training(own, given), given) for own in _shardings(plan, given)]
+    fitting = [option for option in options if option.fits]
+    if not fitting:
+        return min(
+            options, key=lambda option: (0, sum(option.host.values())) if option.fits_the_device else (1, option.least)
+        )
+    return next((option for option in fitting if _is_comfortable(option)), fitting[0])
+
+
+def remedies(plan: MemoryPlan, given: Given) -> list[str]:
+    """A few of the smallest sets of overrides with which it would fit."""
+    changes = dict(_changes(plan, given))
+    for size in range(1, len(changes) + 1):
+        found = []
+        for names in combinations(changes, size):
+            changed = plan, given
+            for name in names:
+                changed = changes[name](*changed)
+            if fit(*changed).fits:
+                found.append(" ".join(names))
+        if found:
+            return found[:3]
+    return []
+
+
+def _shardings(plan: MemoryPlan, given: Given) -> list[MemoryPlan]:
+    placement = plan.placement
+    if not placement.on_gpus:
+        return [plan]
+    allowed = [pair for pair in SHARDINGS if given.zero_stage in (None, pair[0]) and given.offload in (None, pair[1])]
+    pairs = allowed or [(given.zero_stage or 0, "none")]  # below stage 2 there is no offload
+    return [replace(plan, placement=replace(placement, zero_stage=s, offload=offload)) for s, offload in pairs]
+
+
+def _size_training(plan: MemoryPlan, given: Given) -> MemoryPlan:
+    """The fewest checkpointed layers with which a micro-batch of a useful size fits, then the largest that does."""
+    layers, on_cuda = plan.policy.layers, plan.placement.device.startswith("cuda")
+    useful, most = (FEWEST_GPU_TOKENS, 16384) if on_cuda else (1, 1024)  # on a CPU, more saves no time
+    counts = range(layers + 1) if given.checkpointing is None else [layers if given.checkpointing else 0]
+    sizes = [given.micro_batch_tokens] if given.micro_batch_tokens else [size for size in SIZES if size <= most]
+    tokens = min(sizes[0], useful)
+    plan = _first_with_room(
+        [replace(plan, checkpointed_layers=n, micro_batch_tokens=tokens) for n in counts], "training"
+    )
+    # Whatever the setting, a micro-batch must hold the longest sequence. That much is never too much.
+    enough = min(plan.prompt_tokens + plan.response_tokens, most)
+    sizes = sizes if given.micro_batch_tokens else [*(size for size in sizes if size > enough), enough]
+    return _first_with_room([replace(plan, micro_batch_tokens=size) for size in sizes], "training")
+
+
+def _size_sampling(plan: MemoryPlan, given: Given) -> MemoryPlan:
+    if given.max_sequences:
+        return replace(plan, max_sequences=given.max_sequences)
+    most = 512 if plan.placement.device.startswith("cuda") else 128
+    if plan.placement.on_gpus:
+        # vLLM's cache is paged, and a reply in it has on average reached about a quarter of the limit.
+        most = min(most, int(plan.engine_tokens / (plan.prompt_tokens / plan.group_size + plan.response_tokens / 4)))
+        return replace(plan, max_sequences=max(most, 1))
+    sizes = [replace(plan, max_sequences=size) for size in SIZES if size <= most]
+    return _first_with_room(sizes, "training" if plan.overlap else "sampling")
+
+
+def _first_with_room(plans: list[MemoryPlan], phase: str) -> MemoryPlan:
+    return next((plan for plan in plans if _has_room(plan, phase)), plans[-1])
+
+
+def _has_room(plan: MemoryPlan, phase: str) -> bool:
+    """With a margin for what the allocator cannot use. Where a layout has no such phase, its first holds a learner."""
+    phases = plan.phases
+    if plan.placement.capacity is None or (phase == "training" and not plan.training):
+        return True
+    return sum(phases.get(phase, next(iter(phases.values()))).values()) <= USABLE * plan.placement.capacity
+
+
+def _is_comfortable(plan: MemoryPlan) -> bool:
+    if not (plan.placement.on_gpus and plan.placement.colocated):
+        return _has_room(plan, "training")
+    wanted = min(FEWEST_CACHED, plan.most_samples) * (plan.prompt_tokens + plan.response_tokens)
+    return _has_room(plan, "training") and plan.engine_tokens >= wanted
+
+
+Change = Callable[[MemoryPlan, Given], tuple[MemoryPlan, Given]]
+
+
+def _changes(plan: MemoryPlan, given: Given) -> Iterator[tuple[str, Change]]:
+    """Those that leave the experiment as it is come first."""
+    placement, model = plan.placement, plan.policy
+
+    def placed(**changes: Any) -> Change:
+        return lambda plan, given: (replace(plan, placement=replace(plan.placement, **changes)), given)
+
+    def freed(name: str) -> Change:
+        return lambda plan, given: (plan, replace(given, **{name: None}))
+
+    def with_models(change: Callable[[Dimensions], Dimensions]) -> Change:
+        return lambda p, given: (replace(p, policy=change(p.policy), critic=p.critic and change(p.critic)), given)
+
+    if given.checkpointing is False:
+        yield "trainer.activation_checkpointing=auto", freed("checkpointing")
+    if placement.on_gpus:
+        if given.zero_stage is not None:
+            yield "cluster.zero_stage=auto", freed("zero_stage")
+        if given.offload:
+            yield "cluster.offload=auto", freed("offload")
+        wider = 2 * placement.tensor_parallel
+        if placement.engines % 2 == 0 == model.heads % wider and wider <= placement.learners // placement.nodes:
+            yield f"cluster.tensor_parallel={wider}", placed(tensor_parallel=wider, engines=placement.engines // 2)
+    if model.tower:
+        yield "model.freeze_vision=true", with_models(lambda own: replace(own, tower_frozen=True))
+    if placement.precision != "bf16":
+        yield "model.dtype=bf16", placed(precision="bf16")
+    if not model.adapters:
+        edges = 7 * model.hidden + 2 * (model.heads + model.key_heads) * model.head_size + 3 * model.inner
+        adapted = with_models(lambda own: replace(own, adapters=SUGGESTED_RANK * model.layers * edges))
+        yield f"model.lora.rank={SUGGESTED_RANK} trainer.lr={2 * LEAST_LORA_LR:g}", adapted
+    half = max(1, plan.response_tokens // 2)
+    longest = half if plan.longest_reply == plan.response_tokens else plan.longest_reply
+    shorter: dict[str, Any] = {"response_tokens": half, "longest_reply": longest}
+    yield f"rollout.max_response_tokens={half}", lambda plan, given: (replace(plan, **shorter), given)
