@@ -10,7 +10,7 @@ PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 # A step of the set-up runs again when the pins, the installer or the checkout's place change.
 KEY := $(shell (cat constraints.txt pyproject.toml tools/vllm_cpu/*.py tools/vllm_cpu/plugin/*/*.py; pwd) | cksum | cut -d' ' -f1)
 
-.PHONY: train test check lint bench setup setup-dev setup-all
+.PHONY: train test check lint bench gpu-check setup setup-dev setup-all
 
 train: setup  ## the default job; pass overrides as ARGS="algorithm=grpo"
 	"$(BIN)/python" -m rlkit $(ARGS)
@@ -31,6 +31,10 @@ lint: setup-dev
 bench: setup-dev  ## rlkit against TRL
 	"$(BIN)/python" tools/bench.py $(ARGS)
 
+# It installs nothing, so that it runs on a machine with no network: in the environment if there is one, else in PYTHON.
+gpu-check:  ## the GPU tests and the GPU benchmark, into gpu-check.json
+	"$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))" -m tools.gpu_check $(ARGS)
+
 setup: $(VENV)/.base-$(KEY)
 setup-dev: $(VENV)/.dev-$(KEY)
 setup-all: $(VENV)/.all-$(KEY)
@@ -46,10 +50,10 @@ $(VENV)/.dev-$(KEY): $(VENV)/.base-$(KEY)
 	$(PIP) install -c constraints.txt -e ".[dev]"
 	touch "$@"
 
-# With a GPU, vLLM's wheel brings the PyTorch that it was built for, so the pins do not apply.
+# With a GPU, vLLM's wheel brings the PyTorch that it was built for, so the pins do not apply. That one may need a newer driver.
 $(VENV)/.all-$(KEY): $(VENV)/.dev-$(KEY)
-	if "$(BIN)/python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(PIP) install -e ".[cluster]"; \
+	gpu=$$("$(BIN)/python" -m tools.has_gpu) && if [ "$$gpu" = yes ]; then \
+		$(PIP) install -e ".[cluster]" && "$(BIN)/python" -m tools.has_gpu >/dev/null; \
 	else \
 		$(PIP) install -c constraints.txt -e ".[ray]" && "$(BIN)/python" -m tools.vllm_cpu.install "$(CACHE)/vllm"; \
 	fi

@@ -2,12 +2,15 @@
 
 import ast
 import shlex
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import rlkit
-from tests.support import runs, tiny
+from rlkit.core import registry
+from rlkit.launch.entry import launch
+from tests.support import build, runs, tiny
 from tests.support.distilling import logprobs
 
 
@@ -34,3 +37,17 @@ def test_the_teacher_gate(job, teacher, tmp_path, monkeypatch):
             (branch,), advantage = row["branches"], row["reward"] - np.mean([each["reward"] for each in group])
             blame = 1 - np.exp(logprobs(tiny.load(teacher), branch["tokens"])) * (advantage < 0)
             assert branch["advantages"] == pytest.approx(advantage * blame * branch["mask"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_banking77_from_the_public_files(llama, public_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(runs.ROOT)
+    command = ast.get_docstring(ast.parse((runs.ROOT / "examples/banking77.py").read_text())).splitlines()[-1]
+    small = [f"model.path={llama}", f"output_dir={tmp_path}", "trainer.steps=0", "cluster.device=cpu"]
+    assert launch([*shlex.split(command.replace("PATH", str(public_data / "banking77")))[3:], *small]) == 0
+    rows = runs.lines(tmp_path / "eval/step_000000.jsonl")
+    assert sorted(Counter(row["answer"] for row in rows).values()) == [40] * 6
+    assert all(row["answer"] in row["prompt"] for row in rows)
+    intent = registry.reward.require("intent", "task.rewards").target
+    replies = {"Pin": 1, 'It is "pin".': 1, "pin or lost": 0, "pinned": 0}
+    assert {reply: intent(build.trace(text=reply, answer="pin")) for reply in replies} == replies

@@ -14,6 +14,7 @@ from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -34,6 +35,8 @@ class Job:
     continuous_batching: bool = False  # TRL's
     keep_freed_memory: bool = False  # rlkit's allocator setting, for TRL
     images: tuple[bytes, ...] = ()  # one for each question
+    bf16: bool = False  # TRL's arithmetic over fp32 weights, with gradient checkpointing
+    checkout: Path | None = None  # another one, whose rlkit runs the job
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Step:
     seconds: float
     sampling_seconds: float
     tokens: float  # sampled
-    peak_gib: float = field(default_factory=lambda: _peak() / 2**30)
+    peak_gib: float = field(default_factory=lambda: peak_bytes() / 2**30)
 
 
 class Failed(Exception):
@@ -53,7 +56,8 @@ def started(job: Job) -> Iterator[Callable[[], Step]]:
     ours, theirs = get_context("spawn").Pipe()
     with tempfile.TemporaryDirectory() as folder:
         process = get_context("spawn").Process(target=_serve, args=(job, Path(folder), theirs))
-        process.start()
+        with mock.patch("sys.path", [str(job.checkout), *sys.path] if job.checkout else sys.path):  # it inherits this
+            process.start()
         theirs.close()
 
         def step() -> Step:
@@ -87,6 +91,8 @@ def _serve(job: Job, folder: Path, pipe: Connection) -> None:
 def _rlkit(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
     import rlkit
     from rlkit.records.terminal import Terminal
+
+    assert job.checkout is None or Path(rlkit.__file__).is_relative_to(job.checkout)
 
     @rlkit.reward("noise")
     def noise(trace: rlkit.Trace) -> float:
@@ -150,8 +156,8 @@ def _trl(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
     config = GRPOConfig(
         output_dir=str(folder),
         model_init_kwargs={"dtype": torch.float32},
-        bf16=False,
-        gradient_checkpointing=False,
+        bf16=job.bf16,
+        gradient_checkpointing=job.bf16,
         use_cpu=not torch.accelerator.is_available(),
         use_transformers_continuous_batching=job.continuous_batching,
         num_generations=GROUP_SIZE,
@@ -173,7 +179,7 @@ def _trl(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
     ).train()
 
 
-def _peak() -> float:
+def peak_bytes() -> float:
     """Bytes, of the GPU if there is one."""
     import torch
 
