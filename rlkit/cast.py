@@ -46,7 +46,8 @@ class Cast:
     def device(self, name: str, placement: Placement) -> str:
         """Of a model on the driver. Under Ray the GPUs are the workers'."""
         default = "cpu" if placement.backend == "ray" else placement.device
-        return find_device(self.settings.models[name].device or default, f"models.{name}.device")
+        device = self.settings.models[name].device or default
+        return device.replace("auto", "cuda") if placement.imagined else find_device(device, f"models.{name}.device")
 
     def host(self, name: str, placement: Placement) -> str:
         classifies = name in self.opened and self.opened[name].classifier

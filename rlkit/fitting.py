@@ -38,6 +38,7 @@ def plan_memory(cast: Cast, placement: Placement, policy: Pretrained) -> MemoryP
         group_size=rollout.group_size if cast.training else settings.eval.samples,
         minibatch_traces=-(-traces // trainer.minibatches),
         most_samples=max(1, traces),
+        most_prompts=trainer.prompts_per_step if cast.training else 1,
     )
 
 

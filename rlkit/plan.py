@@ -160,8 +160,10 @@ class Plan:
             prompt = settings.rollout.max_prompt_tokens + self.setting.room
         if positions := self.pretrained and self.pretrained.max_positions:
             prompt = min(prompt, positions - memory.response_tokens)
-        evaluated = settings.eval.samples * max(map(len, self.material.evaluation_sets().values()), default=0)
-        memory = replace(memory, prompt_tokens=max(1, prompt), most_samples=max(memory.most_samples, evaluated))
+        evaluated = max(map(len, self.material.evaluation_sets().values()), default=0)
+        samples = max(memory.most_samples, evaluated * settings.eval.samples)
+        prompts = max(memory.most_prompts, evaluated) if self.setting.single_turn else samples
+        memory = replace(memory, prompt_tokens=max(1, prompt), most_samples=samples, most_prompts=prompts)
         self.warnings += filter(None, [self._fit(memory)])
 
     def _render_prompts(self, pretrained: Pretrained, wording: Wording) -> None:

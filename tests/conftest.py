@@ -62,6 +62,8 @@ def cuda(request):
         request.getfixturevalue("pretend")
     elif not torch.cuda.is_available():
         pytest.skip("PyTorch sees no CUDA")
+    else:  # the tests' many models must not use up the variants of a compiled function
+        request.getfixturevalue("monkeypatch").setattr(torch._dynamo.config, "recompile_limit", 256)
     return "cuda"
 
 

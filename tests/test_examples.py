@@ -48,6 +48,6 @@ def test_banking77_from_the_public_files(llama, public_data, tmp_path, monkeypat
     rows = runs.lines(tmp_path / "eval/step_000000.jsonl")
     assert sorted(Counter(row["answer"] for row in rows).values()) == [40] * 6
     assert all(row["answer"] in row["prompt"] for row in rows)
-    intent = registry.reward.require("intent", "task.rewards").target
+    intent = registry.reward.entries["intent"].source
     replies = {"Pin": 1, 'It is "pin".': 1, "pin or lost": 0, "pinned": 0}
     assert {reply: intent(build.trace(text=reply, answer="pin")) for reply in replies} == replies

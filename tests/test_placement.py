@@ -127,7 +127,7 @@ def test_qwen3_4b_is_counted_exactly_and_fits_eight_gpus_as_it_stands(machine, q
     [
         ("cluster.gpus=1 cluster.gpu_gib=79", "Ray on 1 GPU: 1 DeepSpeed rank at ZeRO-2 with the optimizer offloaded,"),
         ("cluster.gpus=8 cluster.gpu_gib=79", "Ray on 8 GPUs: 8 DeepSpeed ranks at ZeRO-2, colocated"),
-        ("cluster.gpus=1 cluster.gpu_gib=24 model.lora.rank=32", "Ray on 1 GPU: 1 DeepSpeed rank at ZeRO-2, colocated"),
+        ("cluster.gpus=1 cluster.gpu_gib=24 model.lora.rank=32", "1 DeepSpeed rank at ZeRO-3 with all offloaded"),
         ("cluster.gpus=1 cluster.gpu_gib=79 cluster=embedded", "embedded on 1 GPU"),
         ("cluster.gpus=1 cluster.gpu_gib=24 cluster=embedded model.lora.rank=32", "embedded on 1 GPU"),
         ("cluster.gpus=16 cluster.gpu_gib=40 cluster=ray_split", "Ray on 16 GPUs: 8 DeepSpeed ranks at ZeRO-2, and 8"),
@@ -147,6 +147,21 @@ def test_a_plan_for_other_hardware_says_what_would_fit(qwen3_4b, capsys):
     assert "memory does not fit: " in plan and "would fit with any one of these: model.lora.rank=32" in plan
 
 
+def test_a_plan_for_other_hardware_counts_a_named_model(qwen3_4b, capsys):
+    teacher = ["algorithm=opd", f"+models.teacher.path={qwen3_4b[1].partition('=')[2]}", "model.lora.rank=8"]
+    assert "other models 7.5" in shown(capsys, *qwen3_4b, *teacher, "cluster=embedded", "cluster.gpu_gib=79")
+
+
+def test_a_sampler_that_works_beside_the_learner_gets_room_for_a_batch(qwen3_4b, capsys):
+    plan = shown(capsys, *qwen3_4b, "cluster.gpu_gib=79", "model.lora.rank=32", "rollout.max_staleness=1")
+    assert "embedded on 1 GPU" in plan and int(re.search(r"sampling (\d+) replies", plan)[1]) >= 32
+
+
+def test_an_evaluation_on_ray_counts_the_weights_that_deepspeed_copies(qwen3_4b, digits, capsys):
+    plan = shown(capsys, *qwen3_4b, "cluster.gpu_gib=79", "trainer.steps=0", f"task.eval={digits}")
+    assert "optimizer 15.0" in plan
+
+
 def test_auto_checkpoints_only_the_layers_that_memory_demands_and_what_is_set_stays(qwen3_4b, capsys):
     layout = ["cluster.gpus=8", "cluster.zero_stage=2", "cluster.offload=none"]
 
@@ -156,6 +171,7 @@ def test_auto_checkpoints_only_the_layers_that_memory_demands_and_what_is_set_st
 
     assert 0 == layers("cluster.gpu_gib=140") < layers("cluster.gpu_gib=48") < layers("cluster.gpu_gib=40") < 36
     assert layers("cluster.gpu_gib=140", "trainer.activation_checkpointing=true") == 36
+    assert layers("cluster.gpu_gib=79", "trainer.micro_batch_tokens=32768") > layers("cluster.gpu_gib=79")
     given = ["rollout.max_sequences=7", "trainer.micro_batch_tokens=900", "cluster.zero_stage=3"]
     plan = shown(capsys, *qwen3_4b, "cluster.gpus=8", "cluster.gpu_gib=79", *given)
     assert "sampling 7 replies at a time, training on 900 tokens" in plan and "ZeRO-3, " in plan
@@ -175,8 +191,8 @@ def test_an_engine_takes_more_at_once_where_its_cache_is_larger(machine, qwen3_4
 def test_offload_is_chosen_only_if_the_host_has_the_room(machine, qwen3_4b, capsys):
     machine(1, gib=48, host_gib=128)
     assert re.search(
-        r"on the host [\d.]+ GiB: runtime [\d.]+, optimizer 59.9", shown(capsys, *qwen3_4b)
-    )  # 16 bytes each
+        r"on the host [\d.]+ GiB: runtime [\d.]+, optimizer 67.4", shown(capsys, *qwen3_4b)
+    )  # 18 bytes each
     machine(1, gib=48, host_gib=32)
     with pytest.raises(
         rlkit.ConfigError, match=r"(?s)does not fit in the host's memory.*32.0 GiB free.*model.lora.rank"

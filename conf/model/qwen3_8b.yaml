@@ -15,4 +15,5 @@ trainer:
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1
+  micro_batch_tokens: auto    # in place of a small task's
   save_every: 10

@@ -78,7 +78,7 @@ class EmbeddedCluster:
     async def resize(self, chunks: Chunks) -> None:
         self.sampler.max_sequences = chunks.max_sequences
         self.sampler.prefill_tokens = chunks.micro_batch_tokens
-        self.learners.resize(chunks.micro_batch_tokens)
+        self.learners.resize(chunks)
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
         await self._on_learner(partial(self.learners.save, folder, weights_only=weights_only))

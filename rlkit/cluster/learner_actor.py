@@ -19,7 +19,7 @@ from rlkit.cluster.shipping import received
 from rlkit.cluster.transfer import Client, FileSender, Weights
 from rlkit.core.errors import WorkerLost
 from rlkit.core.memory import first_sentences
-from rlkit.core.protocols import Detail, ModelName, Outcome, Sample, Update
+from rlkit.core.protocols import Chunks, Detail, ModelName, Outcome, Sample, Update
 from rlkit.core.trace import Floats
 from rlkit.model.device import kernel_settings
 from rlkit.model.learners import Learners
@@ -68,15 +68,15 @@ class LearnerActor:
         return self.learners.notes, self.learners.policy.policy.dimensions.attention_cost
 
     def score(
-        self, model: ModelName, samples: list[Sample], detail: Detail, budget: int, sizes: list[int]
+        self, model: ModelName, samples: list[Sample], detail: Detail, chunks: Chunks, sizes: list[int]
     ) -> list[Floats]:
         with self._together():
-            self.learners.resize(budget)
+            self.learners.resize(chunks)
             return self.learners.score(model, samples, detail, sizes)
 
-    def update(self, update: Update, budget: int, sizes: list[int]) -> Outcome:
+    def update(self, update: Update, chunks: Chunks, sizes: list[int]) -> Outcome:
         with self._together():
-            self.learners.resize(budget)
+            self.learners.resize(chunks)
             return self.learners.update(update, sizes)
 
     def save(self, folder: Path, weights_only: bool) -> None:

@@ -33,6 +33,7 @@ class MemoryPlan:
     group_size: int
     minibatch_traces: int
     most_samples: int  # that a step or an evaluation asks for at once
+    most_prompts: int  # that differ, among those
     checkpointed_layers: int = 0
     micro_batch_tokens: int = 1
     max_sequences: int = 1
@@ -76,18 +77,20 @@ class MemoryPlan:
             return {}
         learners = -(-placement.learners // placement.nodes)
         engines = -(-placement.engines * (1 + placement.tensor_parallel) // placement.nodes)
-        runtime = {"runtime": HOST_RUNTIME * (1 + learners + engines if placement.on_gpus else 1)}
+        runtime: Parts = {"runtime": HOST_RUNTIME * (1 + learners + engines if placement.on_gpus else 1)}
         models, share = [self.policy, *filter(None, [self.critic])], learners / placement.learners
         offloaded: Parts = {}
-        if placement.offload != "none" and self.training:  # fp32 weights, two moments and the gradient
-            offloaded["optimizer"] = 16 * share * sum(model.trained for model in models)
+        if placement.offload != "none":
+            # The fp32 weights and their gradient, Adam's moments, and DeepSpeed's buffers for the way to the GPU.
+            buffers = 4 if placement.zero_stage == 3 else 2 if self._width == 2 else 8
+            offloaded["optimizer"] = (8 + 8 * self.training + buffers) * share * sum(model.trained for model in models)
         if placement.offload == "all":
             copies = [self.policy] * (self.copies_the_policy and not self.policy.adapters)
             offloaded["weights"] = self._width * share * sum(m.parameters for m in (*models, *copies, *self.frozen))
         # Weights that are to be fp32 are widened before they go to the device. The others are only mapped.
         widened = self._width == 4 or not (placement.zero_stage >= 2 or self.policy.adapters)
-        loading = {"loading": 4 * self.policy.parameters * learners * widened}
-        export = {"runtime": HOST_RUNTIME, "export": 4 * self.policy.parameters * bool(self.policy.adapters)}
+        loading: Parts = {"loading": 4 * self.policy.parameters * learners * widened}
+        export: Parts = {"runtime": HOST_RUNTIME, "export": 4 * self.policy.parameters * bool(self.policy.adapters)}
         return max(runtime | offloaded, runtime | loading, export, key=lambda parts: sum(parts.values()))
 
     @property
@@ -181,12 +184,13 @@ class MemoryPlan:
             return own * weights_share
 
         models = [self.policy, *filter(None, [self.critic])]
-        trained = sum(model.trained for model in models) * (self.training and not offloaded)
+        trained = sum(model.trained for model in models) * (not offloaded)
+        masters, moments = 4 * (placement.zero_stage > 0), 8 * self.training  # DeepSpeed makes the first in any run
         copy = weights(self.policy) * (self.copies_the_policy and not self.policy.adapters)
         return {
             "weights": sum(map(weights, models)),
             "other models": copy + width * weights_share * sum(model.parameters for model in self.frozen),
-            "optimizer": trained * (12 if placement.zero_stage else 8) * self._share(1),
+            "optimizer": trained * (masters + moments) * self._share(1),
             "gradients": 4 * trained * self._share(2) * (placement.zero_stage == 3),  # that one keeps its buffer
             "runtime": RUNTIME[self._kind],
         }
@@ -243,7 +247,7 @@ class MemoryPlan:
 
     def _sampler(self) -> Parts:
         model, rows = self.policy, self.sequences
-        prompts = min(rows + 1, -(-self.most_samples // self.group_size))  # each row may come to have its own
+        prompts = min(rows + 1, self.most_prompts)  # each row may come to have its own
         tokens = rows * self.longest_reply + prompts * self.prompt_tokens
         copied = model.trained * (self.overlap or self._width == 2)
         return {

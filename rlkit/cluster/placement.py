@@ -31,7 +31,7 @@ class Placement:
     tensor_parallel: int = 1
     colocated: bool = False
     address: str | None = None  # of the Ray to join
-    nodes: int = 1
+    nodes: int = 1  # that the learners' GPUs fill
     reason: str = ""  # of `auto`
     host_capacity: int | None = None  # the free bytes of a machine with GPUs, if it can be asked
     imagined: bool = False  # a dry run plans for hardware that is not here
@@ -175,7 +175,7 @@ def _on_ray(settings: Settings, nodes: list[Node], address: str | None, reason: 
         tensor_parallel=parallel,
         colocated=colocated,
         address=address,
-        nodes=len(nodes),
+        nodes=-(-learners // max(1, *(node.gpus for node in nodes))) if device == "cuda" else 1,
         reason=reason,
         imagined=imagined,
     )

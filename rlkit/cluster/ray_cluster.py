@@ -103,9 +103,9 @@ class RayCluster:
 
     async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
         shares, sizes = self._share_out(samples)
-        budget = self.chunks.micro_batch_tokens
         calls = [
-            (model, [samples[i] for i in share], detail, budget, own) for share, own in zip(shares, sizes, strict=True)
+            (model, [samples[i] for i in share], detail, self.chunks, own)
+            for share, own in zip(shares, sizes, strict=True)
         ]
         parts = await self._on_each("score", calls)
         found = {i: x for share, part in zip(shares, parts, strict=True) for i, x in zip(share, part, strict=True)}
@@ -114,7 +114,7 @@ class RayCluster:
     async def update(self, update: Update) -> Outcome:
         shares, sizes = self._share_out(update.samples)
         updates = [replace(update, samples=[update.samples[index] for index in share]) for share in shares]
-        calls = [(part, self.chunks.micro_batch_tokens, own) for part, own in zip(updates, sizes, strict=True)]
+        calls = [(part, self.chunks, own) for part, own in zip(updates, sizes, strict=True)]
         outcomes = await self._on_each("update", calls)
         totals, seconds = sum((own.totals for own in outcomes), Totals()), sum(own.ideal_seconds for own in outcomes)
         return replace(outcomes[0], totals=totals, ideal_seconds=seconds / len(outcomes))

@@ -13,6 +13,7 @@ from rlkit.model.dimensions import Dimensions
 SHARDINGS: tuple[tuple[int, Offload], ...] = ((2, "none"), (3, "none"), (2, "optimizer"), (3, "optimizer"), (3, "all"))
 SIZES = sorted({size for power in range(15) for size in (1 << power, 3 << power)}, reverse=True)
 FEWEST_GPU_TOKENS = 4096  # in a micro-batch; below this, checkpointing more layers costs less than a smaller one
+FEWEST_SAMPLED = 32  # replies at a time, likewise
 FEWEST_CACHED = 16  # whole sequences in a colocated engine's cache; below this, offloading costs less than waiting
 SUGGESTED_RANK = 32
 LEAST_LORA_LR = 1e-5  # an adapter that adds less than about 1e-4 to a weight is partly lost when merged in bf16
@@ -31,13 +32,20 @@ class Given:
 
 def fit(plan: MemoryPlan, given: Given) -> MemoryPlan:
     """The fastest choice that fits. If none does, the one that comes nearest."""
+    # Where sampler and learner hold their memory at the same time, the learner must leave room for a useful batch.
+    plan = replace(plan, max_sequences=given.max_sequences or FEWEST_SAMPLED)
     options = [_size_sampling(_size_training(own, given), given) for own in _shardings(plan, given)]
     fitting = [option for option in options if option.fits]
     if not fitting:
         return min(
             options, key=lambda option: (0, sum(option.host.values())) if option.fits_the_device else (1, option.least)
         )
-    return next((option for option in fitting if _is_comfortable(option)), fitting[0])
+    roomy = [option for option in fitting if _has_room(option, "training")] or fitting
+    if not (plan.placement.on_gpus and plan.placement.colocated):
+        return roomy[0]
+    wanted = min(FEWEST_CACHED, plan.most_samples) * (plan.prompt_tokens + plan.response_tokens)
+    enough = min(wanted, max(option.engine_tokens for option in roomy) / 2)
+    return next(option for option in roomy if option.engine_tokens >= enough)
 
 
 def remedies(plan: MemoryPlan, given: Given) -> list[str]:
@@ -71,7 +79,7 @@ def _size_training(plan: MemoryPlan, given: Given) -> MemoryPlan:
     useful, most = (FEWEST_GPU_TOKENS, 16384) if on_cuda else (1, 1024)  # on a CPU, more saves no time
     counts = range(layers + 1) if given.checkpointing is None else [layers if given.checkpointing else 0]
     sizes = [given.micro_batch_tokens] if given.micro_batch_tokens else [size for size in SIZES if size <= most]
-    tokens = min(sizes[0], useful)
+    tokens = given.micro_batch_tokens or useful
     plan = _first_with_room(
         [replace(plan, checkpointed_layers=n, micro_batch_tokens=tokens) for n in counts], "training"
     )
@@ -103,13 +111,6 @@ def _has_room(plan: MemoryPlan, phase: str) -> bool:
     if plan.placement.capacity is None or (phase == "training" and not plan.training):
         return True
     return sum(phases.get(phase, next(iter(phases.values()))).values()) <= USABLE * plan.placement.capacity
-
-
-def _is_comfortable(plan: MemoryPlan) -> bool:
-    if not (plan.placement.on_gpus and plan.placement.colocated):
-        return _has_room(plan, "training")
-    wanted = min(FEWEST_CACHED, plan.most_samples) * (plan.prompt_tokens + plan.response_tokens)
-    return _has_room(plan, "training") and plan.engine_tokens >= wanted
 
 
 Change = Callable[[MemoryPlan, Given], tuple[MemoryPlan, Given]]

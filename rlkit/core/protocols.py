@@ -148,6 +148,7 @@ class Chunks:
 
     max_sequences: int
     micro_batch_tokens: int
+    checkpoint_all_layers: bool = False  # beyond those that the plan chose
 
 
 class Objective(Protocol):

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+VARIANTS = 32  # that a function may be compiled in: by precision, with and without gradients, and for one token
+
 
 def fuse_norms(layer: Any, dtype: torch.dtype) -> None:
     """PyTorch has a kernel for these. Their results have the precision of the products that read them."""
@@ -42,16 +44,25 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+    """Autotuning would wait for the whole device, which breaks a graph that another thread is capturing."""
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, VARIANTS)
+    return torch.compile(function, dynamic=True, options={"triton.autotune_pointwise": False})
+
+
+def _outside_autocast(function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    """Autocast would widen a norm's input, and each of its states would need a compilation of its own."""
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=False, cache_enabled=False):
+        return function(x, *arguments)
 
 
 def _norm(module: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], module.weight.to(x.dtype), module.variance_epsilon).to(dtype)
+    return _outside_autocast(F.rms_norm, x, x.shape[-1:], module.weight.to(x.dtype), module.variance_epsilon).to(dtype)
 
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
-    return mlp.down_proj(_compiled(swiglu)(gate.flatten(), up.flatten()).view(gate.shape))
+    return mlp.down_proj(_outside_autocast(_compiled(swiglu), gate.flatten(), up.flatten()).view(gate.shape))
 
 
 def _attention(
@@ -61,7 +72,8 @@ def _attention(
     query, key, value = (own(hidden_states).view(by_token) for own in (module.q_proj, module.k_proj, module.v_proj))
     if hasattr(module, "q_norm"):
         query, key = module.q_norm(query), module.k_norm(key)
-    query, key = _compiled(rotate)(query, key, *(x.reshape(by_token) for x in position_embeddings))
+    angles = (x.reshape(by_token) for x in position_embeddings)
+    query, key = _outside_autocast(_compiled(rotate), query.to(value.dtype), key.to(value.dtype), *angles)
     by_head = (x.reshape(*by_row, module.head_dim).transpose(1, 2) for x in (query, key, value))
     attended = options["attend"](module.layer_idx, *by_head, module.scaling)
     return module.o_proj(attended.transpose(1, 2).reshape(by_row)), None

@@ -158,14 +158,15 @@ class Decoding:
         seated[owners, seats] = np.arange(len(owners))
         padding = rows - len(firsts)
         table = self.policy.tensor(np.pad(np.vstack([positions, lengths, owners, seats]), ((0, 0), (0, padding))))
-        seating = self.policy.tensor(seated), self.policy.tensor(prompt_lengths + [1] * (prompts - len(slots)))
+        prompt_lengths += [1] * (prompts - len(slots))
+        seating = table[-2], table[-1], self.policy.tensor(seated), self.policy.tensor(prompt_lengths)
 
         def forward(inputs: StepInputs) -> Tensor:
             attend = StepAttention(self.cache.store, self.store, inputs, extents, self.method.kernel)
             return self.policy.hidden(inputs.tokens[:, None], inputs.positions[:, None], attend)[:, 0]
 
         def step(tick: int, tokens: Tensor) -> Tensor:
-            inputs = StepInputs(F.pad(tokens, (0, padding)), table[tick], table[count + tick], *table[-2:], *seating)
+            inputs = StepInputs(F.pad(tokens, (0, padding)), table[tick], table[count + tick], *seating)
             return self.runner(forward, inputs)[: len(tokens)]
 
         return step

@@ -51,14 +51,14 @@ class Graphs(Eager):
 
     def forget(self) -> None:
         self._captured.clear()
-        self._calls.clear()
 
     def _capture(self, step: Step, inputs: StepInputs) -> _Captured:
         graph, device = torch.cuda.CUDAGraph(), inputs.tokens.device
         pool = next((other.graph.pool() for other in self._captured.values()), None)
         # A learner on another thread may allocate meanwhile.
         capturing = torch.cuda.graph(graph, pool, _stream(device), capture_error_mode="thread_local")
-        with torch.cuda.device(device), capturing:
+        # A capture that fails does not go back to the stream that it came from.
+        with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device)), capturing:
             output = step(inputs)
         return _Captured(graph, inputs, output)
 

@@ -47,8 +47,8 @@ def choose_tree_kernel(policy: Policy, dtype: torch.dtype, note: Note) -> Varlen
             sizes = [(1, heads, len(tree.tokens), size) for heads, size in shape]
             query, key, value = _random(sizes, policy.device, dtype)
             scale = 2 * query.shape[3] ** -0.5  # peaked, so that a single key out of place shows
-            attend = partial(tree_attention(tree, policy.device, dtype, kernel), 0, scale=scale)
-            found = _with_gradients(attend, [query, key, value])
+            attend: Callable[..., Tensor] = tree_attention(tree, policy.device, dtype, kernel)
+            found = _with_gradients(partial(attend, 0, scale=scale), [query, key, value])
             expected = _with_gradients(partial(_plain_attention, tree, scale), [query, key, value])
             yield from zip(found, expected, strict=True)
 
@@ -97,7 +97,7 @@ def fuse_layers(
     }
     for name, change in changes.items():
         if _passes(name, partial(compare, change), dtype, note):
-            for layer in decoder.layers:
+            for layer in (original, *decoder.layers):  # the next change is tried on top of this one
                 change(layer)
 
 
@@ -120,9 +120,9 @@ def choose_decoding(policy: Policy, note: Note) -> DecodeMethod:
         def __call__(self, step: Step, inputs: StepInputs) -> Tensor:
             if not pairs:
                 step(inputs)  # which may compile something, and a compiler waits for the device
-            expected = _without_syncs(step, inputs)
-            pairs.append((super().__call__(step, inputs), expected))
-            return expected
+            found = super().__call__(step, inputs)  # first, so that it must write the keys that it reads
+            pairs.append((found, _without_syncs(step, inputs)))
+            return found
 
     def compare(tried: DecodeMethod) -> Pairs:
         pairs.clear()
@@ -171,8 +171,9 @@ def _plain_attention(tree: PrefixTree, scale: float, query: Tensor, key: Tensor,
 
 def _forked_tree() -> PrefixTree:
     """Segments longer and shorter than a kernel's tile, one of a single token, a fork of a fork, and a second root."""
-    runs = [[(0, 150), (1, 140)], [(0, 150), (1, 20), (2, 37)], [(0, 150), (3, 1)], [(4, 70)]]
-    return pack([np.repeat(*zip(*own, strict=True)).astype(np.int32) for own in runs])
+    prompt = [0] * 150
+    sequences = prompt + [1] * 140, prompt + [1] * 20 + [2] * 37, [*prompt, 3], [4] * 70
+    return pack([np.array(each, np.int32) for each in sequences])
 
 
 def _random(shapes: Iterable[Any], device: torch.device, dtype: torch.dtype, seed: int = 0) -> list[Tensor]:
@@ -181,12 +182,12 @@ def _random(shapes: Iterable[Any], device: torch.device, dtype: torch.dtype, see
 
 
 def _decode_a_probe(policy: Policy, method: DecodeMethod) -> None:
-    """Prompts and replies of unequal lengths, with more replies than rows. One prompt spans several tiles."""
+    """Prompts and replies of unequal lengths, more replies than rows, and two shapes. One prompt spans many tiles."""
     rng, sampling = np.random.default_rng(0), Sampling(2 * BURST, 1.0)
     prompts = [rng.integers(policy.dimensions.vocabulary, size=size, dtype=np.int32) for size in (5, 200, 17)]
-    requests = [Request(prompt, [0, 1, 2]) for prompt in prompts]
-    replies = [Reply(r, seed, BURST * (1 + seed % 2), frozenset()) for r in requests for seed in r.seeds]
-    for _ in Sampler(policy, frozenset(), 7, 1024, method).decode(replies, sampling):
+    requests = [Request(prompt, [0, 1, 2, 3]) for prompt in prompts]
+    replies = [Reply(r, seed, BURST * (1 + seed // 3), frozenset()) for r in requests for seed in r.seeds]
+    for _ in Sampler(policy, frozenset(), 10, 1024, method).decode(replies, sampling):
         pass
 
 

@@ -45,7 +45,8 @@ def checkpoint_activations(model: Any, count: int) -> None:
     All of a vision tower's are too. transformers' own switch works only in training mode, which would turn dropout on.
     """
     for layer in set(layers_of(model)) - set(layers_of(model.get_decoder())[count:]):
-        layer.forward = partial(_recomputed, layer.forward)
+        if getattr(layer.forward, "func", None) is not _recomputed:
+            layer.forward = partial(_recomputed, layer.forward)
 
 
 def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

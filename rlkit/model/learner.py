@@ -16,7 +16,7 @@ from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.engine import Engine
 from rlkit.model.linear import matrix_rate
-from rlkit.model.policy import Policy
+from rlkit.model.policy import Layout, Policy
 
 _FILLER = Sample.unweighted(np.zeros(2, dtype=np.int32))
 
@@ -86,8 +86,11 @@ class Learner:
     def _micro_batches(self, samples: list[Sample], sizes: Sequence[int]) -> Iterator[tuple[list[int], list[Sample]]]:
         """Every rank makes the same number of passes, since ZeRO communicates in each; fillers make up the count.
 
-        `sizes` are of the runs of samples that the driver has cut, if it has. One is divided only if it is too large.
+        `sizes` are of the runs of samples that the driver has cut, if it has. It goes by trees of one branch for each
+        trace, so any other samples are cut here.
         """
+        if self.policy.layout is not Layout.PACKED or len(sequences_of(samples)) < len(samples):
+            sizes = ()
         runs = pairwise([0, *accumulate(sizes or [len(samples)])])
         batches = [[start + i for i in batch] for start, stop in runs for batch in self._batches(samples[start:stop])]
         batches += [[]] * (self.engine.most(len(batches)) - len(batches))

@@ -8,11 +8,12 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from rlkit.core.protocols import Detail, ModelName, Outcome, Sample, Trained, Update
+from rlkit.core.protocols import Chunks, Detail, ModelName, Outcome, Sample, Trained, Update
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.critic import Critic
 from rlkit.model.engine import Engine, LocalEngine
+from rlkit.model.layers import checkpoint_activations
 from rlkit.model.learner import Learner
 from rlkit.model.loading import frozen_copy, load_policy
 from rlkit.model.lora import adapters_off
@@ -74,9 +75,12 @@ class Learners:
             self.by_name["critic"] = Learner(critic, None, host.engine(critic), spec.critic, *sizes)
         self.scorers = {name: loaded(own) for name, own in spec.scorers.items()}
 
-    def resize(self, micro_batch_tokens: int) -> None:
+    def resize(self, chunks: Chunks) -> None:
         for learner in self.by_name.values():
-            learner.micro_batch_tokens = micro_batch_tokens
+            learner.micro_batch_tokens = chunks.micro_batch_tokens
+            if chunks.checkpoint_all_layers:
+                learner.policy.lean = None  # which goes round the layers' modules
+                checkpoint_activations(learner.policy.model, learner.policy.dimensions.layers)
 
     def score(self, model: ModelName, samples: list[Sample], detail: Detail, sizes: Sequence[int] = ()) -> list[Floats]:
         if frozen := self.scorers.get(model):  # in micro-batches of its own layout

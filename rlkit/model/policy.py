@@ -62,7 +62,7 @@ class Policy(nn.Module):
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Arithmetic in `dtype` over fp32 weights. A pass uses each weight once, so keeping the casts gains nothing."""
-        if self.model.dtype == self.dtype:
+        if self.dtype == torch.float32 or all(weight.dtype == self.dtype for weight in self.parameters()):
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
@@ -106,9 +106,10 @@ class Policy(nn.Module):
             return self.model.base_model(input_ids=tokens, **options)[0]
         embeddings = self.model.get_input_embeddings()
         embedded = look_up(embeddings, tokens) if self.lean else embeddings(tokens)
-        embedded, more = (
-            self.vision.insert(embedded, pictures) if self.vision and pictures is not None else (embedded, {})
-        )
+        more: dict[str, Any] = {}
+        if self.vision and pictures is not None:
+            with self.autocast():  # the sampler shares a frozen tower's fp32 weights
+                embedded, more = self.vision.insert(embedded, pictures)
         if self.lean:
             return self.lean(embedded, positions, attend)
         return self.model.get_decoder()(inputs_embeds=embedded, **options, **more)[0]

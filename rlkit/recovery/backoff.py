@@ -37,6 +37,7 @@ class Retrying:
     def __init__(self, inference: Inference, chunks: Chunks, warn: Callable[[str], None]) -> None:
         self.inference, self.chunks, self.warn = inference, chunks, warn
         self.busy = {"sampler": Stopwatch(), "learner": Stopwatch()}
+        self.may_checkpoint = False  # whether more layers may be checkpointed, when one sequence is too much
         self._turn = asyncio.Lock()
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
@@ -63,13 +64,17 @@ class Retrying:
                 await self.inference.resize(self.chunks)
                 return await work()
             except OutOfMemory as error:
+                if error.sequences == 1 and site == "training" and self.may_checkpoint:
+                    self.may_checkpoint, self.chunks = False, replace(self.chunks, checkpoint_all_layers=True)
+                    self.warn(f"Out of memory in {site}. Going on with every layer checkpointed. ({error})")
+                    continue
                 if error.sequences == 1:
                     raise RunError(
                         f"Out of memory in {site}, with one sequence at a time. {_ADVICE} ({error})"
                     ) from None
                 # Half of what failed, which may have been far below the limit. Another call may have got there first.
                 if getattr(self.chunks, size) == tried:
-                    half = max(1, min(error.size, tried) // 2)
+                    half: Any = max(1, min(error.size, tried) // 2)
                     self.chunks = replace(self.chunks, **{size: half})
                     self.warn(
                         f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})"
@@ -79,11 +84,19 @@ class Retrying:
 class BackingOff(Retrying):
     """A `Cluster` around another. The sizes that it arrives at are state, for as long as `setting` is the same."""
 
-    def __init__(self, cluster: Cluster, chunks: Chunks, hardware: str, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        chunks: Chunks,
+        hardware: str,
+        warn: Callable[[str], None],
+        *,
+        may_checkpoint: bool = False,
+    ) -> None:
         super().__init__(cluster, chunks, warn)
-        self.cluster = cluster
+        self.cluster, self.may_checkpoint = cluster, may_checkpoint
         self.updates = 0  # that may have changed the weights
-        self._setting = {"hardware": hardware, **asdict(chunks)}
+        self._setting = {"hardware": hardware, **{size: getattr(chunks, size) for size in _KEYS}}
 
     async def update(self, update: Update) -> Outcome:
         outcome = await self._in_turn("training", lambda: self.cluster.update(update))

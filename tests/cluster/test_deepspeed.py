@@ -61,7 +61,7 @@ class Lopsided:
         shares = [sample for sample in update.samples if sample not in theirs], theirs
         assert len(packed_batches([sample.inputs for sample in shares[0]], 60)) >= 3
         calls = [
-            a.update.remote(replace(update, samples=s), 60, [])
+            a.update.remote(replace(update, samples=s), Chunks(64, 60), [])
             for a, s in zip(self.cluster.learners, shares, strict=True)
         ]
         first, second = ray.get(calls, timeout=120)

@@ -9,12 +9,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import rlkit
 from rlkit.cluster.embedded import EmbeddedCluster
-from rlkit.core.protocols import Request, Sampling
+from rlkit.core.protocols import Request, Sample, Sampling
 from rlkit.model import compiled, kernels
 from rlkit.model.graphs import Graphs
 from tests.model.test_lean import roughened
 from tests.model.test_learner import ARCHITECTURES, checker
-from tests.support import build, gradients, naive, pretend_kernels, runs, tiny
+from tests.support import build, gradients, naive, pretend_kernels, runs, sight, tiny
 from tests.support.build import wait
 
 GAP = {"fp32": 2e-4, "bf16": 0.15}  # the largest in a log-prob; a key out of place gives over 1
@@ -93,6 +93,17 @@ class TestTheLearner:
         )
         policy([build.sample(range(30))])
         assert heads == [tiny.SHAPE["num_key_value_heads"]] * 2
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_with_pictures_in_bf16_sampler_and_learner_agree(cuda, seer, frozen):
+    cluster = EmbeddedCluster(build.spec(seer, precision="bf16", freeze_vision=frozen, max_sequences=3), cuda)
+    requests = [Request(prompt.tokens, [0, 1], images=prompt.images) for prompt in sight.prompts(seer)]
+    groups = zip(requests, wait(cluster.generate(requests, Sampling(6, 1.0))), strict=True)
+    branches = [rlkit.Branch.reply(r.prompt, c.tokens, c.logprobs, r.images) for r, own in groups for c in own]
+    scored = np.concatenate(wait(cluster.score("policy", [Sample.of(branch) for branch in branches])))
+    assert scored == pytest.approx(np.concatenate([b.logprobs[b.mask] for b in branches]), abs=GAP["bf16"])
+    assert cluster.notes == []
 
 
 def test_tf32_and_cudnn_attention_are_off_for_the_length_of_a_run(pretend, llama, monkeypatch, request):

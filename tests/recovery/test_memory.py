@@ -124,6 +124,21 @@ def test_at_one_sequence_it_stops_with_advice_and_the_checkpoint_stays(job, tmp_
     assert Checkpoints.of(tmp_path / "run").latest() == (2, {})
 
 
+def test_where_one_sequence_is_too_much_auto_checkpoints_every_layer(job, toy, tmp_path, monkeypatch, capsys):
+    forward = Policy.forward
+
+    def cramped(policy, samples):
+        plain = [layer for layer in policy.model.model.layers if "forward" not in vars(layer)]
+        return faults.run_out() if torch.is_grad_enabled() and (plain or policy.lean) else forward(policy, samples)
+
+    monkeypatch.setattr(Policy, "forward", cramped)
+    rlkit.train([*job, "trainer.lr=4e-3", "log.tokens=true"])
+    assert capsys.readouterr().out.count("Going on with every layer checkpointed") == 1
+    runs.assert_equals_naive_training(tmp_path / "run", toy, rates=[4e-3] * 2)
+    with pytest.raises(rlkit.RunError, match="with one sequence at a time"):
+        rlkit.train([*job, "trainer.activation_checkpointing=false", f"output_dir={tmp_path / 'as set'}"])
+
+
 def test_a_failure_inside_the_optimizers_step_saves_nothing(job, tmp_path, monkeypatch):
     rlkit.train(job)
     before = runs.contents(tmp_path / "run/model")

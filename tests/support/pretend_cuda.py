@@ -244,6 +244,8 @@ def pretend_cuda():
         "torch.cuda.CUDAGraph": lambda: _Graph(device),
         "torch.cuda.graph": lambda graph, *_, **__: graph.capturing(),
         "torch.cuda.device": lambda _: nullcontext(),
+        "torch.cuda.stream": lambda _: nullcontext(),
+        "torch.cuda.current_stream": lambda *_: None,
         "rlkit.model.learner.matrix_rate": lambda *_: 1e12,
         "rlkit.model.graphs._stream": lambda _: None,
         "rlkit.model.compiled._compiled": compiled,

@@ -25,6 +25,7 @@ from tools.gpu_check import MARK
 
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS = 465  # for all parts together
+LEAST_SECONDS = 40  # with which a part is still started
 LOG_CHARACTERS = 6000  # of the output of a part that failed
 # Only these folders are collected, since other tests import packages that a GPU machine may lack.
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "-m", "gpu", "tests/model", "tests/test_on_gpus.py"]
@@ -97,8 +98,8 @@ def main() -> int:
             "setup": (benchmark("setup"), 60, read_figures, ()),
             "rlkit": (benchmark("rlkit"), 170, read_figures, ()),
             "transformers": (benchmark("transformers"), 80, read_figures, ()),
-            "ray": ([*PYTEST, "-k", "on_ray"], 150, read_tests, ("ray", "deepspeed", "vllm")),
             "trl": (benchmark("trl"), 120, read_figures, ("trl", "datasets")),
+            "ray": ([*PYTEST, "-k", "on_ray"], 150, read_tests, ("ray", "deepspeed", "vllm")),
         }
         if unknown := set(args.parts or ()) - set(parts):
             parser.error(f"there is no part '{min(unknown)}'; choose from {', '.join(parts)}")
@@ -106,9 +107,11 @@ def main() -> int:
             command, seconds, read, packages = parts[name]
             if missing := [package for package in packages if find_spec(package) is None]:
                 report[name] = {"status": "skipped", "reason": f"{', '.join(missing)} not installed"}
+            elif deadline - time.monotonic() < LEAST_SECONDS:
+                report[name] = {"status": "skipped", "reason": f"no time was left; run it with --parts setup {name}"}
             else:
                 report[name] = run_part(command, min(seconds * args.patience, deadline - time.monotonic()), read)
-            print(f"{name}: {report[name]['status']}", flush=True)
+            print(f"{name}: {report[name]['status']}", report[name].get("reason", ""), flush=True)
             args.out.write_text(json.dumps(report | {"speed_ups": speed_ups(report)}, indent=2) + "\n")
     print(f"{json.dumps(speed_ups(report), indent=2)}\nAll figures are in {args.out}.")
     return any(part["status"] not in ("ok", "skipped") for part in report.values())

@@ -79,6 +79,7 @@ def plans(config: Any) -> dict[str, MemoryPlan]:
                 group_size=GROUP_SIZE,
                 minibatch_traces=own.prompts * GROUP_SIZE,
                 most_samples=own.prompts * GROUP_SIZE,
+                most_prompts=own.prompts,
             ),
             Given(),
         )
