@@ -7,7 +7,7 @@ import transformers
 
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.core.errors import RunError
-from rlkit.core.protocols import Detail, Request, Sample, Sampling
+from rlkit.core.protocols import Chunks, Detail, Request, Sample, Sampling
 from rlkit.model import grounding
 from tests.model.test_learner import checker
 from tests.support import build, gradients, sight, tiny
@@ -36,7 +36,7 @@ def test_logprobs_and_gradients_are_those_of_a_plain_forward_pass(folder):
     assert check.cluster.notes == []
     sight.assert_samples_as(check.cluster, folder)
     for budget in (4096, 1):
-        check.cluster.learners.resize(budget)
+        check.cluster.learners.resize(Chunks(64, budget))
         sight.assert_naive_gradient(check, folder)
 
 
