@@ -172,7 +172,7 @@ def test_paths_need_no_quoting(path):
         ("algorithm.shapers.soft_overlong.cach=4", "soft_overlong.cach: unknown key. Did you mean 'cache'?"),
         ("algorithm.shapers.soft_overlong=4", "algorithm.shapers.soft_overlong: must be a mapping"),
         ("algorithm.shapers.soft_overlong.cache=-1", "cache is -1, but must be from 0"),
-        ("algorithm.shapers.soft_overlong.cache=21", "rollout.max_response_tokens (20)"),
+        ("algorithm.shapers.soft_overlong.cache=49", "rollout.max_response_tokens (48)"),
         ("algorithm.filters.dynamic_samplng=false", "Did you mean 'dynamic_sampling'?"),
         ("model=Qwen/Qwen3-4B", "Use model.path=Qwen/Qwen3-4B"),
         ("task.train=", "task.train was given no value"),

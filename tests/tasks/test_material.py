@@ -175,4 +175,4 @@ def test_every_public_file_trains_as_it_is(public_data, tmp_path):
     for number, path in enumerate(paths):
         small = [f"model.path={model}", "trainer.steps=1", "rollout.max_response_tokens=4", "algorithm=grpo"]
         result = rlkit.train(["task=custom", f"task.train={path}", f"output_dir={tmp_path / str(number)}", *small])
-        assert result.metrics[0]["rollout/groups_sampled"] == 4
+        assert result.metrics[0]["rollout/groups_sampled"] == 16
