@@ -146,6 +146,7 @@ def main() -> None:
     parser.add_argument("--tune", action="store_true", help="only try other settings for TRL")
     parser.add_argument("--allocator", action="store_true", help="also run TRL with rlkit's allocator setting")
     parser.add_argument("--baseline", type=Path, help="also run the rlkit of this checkout, such as an earlier commit")
+    parser.add_argument("--no-trl", action="store_true", help="leave TRL out, as when comparing with a baseline")
     args = parser.parse_args()
     if {"gsm8k", "fewshot"} & set(args.workloads) and not args.gsm8k.is_file():
         parser.error(f"there is no {args.gsm8k}; give GSM8K's train.jsonl (openai/grade-school-math) with --gsm8k")
@@ -155,7 +156,7 @@ def main() -> None:
         print("|---|---|---|---|---|---|---|---|")
     for name in args.workloads:
         workload, (trl, prompt_tokens) = WORKLOADS[name], job_for(name, args)
-        jobs = {"TRL": trl}
+        jobs = {} if args.no_trl else {"TRL": trl}
         jobs |= {"TRL, same allocator": replace(trl, keep_freed_memory=True)} if args.allocator else {}
         jobs["rlkit"] = replace(trl, trainer="rlkit", micro_batch=workload.micro_batch_tokens)
         if args.baseline:

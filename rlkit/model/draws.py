@@ -68,7 +68,8 @@ def draw(logits: Tensor, sources: Tensor, uniforms: Tensor, sampling: Sampling) 
         logprobs = logits.float().log_softmax(-1)
         tokens = logprobs.argmax(-1)[sources]
     else:
-        logprobs = _nucleus((logits.float() / sampling.temperature).log_softmax(-1), sampling.top_p)
+        scaled = logits if sampling.temperature == 1 else logits.float() / sampling.temperature
+        logprobs = _nucleus(scaled.log_softmax(-1, dtype=torch.float32), sampling.top_p)
         tokens = _inverse_cdf(logprobs.exp(), sources, uniforms)
     return tokens, logprobs[sources, tokens]
 

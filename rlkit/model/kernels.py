@@ -89,11 +89,16 @@ SlotKernel = Callable[[Tensor, int], SlotAttention]
 
 def plain_slots(used: Tensor, room: int) -> SlotAttention:
     """On any device. It reads the whole room, so what lies beyond a slot's tokens must be finite."""
-    unused = torch.arange(room, device=used.device) >= used[:, None, None]
+    unused = torch.arange(room, device=used.device) >= used[None, :, None, None]
     bias = torch.zeros_like(unused, dtype=torch.float32).masked_fill_(unused, -torch.inf)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        scores = torch.baddbmm(bias, query.float(), key.float().mT, alpha=scale)
+        if query.is_cpu and key.shape == value.shape:  # the same in one call
+            output, logsumexp = torch._scaled_dot_product_flash_attention_for_cpu(
+                query.contiguous()[None], key[None], value[None], attn_mask=bias, scale=scale
+            )
+            return output[0], logsumexp[0, :, :, None]
+        scores = torch.baddbmm(bias[0], query.float(), key.float().mT, alpha=scale)
         weights = scores.softmax(-1)
         logsumexp = scores.amax(-1, keepdim=True).sub_(weights.amax(-1, keepdim=True).log_())
         return weights.to(value.dtype).bmm(value), logsumexp
