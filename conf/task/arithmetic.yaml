@@ -9,7 +9,7 @@ task:
   rewards: last_number
 rollout:
   max_prompt_tokens: 256
-  max_response_tokens: 48     # the untrained model can finish in this, and a reply that is cut off earns nothing
+  max_response_tokens: 48     # a reply that is cut off earns nothing, so some of the untrained model's must fit
   max_refills: 1              # late in the run nearly every group is all right, and more refills only cost time
 trainer:
   steps: 16
