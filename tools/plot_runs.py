@@ -33,7 +33,7 @@ def plot(target: str, runs: dict[str, Path]) -> None:
         panel.grid(alpha=0.3)
     accuracy.plot([], [], "D", color="white", markeredgecolor="black", label="held out, greedy")
     accuracy.yaxis.set_major_formatter(PercentFormatter(1))
-    accuracy.legend(loc="lower right")
+    figure.legend(*accuracy.get_legend_handles_labels(), loc="outside right upper")
     length.set_ylim(bottom=0)
     figure.savefig(target, dpi=110)
 

@@ -303,5 +303,7 @@ def test_memory_stays_flat_over_1000_steps(job, digits, tmp_path):
     assert runs.cli(*job, *sizes, *parts, cwd=tmp_path).returncode == 0
     resident = [line["rss_mib"] for line in runs.lines(tmp_path / "run/metrics.jsonl")[1:]]
     # The heap grows in rare jumps of a few MiB, and a leak in every window. The kept metrics are 5 KiB a step.
-    assert len(resident) == 1000 and np.median(np.diff(resident[100::50])) < 0.5
+    # It also dips for a few steps now and then, so each window is taken by its median.
+    windows = np.median(np.reshape(resident[100:], (-1, 50)), axis=1)
+    assert len(resident) == 1000 and np.median(np.diff(windows)) < 0.5
     assert resident[-1] < 1.05 * resident[100]
