@@ -17,6 +17,7 @@ model:
   path: ???                   # a folder, or a name on the hub
   dtype: auto                 # fp32 or bf16; auto is bf16 on a CUDA device that has it, else fp32
   chat_template_kwargs: {}
+  stop_tokens: []             # more tokens that end a reply, as text or ids, beside the model's and its template's
   processor_kwargs: {}        # for a vision-language model's image processor, such as do_image_splitting or size
   freeze_vision: false        # leave its vision tower and connector as they are; LoRA always does
   lora:

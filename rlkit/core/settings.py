@@ -46,6 +46,7 @@ class ModelSettings(Strict):
         BeforeValidator(lambda name: {"float32": "fp32", "bfloat16": "bf16"}.get(str(name), name)),
     ]
     chat_template_kwargs: dict[str, Any]
+    stop_tokens: list[Count | str]
     processor_kwargs: dict[str, Any]
     freeze_vision: bool
     lora: LoraSettings
