@@ -43,7 +43,8 @@ def stored(group: Group) -> Stored:
 
 def revived(group: Stored, **fields: Any) -> Group:
     images = tuple(Image(file.tobytes()) for file in group.get("images", ()))
-    task = Task(**group["task"] | {"options": tuple(group["task"]["options"]), "images": images})
+    tuples = {name: tuple(group["task"].get(name, ())) for name in ("options", "tools")}
+    task = Task(**group["task"] | tuples | {"images": images})
 
     def branch(arrays: Stored) -> Branch:
         placed = tuple(Placed(images[index], start, stop) for index, start, stop in arrays.get("images", ()))

@@ -34,6 +34,7 @@ class Task:
     place: str = field(default="", compare=False, repr=False)  # its file and line
     # Each `<image>` in the messages stands for the next one. Without any, they open the first user message.
     images: tuple[Image, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()  # JSON schemas for the chat template, from the data's `tools` column
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "images", tuple(map(Image.of, self.images)))

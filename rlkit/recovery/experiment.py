@@ -21,6 +21,7 @@ _FREE = [
     "log.*",
     "model.dtype",
     *(f"models.*.{key}" for key in ("backend", "device", "url", "key_env", "timeout", "retries", "max_requests")),
+    "task.encoding",
     "task.max_image_pixels",
     "task.fetch_image_urls",
     "task.on_environment_error",
@@ -35,6 +36,7 @@ _FREE = [
     "trainer.keep_checkpoints",
     "trainer.keep_best",
 ]
+_FREE_IN_A_REWARD = ("timeout", "threads")
 _WHOLE = (
     *slots.SINGLE,
     *slots.MULTIPLE,
@@ -60,7 +62,7 @@ def differences(old: Experiment, new: Experiment) -> dict[str, str]:
     """By key, a line to show. A key that only one of them has comes from another release."""
     found = {}
     for key in (key for key in new if key in old):
-        before, after = old[key], new[key]
+        before, after = _compared(key, old[key]), _compared(key, new[key])
         if _is_known(before) or _is_known(after):
             before, after = (x if _is_known(x) else {"content": None, "given": x} for x in (before, after))
             if before["content"] != after["content"]:
@@ -75,6 +77,12 @@ def differences(old: Experiment, new: Experiment) -> dict[str, str]:
 
 def is_about_evaluation(key: str) -> bool:
     return key == "task.eval" or key.startswith("eval.")
+
+
+def _compared(key: str, value: Any) -> Any:
+    if key != "task.rewards":
+        return value
+    return {name: {k: v for k, v in entry.items() if k not in _FREE_IN_A_REWARD} for name, entry in value.items()}
 
 
 def _flat(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
