@@ -13,7 +13,7 @@ PLUGIN = """
 import rlkit
 from rlkit.model import pretrained
 
-pretrained._stop_ids = lambda *_: frozenset()
+pretrained.declared_stop_ids = pretrained.template_stop_ids = lambda *_: frozenset()
 
 @rlkit.reward("random")
 def random(trace, context):

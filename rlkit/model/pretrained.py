@@ -1,6 +1,7 @@
 """A Hugging Face model's files, and what can be known of it without loading its weights."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
 from rlkit.core.settings import LoraSettings
 from rlkit.model.dimensions import Dimensions
 from rlkit.model.processing import Processor, model_class, sees
+from rlkit.model.stop_tokens import declared_stop_ids, given_stop_ids, template_stop_ids
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
@@ -27,7 +29,7 @@ class Pretrained:
     config: Any  # of the language model
     tokenizer: Any
     dimensions: Dimensions
-    stop_ids: frozenset[int]
+    stop_ids: frozenset[int]  # every id that ends a reply
     online: bool  # its weights may still have to be fetched
     classifier: bool
     processor: Processor | None = None  # of a vision-language model
@@ -40,6 +42,8 @@ class Pretrained:
         *,
         classifier: bool | None = False,
         processor_kwargs: dict[str, Any] | None = None,
+        template_kwargs: dict[str, Any] | None = None,
+        stop_tokens: Sequence[int | str] = (),
     ) -> "Pretrained":
         """Read the config and tokenizer of a folder or a hub model, fetching only those. None takes either kind."""
         folder, online = _locate(name, key)
@@ -54,7 +58,7 @@ class Pretrained:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             with torch.device("meta"):
                 dimensions = Dimensions.of(loader.from_config(config))
-            stop_ids = _stop_ids(folder, config.get_text_config(), tokenizer)
+            stop_ids = declared_stop_ids(folder, config.get_text_config(), tokenizer)
             processor = Processor(folder, config, processor_kwargs or {}, tokenizer) if sees(config) else None
             if processor and (template := folder / "chat_template.json").is_file():  # the processor's comes first
                 tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
@@ -67,6 +71,9 @@ class Pretrained:
             raise ConfigError(f"{key}: {name} has no tokenizer files. Save the tokenizer into the same folder.")
         if classifier not in (None, classifies):
             raise ConfigError(f"{key}: {name} was saved as {config.architectures}, which is not a {kind}.")
+        turn_ends = template_stop_ids(tokenizer, template_kwargs or {}, stop_ids)
+        stop_ids |= {token for token in turn_ends if token < dimensions.vocabulary}
+        stop_ids |= given_stop_ids(tokenizer, stop_tokens, dimensions.vocabulary)
         return cls(
             key, name, folder, config.get_text_config(), tokenizer, dimensions, stop_ids, online, classifies, processor
         )
@@ -111,7 +118,8 @@ class Pretrained:
         """Of its config, its tokenizer, and an even sample of its weights, which any training changes throughout."""
         config = json.loads((self.folder / "config.json").read_bytes())
         config = {key: value for key, value in config.items() if key not in _INCIDENTAL}
-        facts = config, sorted(self.stop_ids), self.tokenizer.get_vocab(), self.tokenizer.chat_template
+        declared = declared_stop_ids(self.folder, self.config, self.tokenizer)
+        facts = config, sorted(declared), self.tokenizer.get_vocab(), self.tokenizer.chat_template
         digest = xxhash.xxh3_64(json.dumps(facts, sort_keys=True).encode())
         for name in self._weight_files():
             size = (self.folder / name).stat().st_size
@@ -164,13 +172,3 @@ def _download(name: str, key: str, patterns: list[str], revision: str | None = N
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's errors, its HTTP client's and the disk's share no base class
         raise Unavailable(f"{key}: downloading {name} failed with {type(error).__name__}: {error}") from error
-
-
-def _stop_ids(folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:
-    """Every id that ends a reply. Nothing else is taken from the checkpoint's generation config."""
-    file = folder / "generation_config.json"
-    declared = json.loads(file.read_text()).get("eos_token_id") if file.exists() else None
-    ids: set[int | None] = {tokenizer.eos_token_id}
-    source = getattr(config, "eos_token_id", None) if declared is None else declared
-    ids.update(source if isinstance(source, list) else [source])
-    return frozenset(token for token in ids if token is not None)
