@@ -88,7 +88,12 @@ class Plan:
         with quiet_libraries():
             cast.open(plan.placement, plan._unless_unavailable)
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
-                plan.pretrained = Pretrained.open(settings.model.path, processor_kwargs=settings.model.processor_kwargs)
+                plan.pretrained = Pretrained.open(
+                    settings.model.path,
+                    processor_kwargs=settings.model.processor_kwargs,
+                    template_kwargs=settings.model.chat_template_kwargs,
+                    stop_tokens=settings.model.stop_tokens,
+                )
                 plan._check_heads()
                 plan._fit(plan_memory(cast, plan.placement, plan.pretrained))
                 if missing := plan.pretrained.missing_weights():
