@@ -53,6 +53,9 @@ def describe(error: Exception) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else all of them."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(name, choices, n=1):
+    # difflib counts swapped letters as two mistakes and another case as one for each letter, so those come first.
+    same_letters = [choice for choice in choices if sorted(choice.lower()) == sorted(name.lower())]
+    rearranged = difflib.get_close_matches(name.lower(), same_letters, n=1, cutoff=0.5)
+    if nearest := rearranged or difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."

@@ -91,6 +91,12 @@ class Loader(ConfigLoaderImpl):
         adds_entries = override.is_add() and key in merging.SLOTS and isinstance(value, dict)
         if override.is_delete() and key in merging.SLOTS:
             merging.assign(config, key, {})
+        elif override.is_delete() and merging.names_a_reward_by_path(config, key):
+            with open_dict(config):
+                del config.task.rewards[merging.reward_entry(config, key.rpartition(".")[2])]
+        elif adds_entries and key == merging.REWARDS:
+            with open_dict(config):
+                config.task.rewards.merge_with({merging.reward_entry(config, name): value[name] for name in value})
         elif isinstance(value, dict) and key in ("algorithm", "task"):
             with open_dict(config):
                 merging.merge_file(config, OmegaConf.create({key: value}))

@@ -8,8 +8,10 @@ from rlkit.core import slots
 from rlkit.core.errors import ConfigError
 from rlkit.core.schedule import KINDS
 from rlkit.core.settings import SourceSettings
+from rlkit.tasks.rewards.foreign import short_name
 
 SLOTS = slots.SINGLE + slots.MULTIPLE
+REWARDS = "task.rewards"
 _SOURCES = ("train", "eval")  # in `task`; they are replaced whole, like a schedule
 # rlkit does not know the keys of these.
 _FREE_FORM = ("model.chat_template_kwargs", "model.processor_kwargs", "models", "task.train", "task.eval")
@@ -27,6 +29,8 @@ def merge_file(config: DictConfig, layer: DictConfig) -> None:
         if not isinstance(values.get(section), dict) or name not in values[section]:
             continue
         given = values[section][name]
+        if key == REWARDS and isinstance(given, dict):
+            given = {reward_entry(config, entry): parameters for entry, parameters in given.items()}
         values[section][name] = _normal(key, given)
         if isinstance(inherited := OmegaConf.select(config, key, throw_on_resolution_failure=False), DictConfig):
             for entry in list(inherited):
@@ -57,7 +61,28 @@ def assign(config: DictConfig, key: str, value: Any) -> None:
     if section == "task" and name in _SOURCES and below:
         _open_source(config, f"task.{name}", below)
     with open_dict(config):
+        if f"{section}.{name}" == REWARDS and (entry := reward_entry(config, below)) != below:
+            # OmegaConf would take the dots in the path for levels, so the entry is changed under its short name.
+            rewards = config.task.rewards
+            renamed = OmegaConf.create({below: rewards[entry]})
+            OmegaConf.update(renamed, key.removeprefix(f"{REWARDS}."), value, merge=False, force_add=True)
+            rewards[entry] = renamed._get_node(below)
+            return
         OmegaConf.update(config, key, _normal(key, value) if key in SLOTS else value, merge=False, force_add=True)
+
+
+def names_a_reward_by_path(config: DictConfig, key: str) -> bool:
+    name = key.removeprefix(f"{REWARDS}.")
+    return name != key and reward_entry(config, name) != name
+
+
+def reward_entry(config: DictConfig, name: str) -> str:
+    """The entry of `task.rewards` that a name stands for: `judge` is also the name of `FILE.py:judge`."""
+    rewards = OmegaConf.select(config, REWARDS, throw_on_resolution_failure=False)
+    entries = [str(entry) for entry in rewards] if isinstance(rewards, DictConfig) else []
+    if name in entries:
+        return name
+    return next((entry for entry in entries if short_name(entry) == name), name)
 
 
 def _open_source(config: DictConfig, key: str, field: str) -> None:

@@ -217,3 +217,25 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(overrides, message, tmp_pa
 def test_broken_yaml_is_named_with_its_line(files):
     with pytest.raises(rlkit.ConfigError, match=r"(?s)broken.yaml.*line 2"):
         build.settings(*files(algorithm__broken="a: 1\nb: c: d"), "algorithm=broken")
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("dpao", "dapo"), ("gpro", "grpo"), ("DAPO", "dapo"), ("pop", "ppo")])
+def test_swapped_letters_and_another_case_suggest_the_name_with_those_letters(typed, meant):
+    with pytest.raises(rlkit.ConfigError, match=f"Did you mean '{meant}'"):
+        build.settings(f"algorithm={typed}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["R=j.py:judge", "R.judge.url=X", "+R.judge.a.b=1"], {"j.py:judge": {"url": "X", "a": {"b": 1}}}),
+        (["R=[my.pkg:judge,math]", "R.judge={weight:2}"], {"my.pkg:judge": {"weight": 2}, "math": {}}),
+        (["R=verl.py", "R.compute_score.weight.linear=[[0,1]]"], {"verl.py": {"weight": {"linear": [[0, 1]]}}}),
+        (["R=j.py:judge", "+R={judge:{url:X}}"], {"j.py:judge": {"url": "X"}}),
+        (["R=[j.py:judge,math]", "R.judge=false"], {"math": {}}),
+        (["R=[j.py:judge,math]", "~R.judge"], {"math": {}}),
+    ],
+)
+def test_a_reward_given_by_path_takes_parameters_under_its_short_name(overrides, expected):
+    rewards = build.settings(*(override.replace("R", "task.rewards", 1) for override in overrides)).task.rewards
+    assert list(rewards.items()) == list(expected.items())
