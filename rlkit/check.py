@@ -5,18 +5,25 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rlkit.core.errors import RunError
 from rlkit.core.settings import Settings
 from rlkit.core.validation import validate
-from rlkit.launch.entry import compose
+from rlkit.launch.concealing import concealed
+from rlkit.launch.entry import composed
 from rlkit.plan import Plan
 from rlkit.probes import Verdict, probed
 from rlkit.records.terminal import Terminal, print_error, quiet_libraries
 
 
 def check(overrides: Sequence[str] = ()) -> list[Verdict]:
-    config, terminal = compose(overrides), Terminal()
+    with concealed(overrides):
+        return _check(composed(overrides))
+
+
+def _check(config: dict[str, Any]) -> list[Verdict]:
+    terminal = Terminal()
     config["trainer"]["steps"] = config["trainer"]["steps"] or 1
     config["algorithm"]["critic"]["warmup_steps"] = 0
     plan = Plan.make(validate(Settings, config), terminal)

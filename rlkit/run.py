@@ -1,7 +1,6 @@
 """From a composed config to a finished run."""
 
 import asyncio
-import re
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rlkit.core import secrets
 from rlkit.core.settings import Settings
 from rlkit.core.validation import validate
 from rlkit.job import Job
@@ -51,16 +51,8 @@ def _plan(settings: Settings, terminal: Terminal) -> Plan:
 
 
 def _saved_form(config: dict[str, Any]) -> str:
-    """The config as it is saved: running it again gives a new folder, and its text is not interpolated twice."""
-
-    def literal(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: literal(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [literal(item) for item in value]
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-    return OmegaConf.to_yaml(literal({**config, "output_dir": None, "resume": {"allow_changes": False}}))
+    """Running it again gives a new folder."""
+    return OmegaConf.to_yaml(secrets.stored({**config, "output_dir": None, "resume": {"allow_changes": False}}))
 
 
 def _complete(job: Coroutine[Any, Any, Result]) -> Result:

@@ -133,3 +133,14 @@ def test_an_unfinished_run_has_no_result_and_a_repeated_seed_is_not_averaged(job
     assert main([str(tmp_path / "run"), str(again)]) == 0
     settings = data_of(tmp_path / "run/report.html")["settings"]
     assert [(setting["runs"], len(setting["finals"])) for setting in settings] == [(["run"], 1), (["again"], 0)]
+
+
+@pytest.mark.parametrize("name", ["report.html", "notes.html"])
+def test_only_an_earlier_report_is_replaced(tmp_path, capsys, name):
+    run = shutil.copytree(runs.ROOT / "tests/recovery/stored/format_1/run", tmp_path / "run")
+    arguments = [str(run), *(["-o", str(run / name)] if name != "report.html" else [])]
+    (run / name).write_text("<title>rlkit report</title> mine")
+    assert main(arguments) == 2 and f"{name} is not a report of rlkit's" in capsys.readouterr().err
+    assert (run / name).read_text().endswith("mine")
+    (run / name).unlink()
+    assert [main(arguments), main(arguments)] == [0, 0]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import Field, create_model
 
+from rlkit.core import secrets
 from rlkit.core.context import Limits
 from rlkit.core.errors import ComponentError, ConfigError, RunError, describe, suggest
 from rlkit.core.state import Stateful
@@ -53,9 +54,8 @@ class Component:
         return self.target.__module__.startswith("rlkit.")
 
     def __str__(self) -> str:
-        shown = ", ".join(
-            f"{key}={value}" for key, value in (self.parameters | self.options).items() if value is not None
-        )
+        given = (self.parameters | self.options).items()
+        shown = ", ".join(f"{key}={secrets.shown(value, key)}" for key, value in given if value is not None)
         return f"{self.name}({shown})" if shown else self.name
 
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 
+from rlkit.core import secrets
 from rlkit.core.errors import ConfigError
 
 _COLLECTIONS: dict[str, type] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
@@ -78,6 +79,8 @@ class Snapshot:
             return {"$tensor": self._keep(value.detach().to("cpu", copy=True))}
         if isinstance(value, float) and not math.isfinite(value):
             return {"$float": repr(value)}
+        if isinstance(value, str) and (safe := secrets.hidden(value)) != value:
+            return {"$secret": safe}
         if value is None or isinstance(value, str | int | float):
             return value
         if isinstance(value, bytes):
@@ -118,6 +121,7 @@ class Snapshot:
             "$array": lambda name: self.tensors[name].numpy().copy(),
             "$scalar": lambda name: self.tensors[name].numpy()[()],
             "$float": float,
+            "$secret": secrets.revealed,
             "$bytes": bytes.fromhex,
             "$dict": dict,
             "$counter": lambda pairs: Counter(dict(pairs)),

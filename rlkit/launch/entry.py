@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,17 +14,20 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlkit.core import secrets
 from rlkit.core.errors import ConfigError, Interrupted, RunError
 from rlkit.core.plugins import config_folders
+from rlkit.launch.concealing import concealed
+from rlkit.launch.job_folders import Flat, JobFolders, flat
 from rlkit.launch.loader import CONF, MISTAKE, Loader
 from rlkit.launch.quoting import quoted
-from rlkit.launch.sweep import Sweep
-from rlkit.records.folder import RunFolder
+from rlkit.launch.sweep import Sweep, check_sweeps_folder
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
 from rlkit.run import run
@@ -33,9 +37,9 @@ _QUIET = ["hydra/job_logging=none", "hydra/hydra_logging=none"]  # Hydra leaves 
 
 def launch(arguments: Sequence[str]) -> int:
     """Do what a command line says, and return the exit status."""
-    parser, args = _parse(arguments)
-    hydra, name = _hydra(args), args.config_name or "config"
-    with _folder_errors():
+    with concealed(arguments), _folder_errors():
+        parser, args = _parse(arguments)
+        hydra, name = _hydra(args), args.config_name or "config"
         if args.help:
             hydra.app_help(name, parser, args)
         elif args.hydra_help:
@@ -54,15 +58,22 @@ def launch(arguments: Sequence[str]) -> int:
 
 
 def launch_one(arguments: Sequence[str]) -> Result:
-    _, args = _parse(shlex.split(arguments) if isinstance(arguments, str) else arguments)
-    if args.multirun:
-        raise ConfigError("rlkit.train runs one job. Call it in a loop, or sweep with `python -m rlkit -m`.")
-    with _folder_errors():
+    arguments = shlex.split(arguments) if isinstance(arguments, str) else arguments
+    with concealed(arguments), _folder_errors():
+        _, args = _parse(arguments)
+        if args.multirun:
+            raise ConfigError("rlkit.train runs one job. Call it in a loop, or sweep with `python -m rlkit -m`.")
         return _run_one(_hydra(args), args.config_name or "config", args.overrides)
 
 
 def compose(arguments: Sequence[str]) -> dict[str, Any]:
     """The config that these arguments give."""
+    with concealed(arguments):
+        return composed(arguments)
+
+
+def composed(arguments: Sequence[str]) -> dict[str, Any]:
+    """The same, within a launch that is already `concealed`."""
     _, args = _parse(arguments)
     config = _hydra(args).compose_config(args.config_name or "config", args.overrides, RunMode.RUN)
     return _resolved(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
@@ -96,6 +107,10 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
     try:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
+        if unset := re.search(r"Environment variable '(.*)' not found", str(error)):
+            raise ConfigError(
+                f"{error.full_key}: the environment variable {unset[1]} is not set. Set it, or give that key a value."
+            ) from None
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     return values
 
@@ -107,8 +122,8 @@ def _run_one(hydra: Hydra, name: str, overrides: list[str]) -> Result:
 
     def job(config: DictConfig) -> Result | RunError:
         try:
-            with _resumable(Path(HydraConfig.get().runtime.output_dir)):
-                return _job(config, keep_folder=existed)
+            with _resumable(folder := Path(HydraConfig.get().runtime.output_dir)):
+                return _job(config, folder, keep_folder=existed)
         except RunError as error:  # raised through Hydra, it would get a line of Hydra's above it
             return error
 
@@ -118,8 +133,7 @@ def _run_one(hydra: Hydra, name: str, overrides: list[str]) -> Result:
     return outcome
 
 
-def _job(config: DictConfig, *, keep_folder: bool = False) -> Result:
-    folder = Path(HydraConfig.get().runtime.output_dir)
+def _job(config: DictConfig, folder: Path, *, keep_folder: bool = False) -> Result:
     try:
         return run(_resolved(config), folder)
     finally:
@@ -152,14 +166,39 @@ def _folder_errors() -> Iterator[None]:
 
 
 def _sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
-    """In an earlier sweep's folder, each job resumes the one of its number."""
-    folder = Path(hydra.compose_config(name, overrides, RunMode.MULTIRUN).hydra.sweep.dir)
-    if RunFolder(folder).read_record():
-        raise ConfigError(f"output_dir: {folder} holds a single run, so a sweep needs another folder.")
-    sweep, record = Sweep(_job), folder / "multirun.yaml"
-    earlier = record.read_bytes() if record.exists() else None
+    """In an earlier sweep's folder, each job resumes the run that has its overrides."""
+    master, loader = hydra.compose_config(name, overrides, RunMode.MULTIRUN), cast(Loader, hydra.config_loader)
+    folder = Path(master.hydra.sweep.dir).absolute()
+    check_sweeps_folder(folder)
+    folders = JobFolders(folder, *_overridden_keys(master, overrides, loader))
+
+    def note(job: DictConfig) -> None:
+        with suppress(ConfigError):  # which the job reports when its turn comes
+            folders.grid.append(_saved(job))
+
+    def find(job: DictConfig) -> Path:
+        own, number = Path(HydraConfig.get().runtime.output_dir), HydraConfig.get().job.num
+        if own.name != str(number):  # hydra.sweep.subdir has been set
+            return own
+        with suppress(OSError):  # Hydra has just made it
+            own.rmdir()
+        return folders.find(_saved(job), number)
+
+    loader.on_job = note
+    sweep = Sweep(find, _job)
     with _resumable(folder):
         hydra.multirun(name, sweep.job, [*_QUIET, *overrides, "hydra.mode=MULTIRUN"], False)
-    if earlier and all(job.status for job in sweep.jobs):
-        record.write_bytes(earlier)
     return sweep.conclude(folder)
+
+
+def _saved(job: DictConfig) -> Flat:
+    return flat(secrets.stored(_resolved(OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"]))))
+
+
+def _overridden_keys(master: DictConfig, overrides: list[str], loader: Loader) -> tuple[set[str], set[str]]:
+    """Those that are swept, and those that are given one value. What a group sets shows in the jobs' configs."""
+    from_files = [f"{key}={values}" for key, values in (master.hydra.sweeper.get("params") or {}).items()]
+    parsed = OverridesParser.create().parse_overrides([*from_files, *overrides])
+    last = {override.key_or_group: override for override in parsed if not loader.is_group(override)}
+    swept = {key for key, override in last.items() if override.is_sweep_override()}
+    return swept, last.keys() - swept

@@ -5,6 +5,7 @@ It overrides private methods, which is why Hydra is held to 1.3.
 
 import difflib
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from yaml import YAMLError
 
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.launch import merging
+from rlkit.launch.concealing import protect
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout
@@ -27,6 +29,7 @@ MISTAKE = "_mistake"  # where a sweep's job that could not be composed carries t
 
 class Loader(ConfigLoaderImpl):
     composed: DictConfig | None = None  # what the next call returns, where the caller has already asked for the same
+    on_job: Callable[[DictConfig], None] | None = None  # told of each job of a sweep as it is composed
 
     def load_configuration(
         self,
@@ -50,6 +53,7 @@ class Loader(ConfigLoaderImpl):
                 self._apply(override, config)
             _record(config, [override for override in parsed if not override.is_hydra_override()])
             _point_hydra_at_output_dir(config)
+            protect(config, parsed)
         except (HydraException, OmegaConfBaseException, YAMLError, OSError, ValueError, RecursionError) as error:
             raise ConfigError(_explain(error)) from None
         return config
@@ -63,6 +67,8 @@ class Loader(ConfigLoaderImpl):
             _record(config, OverridesParser.create().parse_overrides(sweep_overrides))
             with open_dict(config):
                 config[MISTAKE] = str(error).encode()  # as bytes, which are never read as an interpolation
+        if self.on_job:
+            self.on_job(config)
         return config
 
     def _compose_config_from_defaults_list(self, defaults: list[Any], repo: Any) -> DictConfig:
@@ -82,9 +88,11 @@ class Loader(ConfigLoaderImpl):
                 raise ConfigError(f"In {default.config_path}.yaml: {_explain(error)}") from None
         return config
 
+    def is_group(self, override: Override) -> bool:
+        return self.repository.group_exists(override.key_or_group) and not isinstance(override._value, dict)
+
     def _sets_a_value(self, override: Override) -> bool:
-        is_group = self.repository.group_exists(override.key_or_group) and not isinstance(override._value, dict)
-        return not (is_group or override.is_hydra_override() or override.is_sweep_override())
+        return not (self.is_group(override) or override.is_hydra_override() or override.is_sweep_override())
 
     def _apply(self, override: Override, config: DictConfig) -> None:
         key, value = override.key_or_group, override.value()
@@ -94,7 +102,7 @@ class Loader(ConfigLoaderImpl):
         elif override.is_delete() and merging.names_a_reward_by_path(config, key):
             with open_dict(config):
                 del config.task.rewards[merging.reward_entry(config, key.rpartition(".")[2])]
-        elif adds_entries and key == merging.REWARDS:
+        elif override.is_add() and key == merging.REWARDS and isinstance(value, dict):
             with open_dict(config):
                 config.task.rewards.merge_with({merging.reward_entry(config, name): value[name] for name in value})
         elif isinstance(value, dict) and key in ("algorithm", "task"):

@@ -8,18 +8,20 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from rlkit.core.errors import RunError, suggest
+from rlkit.core.errors import ConfigError, RunError, suggest
+from rlkit.records.folder import RunFolder
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal, print_error
 
 
 @dataclass
 class Job:
-    number: int
+    name: str  # of its folder
     overrides: dict[str, str]
     result: Result = field(default_factory=Result)
     status: int = 0
@@ -33,17 +35,22 @@ class Job:
 
 @dataclass
 class Sweep:
-    run: Callable[[DictConfig], Result]
+    find_folder: Callable[[DictConfig], Path]
+    run: Callable[[DictConfig, Path], Result]
     jobs: list[Job] = field(default_factory=list)
 
     def job(self, config: DictConfig) -> float:
         """Its final metric, for a sweeper that searches. Optuna's would end at a NaN, so a failure gives the worst."""
         hydra = HydraConfig.get()
-        Terminal().say(f"\nJob {hydra.job.num}: {' '.join(hydra.overrides.task)}", "bold")
-        pairs = (override.lstrip("+").partition("=") for override in hydra.overrides.task)
-        self.jobs.append(job := Job(hydra.job.num, {key: value for key, _, value in pairs}))
+        overrides = cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
+        pairs = (override.lstrip("+").partition("=") for override in overrides)
+        self.jobs.append(job := Job(str(hydra.job.num), {key: value for key, _, value in pairs}))
         try:
-            job.result = result = self.run(config)
+            try:
+                job.name = (folder := self.find_folder(config)).name
+            finally:
+                Terminal().say(f"\nJob {job.name}: {' '.join(overrides)}", "bold")
+            job.result = result = self.run(config, folder)
             if result.chosen and result.metrics and math.isnan(result.final):
                 hint = suggest(result.chosen, result.metrics[-1])
                 Terminal().warn(f"log.final_metric: the run has no '{result.chosen}'. {hint}")
@@ -61,7 +68,7 @@ class Sweep:
         """Show the table, and return the exit status."""
         terminal, keys = Terminal(), dict.fromkeys(key for job in self.jobs for key in job.overrides)
         swept = [key for key in keys if len({job.overrides.get(key) for job in self.jobs}) > 1]
-        rows = [[str(job.number), *(job.overrides.get(key, "") for key in swept), job.outcome] for job in self.jobs]
+        rows = [[job.name, *(job.overrides.get(key, "") for key in swept), job.outcome] for job in self.jobs]
         terminal.say("\nSweep", "bold")
         terminal.grid(["job", *swept, "result"], rows)
         if "seed" in swept:
@@ -70,7 +77,7 @@ class Sweep:
             terminal.grid([*swept, "runs", "mean", "least", "most"], self._over_seeds(swept))
         if any(job.result.output_dir for job in self.jobs):
             terminal.say(f"\nFor curves and samples: python -m rlkit.report {shlex.quote(str(folder))}")
-        if failed := [str(job.number) for job in self.jobs if job.status]:
+        if failed := [job.name for job in self.jobs if job.status]:
             print_error(RunError(f"{len(failed)} of {len(self.jobs)} jobs failed: {', '.join(failed)}."))
         return max((job.status for job in self.jobs), default=0)
 
@@ -79,6 +86,21 @@ class Sweep:
         for job in self.jobs:
             finals.setdefault(tuple(job.overrides.get(key, "") for key in keys), []).append(job.result.final)
         return [[*values, *_summary(own)] for values, own in finals.items()]
+
+
+def check_sweeps_folder(folder: Path) -> None:
+    """Refuse one in which Hydra's sweepers would overwrite what no sweep of rlkit's wrote."""
+    if RunFolder(folder).read_record():
+        raise ConfigError(f"output_dir: {folder} holds a single run, so a sweep needs another folder.")
+    record = folder / "multirun.yaml"
+    if record.is_file() and b"name: rlkit\n" in record.read_bytes():
+        return
+    for path in (record, folder / "optimization_results.yaml"):
+        if path.exists():
+            raise ConfigError(
+                f"output_dir: {folder} already holds {path.name}, and is not the folder of an rlkit sweep. "
+                "Nothing was changed. Name another folder."
+            )
 
 
 def _summary(finals: list[float]) -> list[str]:

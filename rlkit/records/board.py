@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rlkit.core import secrets
 from rlkit.core.trace import Trace
 from rlkit.records.metrics import Metrics
 
@@ -32,7 +33,7 @@ class Board:
     def sample(self, step: int, name: str, trace: Trace) -> None:
         """TensorBoard renders Markdown, so the text goes in an indented code block, which no content can close."""
         verdict = f"answer: {trace.task.answer}; scores: {trace.scores}"
-        text = f"{trace.prompt}\n--- response ---\n{trace.response}\n--- {verdict}"
+        text = secrets.hidden(f"{trace.prompt}\n--- response ---\n{trace.response}\n--- {verdict}")
         self.writer.add_text(name, textwrap.indent("\n".join(text.splitlines()), "    ", lambda _: True), step)
         for number, image in enumerate(trace.task.images, 1):
             self.writer.add_image(f"{name}/image_{number}", np.array(image.thumbnail(512)), step, dataformats="HWC")

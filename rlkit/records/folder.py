@@ -10,6 +10,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from rlkit.core import secrets
 from rlkit.core.errors import ConfigError
 from rlkit.core.files import sync, write_whole
 from rlkit.core.trace import Credit, Exam, Group, Trace
@@ -46,7 +49,7 @@ class RunFolder:
 
     def __init__(self, path: Path, with_tokens: bool = False) -> None:
         self.path, self.with_tokens = path, with_tokens
-        self.model = path / "model"
+        self.config, self.model = path / "config.yaml", path / "model"
 
     def read_record(self) -> dict[str, Any] | None:
         """None unless this is the folder of a run."""
@@ -58,6 +61,16 @@ class RunFolder:
                 f"output_dir: {self.path} has format {found}, and this rlkit reads up to {FORMAT}. Upgrade it."
             )
         return record
+
+    def read_config(self) -> dict[str, Any]:
+        """The last launch's, unresolved. It is empty unless this is the folder of a run."""
+        if self.read_record() is None or not self.config.is_file():
+            return {}
+        try:
+            config = yaml.safe_load(self.config.read_bytes())
+        except yaml.YAMLError as error:
+            raise ConfigError(f"{self.config} is not YAML: {error}") from None
+        return config if isinstance(config, dict) else {}
 
     def read_metrics(self) -> list[Metrics]:
         return _read_lines(self.path / METRICS)
@@ -81,10 +94,9 @@ class RunFolder:
         """With the logs cut back to this step. Doing so twice is harmless, so a crash on the way is too."""
         self.path.mkdir(parents=True, exist_ok=True)
         write_whole(self.path / RECORD, [json.dumps({"rlkit_format": FORMAT, "experiment": experiment}, indent=1)])
-        config, earlier = self.path / "config.yaml", self.path / f"config.until_step_{step}.yaml"
-        if step and config.exists() and config.read_text("utf-8") != _HEADER + config_yaml and not earlier.exists():
-            config.rename(earlier)
-        write_whole(config, [_HEADER, config_yaml])
+        if step:
+            self._keep_config(self.path / f"config.until_step_{step}.yaml", config_yaml)
+        write_whole(self.config, [_HEADER, config_yaml])
         write_whole(self.path / "versions.json", [json.dumps(_versions(), indent=2), "\n"])
         self._cut_back(step)
         with closing(Board(self.path / "tensorboard")) as self._board:
@@ -137,6 +149,16 @@ class RunFolder:
         else:
             whole.rename(self.model)
         sync(self.path)
+
+    def _keep_config(self, target: Path, present_yaml: str) -> None:
+        earlier, present = self.read_config(), yaml.safe_load(present_yaml)
+        safe = secrets.cleaned(earlier, present, secrets.shown)
+        if not earlier or safe == present or target.exists():
+            return
+        if safe == earlier:
+            self.config.rename(target)
+        else:
+            write_whole(target, [yaml.safe_dump(safe, allow_unicode=True, sort_keys=False)])
 
     def _write_thumbnails(self, groups: Iterable[Group]) -> None:
         for image in (image for group in groups for image in group[0].task.images):

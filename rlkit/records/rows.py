@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.core import secrets
 from rlkit.core.trace import Credit, Exam, Group, Trace
 
 Row = dict[str, Any]
@@ -21,8 +22,8 @@ def exam_rows(exams: list[Exam], with_tokens: bool) -> Iterator[Row]:
     groups = [(exam, group) for exam in exams for group in exam.groups]
     for number, (exam, group) in enumerate(groups):
         for trace in group:
-            asked = {"set": exam.name, "question": trace.task.messages[-1]["content"]}
-            yield asked | _row(number, trace, None, with_tokens) | {"extracted": exam.votes[trace]}
+            asked = {"set": exam.name, "question": secrets.hidden(trace.task.messages[-1]["content"])}
+            yield asked | _row(number, trace, None, with_tokens) | {"extracted": secrets.hidden(exam.votes[trace])}
 
 
 def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bool) -> Row:
@@ -45,6 +46,7 @@ def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bo
         row["images"] = [image.digest for image in trace.task.images]
     if trace.age:
         row["replay_age"] = trace.age
+    row = secrets.hidden(row)  # a tool's result or error may hold a key
     if with_tokens:
         row["branches"] = [
             {

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
+from rlkit.core import secrets
 from rlkit.records.metrics import Metrics
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -28,7 +29,7 @@ _COLUMNS = (
 def plain(text: str, style: str = "") -> Text:
     """Control characters, and those that the terminal's encoding lacks, are shown as escapes."""
     encoding = sys.stdout.encoding or "utf-8"
-    visible = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    visible = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], secrets.hidden(text))
     return Text(visible.encode(encoding, "backslashreplace").decode(encoding), style=style)
 
 

@@ -1,5 +1,6 @@
 """A run's metrics, sent on to Weights & Biases."""
 
+import sys
 import uuid
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from rlkit.core import secrets
 from rlkit.core.errors import ConfigError
 from rlkit.records.metrics import Metrics
 
@@ -29,18 +31,21 @@ class Tracker:
         if not (named := folder / "wandb" / "id").exists():
             named.parent.mkdir(exist_ok=True)
             named.write_text(uuid.uuid4().hex)
-        settings = wandb.Settings(console="off", silent=True)
         names: dict[str, Any] = {
             "project": project,
             "id": named.read_text(),
             "name": "/".join(folder.absolute().parts[-2:]),
         }
+        arguments, sys.argv = sys.argv, secrets.shown(sys.argv)  # it records the command line
         try:
+            settings = wandb.Settings(console="off", silent=True)
             self.run = wandb.init(
                 **names, dir=folder, config=yaml.safe_load(config_yaml), resume="allow", settings=settings
             )
         except wandb.Error as error:
             raise ConfigError(f"log.wandb: {error} Or set WANDB_MODE=offline.") from None
+        finally:
+            sys.argv = arguments
         self.run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint's step
 
     def log(self, line: Metrics) -> None:

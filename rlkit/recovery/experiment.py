@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rlkit.core import slots
+from rlkit.core import secrets, slots
 from rlkit.core.schedule import Schedule
 from rlkit.core.settings import Settings
 
@@ -54,15 +54,17 @@ def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
         values[key] = ", ".join(
             s["path"] + (f" x {s['weight']:g}" if s["weight"] else "") for s in values[key].values()
         )
+    values = secrets.compared(values)
     known = {key: {"content": content, "given": values[key]} for key, content in fingerprints.items()}
-    return {key: value for key, value in (values | known).items() if not any(fnmatchcase(key, p) for p in _FREE)}
+    return {key: value for key, value in (values | known).items() if not is_free(key)}
 
 
 def differences(old: Experiment, new: Experiment) -> dict[str, str]:
     """By key, a line to show. A key that only one of them has comes from another release."""
     found = {}
     for key in (key for key in new if key in old):
-        before, after = _compared(key, old[key]), _compared(key, new[key])
+        before = without_free_parameters(key, secrets.cleaned(old[key], new[key], secrets.compared, key))
+        after = without_free_parameters(key, new[key])
         if _is_known(before) or _is_known(after):
             before, after = (x if _is_known(x) else {"content": None, "given": x} for x in (before, after))
             if before["content"] != after["content"]:
@@ -75,14 +77,19 @@ def differences(old: Experiment, new: Experiment) -> dict[str, str]:
     return found
 
 
+def is_free(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in _FREE)
+
+
 def is_about_evaluation(key: str) -> bool:
     return key == "task.eval" or key.startswith("eval.")
 
 
-def _compared(key: str, value: Any) -> Any:
-    if key != "task.rewards":
+def without_free_parameters(key: str, value: Any) -> Any:
+    if key != "task.rewards" or not isinstance(value, dict):
         return value
-    return {name: {k: v for k, v in entry.items() if k not in _FREE_IN_A_REWARD} for name, entry in value.items()}
+    entries = {name: entry for name, entry in value.items() if isinstance(entry, dict)}
+    return {name: {k: v for k, v in entry.items() if k not in _FREE_IN_A_REWARD} for name, entry in entries.items()}
 
 
 def _flat(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -4,10 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from rlkit.core.errors import RunError
+from rlkit.core import secrets
+from rlkit.core.errors import ConfigError, RunError
 from rlkit.core.files import cause_of, write_whole
 from rlkit.records.terminal import Terminal, print_error
-from rlkit.report.page import page
+from rlkit.report.page import may_replace, page
 from rlkit.report.runs import find_runs
 
 
@@ -18,8 +19,11 @@ def main(arguments: list[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     target = args.output or args.folders[0] / "report.html"
     try:
-        runs = find_runs(args.folders)
-        write_whole(target, [page(runs)])
+        if not may_replace(target):
+            raise ConfigError(f"{target} is not a report of rlkit's. Nothing was changed. Name another file with -o.")
+        with secrets.launching():
+            runs = find_runs(args.folders)
+            write_whole(target, [page(runs)])
     except OSError as error:
         print_error(RunError(f"{target} was not written: {cause_of(error)} ({error.filename})."))
         return 1

@@ -5,18 +5,21 @@ import hashlib
 import json
 from dataclasses import asdict
 from importlib.resources import files
+from pathlib import Path
 from statistics import fmean
 from string import Template
 from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from rlkit.core import secrets
 from rlkit.records.diagnosis import Diagnosis
 from rlkit.records.result import Result
 from rlkit.report.runs import Run, by_setting, differing_keys
 from rlkit.report.samples import Sampler
 
 PHASES = ("rollout", "credit", "update", "drain", "publish")
+_MARKS, _HEAD_BYTES = (b"<title>rlkit report</title>", b"default-src 'none'; script-src 'sha256-"), 1024
 
 
 def page(runs: list[Run]) -> str:
@@ -33,8 +36,17 @@ def page(runs: list[Run]) -> str:
     return Template((assets / "page.html").read_text("utf-8")).substitute(
         scripts,
         allowed=" ".join(f"'sha256-{each}'" for each in hashes),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(secrets.hidden(data), separators=(",", ":")).replace("<", "\\u003c"),
     )
+
+
+def may_replace(path: Path) -> bool:
+    """Whether it is an earlier report, or holds nothing."""
+    if not path.is_file():
+        return True
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return not head or all(mark in head for mark in _MARKS)
 
 
 def _run(run: Run) -> dict[str, Any]:

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from rlkit.core import slots
+from rlkit.core import secrets, slots
 from rlkit.core.errors import ConfigError
 from rlkit.records.folder import RunFolder
 from rlkit.records.metrics import Metrics
@@ -61,15 +59,13 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _read(path: Path, name: str) -> Run:
-    try:
-        config = yaml.safe_load((path / "config.yaml").read_bytes())
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path / 'config.yaml'} is not YAML: {error}") from None
     folder = RunFolder(path)
+    config = secrets.compared(folder.read_config())  # an earlier release stored keys as they were
     experiment = (folder.read_record() or {}).get("experiment", {})
     known = {
         key: value["content"] for key, value in experiment.items() if isinstance(value, dict) and "content" in value
     }
+    known |= {key: digests for key, value in experiment.items() if (digests := secrets.DIGEST.findall(str(value)))}
     contents = {f"{key} (content)": str(digest) for key, digest in known.items()}
     return Run(name, folder, dict(_flat(config, "")) | contents, folder.read_metrics())
 

@@ -2,8 +2,10 @@ import itertools
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -37,13 +39,59 @@ def test_a_sweep_gives_independent_runs_that_equal_those_made_alone(job, tmp_pat
     assert without_timings(first) != without_timings(second) == without_timings(tmp_path / "alone")
 
 
-def test_another_sweep_leaves_a_sweeps_folder_as_it_is_and_the_same_one_extends_it(job, tmp_path):
+def saved(folder, section, key):
+    configs = [yaml.safe_load(path.read_text()) for path in sorted(folder.glob("*/config.yaml"))]
+    return [(config[section] if section else config)[key] for config in configs]
+
+
+@pytest.mark.parametrize(
+    ("key", "first", "second"),
+    [("model.dtype", "fp32", "bf16"), ("trainer.steps", "1", "2"), ("algorithm", "grpo", "rloo")],
+)
+def test_a_job_keeps_its_folder_and_its_result_in_any_order(job, tmp_path, capsys, key, first, second):
+    def table(*values):
+        assert launch(["-m", *job, "log.final_metric=grad_norm", f"{key}={','.join(values)}"]) == 0
+        return sorted(re.findall(r"^  (\d) +(\w+) +grad_norm (.*)", capsys.readouterr().out, re.MULTILINE))
+
+    rows, before = table(first, second), runs.contents(tmp_path / "run")
+    assert [row[:2] for row in rows] == [("0", first), ("1", second)] and rows[0][2] != rows[1][2]
+    assert table(second, first) == rows
+    assert runs.differences(runs.contents(tmp_path / "run"), before) == ["multirun.yaml"]
+
+
+def test_a_grid_grows_by_values_and_by_keys(job, tmp_path, capsys):
+    job = ["-m", *job, "trainer.steps=1"]
+    assert launch([*job, "seed=1"]) == 0
+    assert launch([*job, "seed=0,1", "algorithm.clip_high=0.3,0.28"]) == 0
+    assert capsys.readouterr().out.count("This run is finished") == 1
+    found = zip(saved(tmp_path / "run", "", "seed"), saved(tmp_path / "run", "algorithm", "clip_high"), strict=True)
+    assert list(found) == [(1, 0.28), (0, 0.3), (0, 0.28), (1, 0.3)]
+
+
+def test_a_sweep_of_runs_that_were_stored_without_todays_keys_resumes_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/recovery/stored/format_1", tmp_path / "copy"))
+    for number, dtype in enumerate(["bf16", "fp32"]):
+        config = shutil.copytree("run", Path(f"sweep/{number}")) / "config.yaml"
+        config.write_text(config.read_text().replace("dtype: auto", f"dtype: {dtype}"))
+    assert launch(["--config-dir", "run", "-m", "output_dir=sweep", "model.dtype=fp32,bf16", "trainer.steps=3"]) == 0
+    assert saved(Path("sweep"), "model", "dtype") == ["bf16", "fp32"]
+    assert all(Path(f"sweep/{number}/config.until_step_2.yaml").exists() for number in (0, 1))
+
+
+@pytest.mark.parametrize("theirs", ["multirun.yaml", "optimization_results.yaml"])
+def test_a_sweep_does_not_overwrite_someone_elses_file(job, tmp_path, theirs):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / theirs).write_text("mine")
+    with pytest.raises(rlkit.ConfigError, match="not the folder of an rlkit sweep"):
+        launch(["-m", *job, "seed=0,1"])
+    assert runs.contents(tmp_path / "run") == {theirs: b"mine"}
+
+
+def test_a_sweep_extends_the_jobs_that_it_names(job, tmp_path):
     assert launch(["-m", *job, "seed=0,1"]) == 0
-    before = runs.contents(tmp_path / "run")
-    assert launch(["-m", *job, "seed=1,2"]) == 2
-    assert runs.contents(tmp_path / "run") == before
-    assert launch(["-m", *job, "seed=0,1", "trainer.steps=3"]) == 0
-    assert [len(without_timings(tmp_path / "run" / number)) for number in "01"] == [3, 3]
+    assert launch(["-m", *job, "seed=2,1", "trainer.steps=3"]) == 0
+    assert saved(tmp_path / "run", "", "seed") == [0, 1, 2]
+    assert [len(without_timings(tmp_path / "run" / number)) for number in "012"] == [2, 3, 3]
     with pytest.raises(rlkit.ConfigError, match="holds a single run"):
         launch(["-m", *job, f"output_dir={tmp_path / 'run/0'}"])
 
