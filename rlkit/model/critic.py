@@ -17,7 +17,7 @@ class Critic(Policy):
         model.set_output_embeddings(head)
         model.config.tie_word_embeddings = False
         layout = Layout.PACKED if policy.layout is Layout.PACKED else Layout.PADDED
-        super().__init__(model, layout, 1.0, policy.dtype, policy.vision, policy.kernel)
+        super().__init__(model, layout, 1.0, policy.dtype, policy.vision, policy.kernel, policy.rope_switch)
         del self.head
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:

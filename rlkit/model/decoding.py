@@ -141,7 +141,9 @@ class Decoding:
         lengths = np.arange(count)[:, None] + [len(reply.tokens) + offset for reply in firsts]
         # A row that has reached its limit goes on to the end of the burst, in a place that nothing else needs.
         lengths = np.minimum(lengths, [reply.limit - 1 for reply in firsts])
-        positions = lengths + [self.cache.prompts[owner].end for owner in owners]
+        # Its position stays that of its last token, since a later one could change LongRoPE's factors for all rows.
+        positions = np.minimum(lengths, [reply.limit - 2 for reply in firsts])
+        positions += [self.cache.prompts[owner].end for owner in owners]
         self._make_room(int(lengths.max()) + 1)
 
         counters = [itertools.count() for _ in slots]

@@ -25,6 +25,7 @@ from rlkit.model.packing import pack
 from rlkit.model.policy import Layout, Policy
 from rlkit.model.pretrained import sliding_window
 from rlkit.model.processing import Processor, in_tower, model_class, sees
+from rlkit.model.rope import always_use_long_factors, rope_switch
 from rlkit.model.spec import PolicySpec
 from rlkit.model.vision import Vision
 
@@ -45,7 +46,7 @@ def load_policy(
 
     Trained weights are fp32, unless they are `cast` to the arithmetic's precision, as frozen ones are. Until a layer
     goes to the device, and to `shard`, its weights are only mapped from their file. `alone` says that no engine
-    watches its parameters.
+    watches its parameters, and that vLLM does not sample for it.
     """
     dtype = DTYPES[spec.precision]
     trained = dtype if cast else torch.float32
@@ -65,7 +66,14 @@ def load_policy(
     if spec.lora:
         add_adapters(model, spec.lora, spec.seed)
     vision = _vision(model, spec, reason, alone=alone) if sees(model.config) else None
-    policy = kind(Policy(model, layout, spec.temperature, dtype, vision, kernel))
+    switch = rope_switch(model.config)
+    if switch and not alone and spec.max_length > switch:
+        always_use_long_factors(model, switch)
+        notes.append(
+            f"A prompt and its response may exceed {switch} tokens, so on Ray every sequence has LongRoPE's long "
+            "factors, as it has in vLLM. transformers gives shorter ones the short factors."
+        )
+    policy = kind(Policy(model, layout, spec.temperature, dtype, vision, kernel, switch if alone else None))
     placed: set[nn.Parameter] = set()
     for part in [*layers_of(model), policy]:
         for parameter in set(part.parameters()) - placed:  # not the buffers: rotary frequencies need fp32

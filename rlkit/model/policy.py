@@ -21,6 +21,7 @@ from rlkit.model.kernels import VarlenKernel
 from rlkit.model.lean import LeanDecoder
 from rlkit.model.logprobs import LogprobHead
 from rlkit.model.packing import Indices, PrefixTree, pack, packed_batches, padded_batches
+from rlkit.model.rope import short_then_long
 from rlkit.model.vision import Vision
 
 
@@ -41,6 +42,7 @@ class Policy(nn.Module):
         dtype: torch.dtype,
         vision: Vision | None = None,
         kernel: VarlenKernel | None = None,
+        rope_switch: int | None = None,
     ) -> None:
         super().__init__()
         self.model, self.layout, self.temperature, self.dtype = model, layout, temperature, dtype
@@ -50,6 +52,7 @@ class Policy(nn.Module):
         self.dimensions = Dimensions.of(model)
         self.flops = 0.0  # that training on all its batches so far would take
         self.vision, self.kernel = vision, kernel
+        self.rope_switch = rope_switch  # contexts beyond this length must not share a call with those up to it
         self.lean: LeanDecoder | None = None
         self._watches: list[Watch] | None = None
         if layout is not Layout.STOCK:
@@ -123,6 +126,17 @@ class Policy(nn.Module):
 
     def _predictors(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         """The distinct states that come before a target, and for each target its row among them."""
+        if self.rope_switch is None:
+            return self._predictors_of_one_call(samples)
+        sides = [self._predictors_of_one_call(side) for side in short_then_long(samples, self.rope_switch) if side]
+        if len(sides) == 1:
+            return sides[0]
+        (short, short_rows), (long, long_rows) = sides
+        is_long = np.concatenate([sample.targets for sample in samples]) > self.rope_switch
+        places = np.argsort(np.argsort(is_long, kind="stable"))  # of each target, once the short side comes first
+        return torch.cat([short, long]), torch.cat([short_rows, len(short) + long_rows])[self.tensor(places)]
+
+    def _predictors_of_one_call(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         with self.autocast():
             states, paths = self._states(samples)
         predictors = np.concatenate([path[s.targets - 1] for path, s in zip(paths, samples, strict=True)])

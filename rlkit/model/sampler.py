@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
@@ -56,18 +57,38 @@ class Sampler:
 
     def decode(self, replies: list[Reply], sampling: Sampling) -> Iterator[None]:
         """Finish the replies. It yields now and then, outside its own autograd mode."""
-        work = (
-            self._packed(replies, sampling) if self.policy.layout is Layout.PACKED else self._stock(replies, sampling)
-        )
+        switch = self.policy.rope_switch
+        work = self._across(switch, replies, sampling) if switch else self._run(replies, sampling, self.histories)
         while replies:
             with torch.inference_mode() if self.policy.lean else torch.no_grad():
                 if next(work, StopIteration):
                     return
             yield
 
-    def _packed(self, replies: list[Reply], sampling: Sampling) -> Iterator[None]:
+    def _run(self, replies: list[Reply], sampling: Sampling, histories: Histories) -> Iterator[None]:
+        if replies and self.policy.layout is Layout.PACKED:
+            yield from self._packed(replies, sampling, histories)
+        else:
+            yield from self._stock(replies, sampling)
+
+    def _across(self, switch: int, replies: list[Reply], sampling: Sampling) -> Iterator[None]:
+        """Under LongRoPE: first all that has the short factors, then the rest, on keys that are computed anew."""
+        short = {
+            reply: Reply(reply.request, reply.seed, min(reply.limit, room), reply.stop_ids)
+            for reply in replies
+            if (room := switch + 1 - len(reply.request.prompt)) > 0
+        }
+        yield from self._run(list(short.values()), sampling, self.histories)
+        for reply, part in short.items():
+            reply.extend(zip(part.tokens, part.logprobs, strict=True))
+        long = {reply: _remainder(reply) for reply in replies if not reply.finished}
+        yield from self._run(list(long.values()), sampling, Histories())  # those that are kept have the short factors
+        for reply, part in long.items():
+            reply.extend(zip(part.tokens, part.logprobs, strict=True))
+
+    def _packed(self, replies: list[Reply], sampling: Sampling, histories: Histories) -> Iterator[None]:
         with chunk_of(min(self.max_sequences, len(replies))):
-            cache = PromptCache(self.policy, self.histories, self.prefill_tokens)
+            cache = PromptCache(self.policy, histories, self.prefill_tokens)
             yield from Decoding(cache, self.method, replies, sampling, self.max_sequences).run()
 
     def _stock(self, replies: list[Reply], sampling: Sampling) -> Iterator[None]:
@@ -104,3 +125,14 @@ class Sampler:
             )
         finally:
             model.generation_config = saved
+
+
+def _remainder(reply: Reply) -> Reply:
+    """What is left of a reply, as one of its own. Its uniforms go on from those that its tokens have used."""
+    request = reply.request
+    if reply.tokens:
+        prompt = np.concatenate([request.prompt, reply.tokens], dtype=request.prompt.dtype)
+        request = replace(request, prompt=prompt, seeds=[reply.seed])
+    remainder = Reply(request, reply.seed, reply.limit - len(reply.tokens), reply.stop_ids)
+    remainder.generator.random(len(reply.tokens))
+    return remainder
