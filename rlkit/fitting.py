@@ -7,6 +7,7 @@ from rlkit.cast import Cast
 from rlkit.cluster.memory_plan import MemoryPlan, Parts
 from rlkit.cluster.placement import GIB, Placement
 from rlkit.cluster.sizing import Given, fit, remedies
+from rlkit.core.errors import ConfigError
 from rlkit.core.settings import Settings
 from rlkit.model.dimensions import Dimensions
 from rlkit.model.pretrained import Pretrained
@@ -19,11 +20,16 @@ def plan_memory(cast: Cast, placement: Placement, policy: Pretrained) -> MemoryP
     def trained(model: Pretrained) -> Dimensions:
         if settings.model.lora.rank and cast.training:
             return model.with_adapters(settings.model.lora)
-        return replace(model.dimensions, tower_frozen=settings.model.freeze_vision)
+        return replace(model.dimensions, tower_frozen=model.dimensions.tower_frozen or settings.model.freeze_vision)
 
     traces, own = trainer.prompts_per_step * rollout.group_size * cast.training, trained(policy)
     response = rollout.max_response_tokens if cast.training else settings.eval_response_tokens
     critic = cast.opened.get("critic")
+    if trainer.activation_checkpointing and cast.training and not own.checkpointable:
+        raise ConfigError(
+            f"trainer.activation_checkpointing: {policy.name} has no layers that transformers can checkpoint. "
+            "Set it to auto."
+        )
     return MemoryPlan(
         placement=placement,
         policy=own,

@@ -44,7 +44,7 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
     async with AsyncExitStack() as stack:
         backend, engines = await _cluster(plan, spec, served, restarts, stack, terminal, scratch)
         auto = settings.trainer.activation_checkpointing is None
-        more = auto and spec.checkpointed_layers < plan.memory.policy.layers
+        more = auto and plan.memory.policy.checkpointable and spec.checkpointed_layers < plan.memory.policy.layers
         cluster = BackingOff(backend, chunks, plan.placement.hardware, terminal.warn, may_checkpoint=more)
         parts: dict[ModelName, bool] = {"policy": True, "reference": spec.with_reference, "critic": bool(spec.critic)}
         found = {str(p): language(p, cluster, p, cast.opened.get(p, plan.pretrained)) for p in parts if parts[p]}

@@ -78,6 +78,7 @@ def _size_training(plan: MemoryPlan, given: Given) -> MemoryPlan:
     layers, on_cuda = plan.policy.layers, plan.placement.device.startswith("cuda")
     useful, most = (FEWEST_GPU_TOKENS, 16384) if on_cuda else (1, 1024)  # on a CPU, more saves no time
     counts = range(layers + 1) if given.checkpointing is None else [layers if given.checkpointing else 0]
+    counts = counts if plan.policy.checkpointable else [0]
     sizes = [given.micro_batch_tokens] if given.micro_batch_tokens else [size for size in SIZES if size <= most]
     tokens = given.micro_batch_tokens or useful
     plan = _first_with_room(
@@ -139,7 +140,7 @@ def _changes(plan: MemoryPlan, given: Given) -> Iterator[tuple[str, Change]]:
         wider = 2 * placement.tensor_parallel
         if placement.engines % 2 == 0 == model.heads % wider and wider <= placement.learners // placement.nodes:
             yield f"cluster.tensor_parallel={wider}", placed(tensor_parallel=wider, engines=placement.engines // 2)
-    if model.tower:
+    if model.tower and not model.tower_frozen:
         yield "model.freeze_vision=true", with_models(lambda own: replace(own, tower_frozen=True))
     if placement.precision != "bf16":
         yield "model.dtype=bf16", placed(precision="bf16")

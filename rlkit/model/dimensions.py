@@ -27,10 +27,13 @@ class Dimensions:
     tower: int = 0  # of the parameters, those that read pictures
     tower_frozen: bool = False
     tower_activations: int = 0  # the numbers that a backward pass needs, for each image token
+    checkpointable: bool = True  # its layers' activations can be computed again
 
     @classmethod
     def of(cls, model: Any) -> "Dimensions":
         """The model may be on the meta device."""
+        from rlkit.model.layers import layers_of
+
         config = model.config.get_text_config()
 
         def first(*names: str) -> int:
@@ -44,7 +47,7 @@ class Dimensions:
         named = dict(model.named_parameters())
         adapters = sum(parameter.numel() for name, parameter in named.items() if ".lora_" in name)
         within = {name: parameter for name, parameter in named.items() if not any(parameter is end for end in ends)}
-        tower = sum(within.pop(name).numel() for name in named if sees(model.config) and in_tower(name))
+        tower = sum(within.pop(name).numel() for name in named if in_tower(name))
         return cls(
             parameters=sum(parameter.numel() for parameter in named.values()) - adapters,
             adapters=adapters,
@@ -58,7 +61,9 @@ class Dimensions:
             vocabulary=model.get_input_embeddings().num_embeddings,
             llama_style=config.model_type in LLAMA_STYLE and config.hidden_act == "silu",
             tower=tower,
-            tower_activations=_tower_activations(model.config) if tower else 0,
+            tower_frozen=not sees(model.config),
+            tower_activations=_tower_activations(model.config) if sees(model.config) else 0,
+            checkpointable=bool(layers_of(model)),
         )
 
     @property
