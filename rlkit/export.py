@@ -3,7 +3,6 @@
 import argparse
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 from rlkit.core.errors import ConfigError, RunError
@@ -29,8 +28,8 @@ def export(source: Path, target: Path, dtype: str = "fp32", *, adapter: bool = F
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(".partial", target.name, target.parent) as scratch:
-                write = export_adapter if adapter else partial(export_model, base=base)
-                write(checkpoint, Path(scratch, "model"), DTYPES[dtype])
+                write = export_adapter if adapter else export_model
+                write(checkpoint, Path(scratch, "model"), DTYPES[dtype], base)
                 Path(scratch, "model").replace(target)
         except OSError as error:
             raise RunError(f"{target} was not written: {cause_of(error)}.") from None
@@ -42,9 +41,8 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="RUN/checkpoints/step_N, or RUN for its last checkpoint")
     parser.add_argument("target", type=Path, help="a new or empty folder")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
-    lora = parser.add_mutually_exclusive_group()
-    lora.add_argument("--adapter", action="store_true", help="LoRA: write the adapter alone, in peft's form")
-    lora.add_argument("--base", type=Path, help="LoRA: the folder of the model to merge it into, if that has moved")
+    parser.add_argument("--adapter", action="store_true", help="LoRA: write the adapter alone, in peft's form")
+    parser.add_argument("--base", type=Path, help="LoRA: the folder of the model that it adapts, if that has moved")
     args = parser.parse_args()
     try:
         checkpoint = export(args.source, args.target.resolve(), args.dtype, adapter=args.adapter, base=args.base)

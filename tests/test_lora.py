@@ -9,7 +9,7 @@ import rlkit
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.export import export
 from rlkit.model.lora import weights_of
-from tests.support import build, gradients, runs, tiny
+from tests.support import build, faint, gradients, runs, tiny
 from tests.support.gradients import LORA
 
 OVERRIDES = ["model.lora.rank=4", "model.lora.alpha=12", "trainer.lr=4e-3"]
@@ -105,3 +105,12 @@ def test_the_plan_counts_the_adapters_and_a_target_that_matches_nothing_is_refus
     assert f"rank 4, {2 * 4 * (64 + 128):,} trained parameters" in capsys.readouterr().out
     with pytest.raises(rlkit.ConfigError, match=r"'v_prj' is not one of .* v_proj"):
         rlkit.train([*job, "dry_run=true", "model.lora.rank=4", "model.lora.targets=[q_proj,v_prj]"])
+
+
+def test_in_bf16_the_embedded_sampler_has_an_adapter_that_merging_would_round_away(tmp_path):
+    folder = faint.make_model(tmp_path / "model")
+    cluster = EmbeddedCluster(build.spec(folder, precision="bf16", lora=faint.LORA), "cpu")
+    faint.set_adapter(cluster.learners.policy, 1)
+    build.wait(cluster.save(tmp_path))
+    build.wait(cluster.restore(tmp_path))
+    faint.assert_is_adapted(cluster, folder, 1)

@@ -17,7 +17,7 @@ from rlkit.cluster.placement import Placement
 from rlkit.cluster.process import keep_freed_memory, network_environment, usable_cores
 from rlkit.cluster.shipping import received
 from rlkit.cluster.transfer import Client, FileSender, Weights
-from rlkit.core.errors import WorkerLost
+from rlkit.core.errors import RunError, WorkerLost
 from rlkit.core.memory import first_sentences
 from rlkit.core.protocols import Chunks, Detail, ModelName, Outcome, Sample, Update
 from rlkit.core.trace import Floats
@@ -129,10 +129,13 @@ class LearnerActor:
     def _renew(self) -> None:
         try:
             shares = [engine.dismantle() for engine in self.engines]
+            digests = self.learners.digests
             self._disconnect()
             del self.engines, self.learners
             self.make_room()
             self._build()
+            if self.learners.digests != digests:
+                raise RunError("a model's files have changed since the run loaded them")
             for engine, share in zip(self.engines, shares, strict=True):
                 engine.take_over(share)
         except Exception as error:

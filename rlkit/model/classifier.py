@@ -26,7 +26,7 @@ class Classifier(NamedModel):
         import torch
         from transformers import AutoModelForSequenceClassification
 
-        from rlkit.model.loading import load_weights
+        from rlkit.model.reading import load_weights
 
         self.pretrained, self.encode = pretrained, encode
         dtype = torch.float32 if device == "cpu" else "auto"

@@ -8,9 +8,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Chunks, Detail, ModelName, Outcome, Sample, Trained, Update
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
+from rlkit.model.base_record import record_base, recorded_base, wrong_base
 from rlkit.model.critic import Critic
 from rlkit.model.engine import Engine, LocalEngine
 from rlkit.model.layers import checkpoint_activations
@@ -18,8 +20,9 @@ from rlkit.model.learner import Learner
 from rlkit.model.loading import frozen_copy, load_policy
 from rlkit.model.lora import adapters_off
 from rlkit.model.policy import Policy
-from rlkit.model.shards import INDEX, read_shards, write_shards
+from rlkit.model.shards import read_shards, write_shards, write_tensors
 from rlkit.model.spec import PolicySpec
+from rlkit.model.weight_files import INDEX, UNUSED, unused_tensors, weights_digest
 
 
 class Host(Protocol):
@@ -53,16 +56,21 @@ class LocalHost:
 class Learners:
     def __init__(self, spec: PolicySpec, device: torch.device, host: Host) -> None:
         self.notes: list[str] = []
+        self.digests: dict[Path, str] = {}  # of the weights that were loaded from each folder
 
         def loaded(source: PolicySpec, kind: Callable[[Policy], Policy] = lambda policy: policy) -> Policy:
             alone = isinstance(host, LocalHost)
             policy, notes = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard, alone=alone)
             self.notes += [note for note in notes if note not in self.notes]
+            if source.folder not in self.digests:
+                self.digests[source.folder] = weights_digest(source.folder, source.key)
             if source.frozen:
                 host.serve(policy)
             return policy
 
         policy, sizes = loaded(spec), (spec.micro_batch_tokens, spec.peak_tflops)
+        self._unused = {} if spec.lora else unused_tensors(spec.folder, policy.model, spec.key)
+        self._specs = {"policy": spec}
         copied = spec.with_reference and not spec.lora
         reference = (loaded(spec.as_frozen()) if host.shard else frozen_copy(policy)) if copied else None
         self.policy = Learner(policy, reference, host.engine(policy), spec.objective, *sizes)
@@ -71,7 +79,7 @@ class Learners:
         self.by_name: dict[Trained, Learner] = {"policy": self.policy}
         if spec.critic:
             own = replace(spec, folder=spec.critic_folder, key="models.critic.path") if spec.critic_folder else spec
-            critic = loaded(own, Critic)
+            critic, self._specs["critic"] = loaded(own, Critic), own
             self.by_name["critic"] = Learner(critic, None, host.engine(critic), spec.critic, *sizes)
         self.scorers = {name: loaded(own) for name, own in spec.scorers.items()}
 
@@ -91,21 +99,35 @@ class Learners:
         return self.by_name[update.model].update(update, sizes)
 
     def save(self, folder: Path, *, weights_only: bool) -> None:
-        write_shards(folder, self.policy.policy, self.policy.engine, weights_only=weights_only)
+        self._write("policy", folder, weights_only=weights_only)
+        if self._unused and self.policy.engine.rank == 0:
+            write_tensors(self._unused, folder / UNUSED)
         if weights_only:
             return
         if self.policy.engine.rank == 0:
             Snapshot.of(self.policy.objective.stateful).write(folder, "loss")
-        if critic := self.by_name.get("critic"):
+        if "critic" in self.by_name:
             (folder / "critic").mkdir(exist_ok=True)
-            write_shards(folder / "critic", critic.policy, critic.engine, weights_only=False)
+            self._write("critic", folder / "critic", weights_only=False)
 
     def restore(self, folder: Path) -> None:
         """A critic that the checkpoint lacks, since the algorithm has been changed, stays new."""
-        read_shards(folder, self.policy.policy, self.policy.engine)
+        self._read("policy", folder)
         Snapshot.read(folder, "loss").load_into(self.policy.objective.stateful)
-        if (critic := self.by_name.get("critic")) and (folder / "critic" / INDEX).exists():
-            read_shards(folder / "critic", critic.policy, critic.engine)
+        if "critic" in self.by_name and (folder / "critic" / INDEX).exists():
+            self._read("critic", folder / "critic")
+
+    def _write(self, model: Trained, folder: Path, *, weights_only: bool) -> None:
+        learner, spec = self.by_name[model], self._specs[model]
+        write_shards(folder, learner.policy, learner.engine, weights_only=weights_only)
+        if spec.lora and learner.engine.rank == 0:
+            record_base(folder, self.digests[spec.folder])
+
+    def _read(self, model: Trained, folder: Path) -> None:
+        learner, spec = self.by_name[model], self._specs[model]
+        if recorded_base(folder) not in (None, self.digests[spec.folder]):
+            raise ConfigError(f"{spec.key}: {wrong_base(spec.folder, f'give that folder as {spec.key}')}")
+        read_shards(folder, learner.policy, learner.engine)
 
     def _without_adapters(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         with adapters_off(self.policy.policy.model):

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import AutoConfig
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
@@ -24,10 +23,12 @@ from rlkit.model.lora import add_adapters
 from rlkit.model.packing import pack
 from rlkit.model.policy import Layout, Policy
 from rlkit.model.pretrained import sliding_window
-from rlkit.model.processing import Processor, in_tower, model_class, sees
+from rlkit.model.processing import Processor, in_tower, sees
+from rlkit.model.reading import load_model
 from rlkit.model.rope import always_use_long_factors, rope_switch
 from rlkit.model.spec import PolicySpec
 from rlkit.model.vision import Vision
+from rlkit.model.weight_files import has_adapter
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding gives about a hundredth of this
@@ -54,6 +55,11 @@ def load_policy(
     stored = torch.float32 if base == torch.float32 else _stored_dtype(spec.folder)
     model = load_model(spec.folder, stored, spec.key).eval().requires_grad_(not spec.frozen)
     notes: list[str] = []
+    if has_adapter(spec.folder):
+        notes.append(f"{spec.key}: the adapter in {spec.folder} is merged into the weights beside it.")
+    for name, parameter in model.named_parameters():
+        if in_tower(name) and (spec.freeze_vision or not sees(model.config)):
+            parameter.requires_grad = False
     kernel = None
     with streamed(model, device):
         layout, reason = _choose_layout(model, spec.max_length)
@@ -83,36 +89,10 @@ def load_policy(
             shard(part)
     use_fast_linears(model)
     if spec.checkpointed_layers:
-        if not layers_of(model):
-            raise ConfigError(f"trainer.activation_checkpointing: {type(model).__name__} has no layers that take it.")
         checkpoint_activations(model, spec.checkpointed_layers)
     elif alone and device.type == "cpu" and dtype == torch.float32 and not spec.lora:
         _make_lean(policy)
     return policy, notes
-
-
-def load_model(folder: Path, dtype: Any, key: str) -> Any:
-    return load_weights(model_class(AutoConfig.from_pretrained(folder, trust_remote_code=False)), folder, dtype, key)
-
-
-def load_weights(kind: Any, folder: Path, dtype: Any, key: str) -> Any:
-    """transformers would fill a missing or misshapen tensor with random numbers. Here that is an error."""
-    try:
-        model, report = kind.from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{key}: the weights in {folder} cannot be read: {error}") from None
-    if misshapen := sorted(entry[0] for entry in report["mismatched_keys"]):
-        raise ConfigError(f"{key}: in {folder}, {misshapen[0]} does not have the shape that config.json gives it.")
-    if missing := sorted(report["missing_keys"]):
-        raise ConfigError(f"{key}: {folder} has no weights for {len(missing)} tensors, such as {missing[0]}.")
-    return model
 
 
 def frozen_copy(policy: Policy, dtype: torch.dtype | None = None) -> Policy:
@@ -127,13 +107,13 @@ def frozen_copy(policy: Policy, dtype: torch.dtype | None = None) -> Policy:
 def _vision(model: Any, spec: PolicySpec, unpacked: str | None, *, alone: bool) -> Vision:
     if unpacked:
         raise ConfigError(f"{spec.key}: a vision-language model runs on packed prefix trees only, and {unpacked}.")
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad &= not (spec.freeze_vision and in_tower(name))
     return Vision(model, Processor(spec.folder, model.config, spec.processor_kwargs), alone=alone)
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:
     """One that holds the files' weights exactly, whatever config.json says."""
+    if has_adapter(folder):
+        return torch.float32
     found = set()
     for path in folder.glob("model*.safetensors"):
         with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # loading will name the damage

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.settings import LoraSettings
-from rlkit.model.processing import TOWER, in_tower, sees
+from rlkit.model.processing import TOWER, in_tower
 
 ADAPTER = "default"
-CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,10 @@ def add_adapters(model: Any, lora: LoraSettings, seed: int = 0) -> None:
     import peft
 
     config = peft.LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=_targets(model, lora), task_type="CAUSAL_LM"
+        r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=target_names(model, lora), task_type="CAUSAL_LM"
     )
-    config.exclude_modules = rf".*\b({'|'.join(TOWER)})\..*" if sees(model.config) else None
+    if any(in_tower(name) for name, _ in model.named_parameters()):
+        config.exclude_modules = rf".*\b({'|'.join(TOWER)})\..*"
     config.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in model.modules())
     config.base_model_name_or_path = model.name_or_path
     with torch.random.fork_rng(devices=[]):
@@ -73,7 +73,7 @@ def _adapted(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "base_layer")}
 
 
-def _targets(model: Any, lora: LoraSettings) -> list[str]:
+def target_names(model: Any, lora: LoraSettings) -> list[str]:
     """peft passes over a name that matches nothing, so long as another does.
 
     In a mixture of experts only attention is adapted: peft would take a feed-forward layer's name for the experts' too.

@@ -12,11 +12,12 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
 from rlkit.core.settings import LoraSettings
 from rlkit.model.dimensions import Dimensions
-from rlkit.model.processing import Processor, model_class, sees
+from rlkit.model.processing import FILES, Processor, model_class, sees
 from rlkit.model.stop_tokens import declared_stop_ids, given_stop_ids, template_stop_ids
+from rlkit.model.weight_files import ADAPTER_WEIGHTS, has_adapter, weight_files
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_WEIGHTS = ["model*.safetensors"]
+_WEIGHTS = ["model*.safetensors", ADAPTER_WEIGHTS]
 _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 _PROBES, _PROBE_BYTES = 256, 1024  # of each weight file, for its fingerprint
 
@@ -79,7 +80,10 @@ class Pretrained:
         )
 
     def save_inputs(self, folder: Path) -> None:
+        """The tokenizer and the processor's files, which a model that was given only text keeps too."""
         self.tokenizer.save_pretrained(folder)
+        for name in (name for name in FILES if (self.folder / name).is_file()):
+            (folder / name).write_bytes((self.folder / name).read_bytes())
         if self.processor:
             self.processor.save(folder)
 
@@ -121,7 +125,7 @@ class Pretrained:
         declared = declared_stop_ids(self.folder, self.config, self.tokenizer)
         facts = config, sorted(declared), self.tokenizer.get_vocab(), self.tokenizer.chat_template
         digest = xxhash.xxh3_64(json.dumps(facts, sort_keys=True).encode())
-        for name in self._weight_files():
+        for name in weight_files(self.folder):
             size = (self.folder / name).stat().st_size
             with (self.folder / name).open("rb") as file:
                 for probe in range(_PROBES):
@@ -129,14 +133,8 @@ class Pretrained:
                     digest.update(file.read(_PROBE_BYTES))
         return digest.hexdigest()
 
-    def _weight_files(self) -> list[str]:
-        index = self.folder / "model.safetensors.index.json"
-        if not index.exists():
-            return ["model.safetensors"]
-        return sorted(set(json.loads(index.read_text())["weight_map"].values()))
-
     def _missing_file(self) -> str | None:
-        missing = [file for file in self._weight_files() if not (self.folder / file).exists()]
+        missing = [file for file in weight_files(self.folder) if not (self.folder / file).exists()]
         return f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be safetensors." if missing else None
 
 
@@ -149,7 +147,7 @@ def _locate(name: str, key: str) -> tuple[Path, bool]:
     if (folder := Path(name).expanduser()).is_dir():
         if not (folder / "config.json").is_file():
             hint = f" Did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
-            if (folder / "adapter_config.json").is_file():
+            if has_adapter(folder):
                 hint = " It holds LoRA adapters: `python -m rlkit.export` merges a checkpoint's into their model."
             raise ConfigError(f"{key}: the folder {folder} has no config.json, so it is not a model.{hint}")
         return folder.resolve(), False

@@ -12,7 +12,11 @@ from rlkit.core.trace import Tokens
 
 TILED = ("idefics3", "smolvlm")  # a picture is cut into tiles, each of a fixed number of tokens
 GRIDDED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")  # a picture is a grid of tokens, whose positions have three axes
-TOWER = ("vision_model", "connector", "visual")  # the modules between pixels and embeddings
+# The modules between pixels, or sounds, and embeddings.
+TOWER = (
+    *("vision_model", "vision_tower", "visual", "audio_tower"),
+    *("connector", "multi_modal_projector", "embed_vision", "embed_audio"),
+)
 FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -21,9 +25,12 @@ def sees(config: Any) -> bool:
 
 
 def model_class(config: Any) -> Any:
+    """A model that was saved with a tower keeps it, and its tensors' names, even if rlkit can only give it text."""
     import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_TOWERS
 
-    return transformers.AutoModelForImageTextToText if sees(config) else transformers.AutoModelForCausalLM
+    with_tower = WITH_TOWERS.get(config.model_type) in (config.architectures or ()) and not config.is_encoder_decoder
+    return transformers.AutoModelForImageTextToText if sees(config) or with_tower else transformers.AutoModelForCausalLM
 
 
 def in_tower(name: str) -> bool:

@@ -1,7 +1,7 @@
 """A learner's weights and optimizer in files that do not depend on how the ranks had divided them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import torch
@@ -16,9 +16,9 @@ from rlkit.model.lora import ADAPTER
 from rlkit.model.optimizer import MOMENTS
 from rlkit.model.policy import Policy
 from rlkit.model.processing import in_tower
+from rlkit.model.weight_files import INDEX
 
 BUCKET_ELEMENTS = 1 << 26  # no rank holds more of a whole model than this, or than its largest tensor
-INDEX = "model.safetensors.index.json"
 
 
 def buckets(sizes: Mapping[str, torch.Size]) -> list[list[str]]:
@@ -71,23 +71,33 @@ def write_shards(folder: Path, policy: Policy, engine: Engine, *, weights_only: 
 def read_shards(folder: Path, policy: Policy, engine: Engine) -> None:
     """All ranks call this together, and each takes its part of one tensor after another."""
     places = json.loads((folder / INDEX).read_text())["weight_map"]
-    if lost := sorted(name for name in places.keys() - policy.shapes if ".lora_" in name):
+    unknown = places.keys() - {stored_name(name, places) for name in policy.shapes}
+    if lost := sorted(name for name in unknown if ".lora_" in name and not in_tower(name)):
         raise ConfigError(f"model.lora: {folder} has adapters that this model would lose, such as {lost[0]}.")
-    for name in _written(policy):
+    for own_name in _written(policy):
+        name, parameter = stored_name(own_name, places), policy.model.get_parameter(own_name)
+        if name not in places and in_tower(name) and not policy.vision:  # no text has changed it
+            continue
         weight = _read(folder / places[name], name) if name in places else None
-        if weight is None or weight.shape != policy.shapes[name]:
+        if weight is None or weight.shape != policy.shapes[own_name]:
             raise ConfigError(
                 f"model.path or model.lora: {name} is not in {folder} with that shape, so this is another model."
             )
-        parameter, optimizer = policy.model.get_parameter(name), folder / places[name].replace("model", "optimizer")
+        optimizer = folder / places[name].replace("model", "optimizer")
         engine.write(parameter, "weight", weight)
         # A tower that was frozen until now starts with a new optimizer.
         was_frozen = in_tower(name) and not _holds(optimizer, f"{name}.step")
         for key in (*MOMENTS, "step") if parameter.requires_grad and not was_frozen else ():
             engine.write(parameter, key, _read(optimizer, f"{name}.{key}"))
-    for name, buffer in policy.model.named_buffers():
-        if name in places:
+    for own_name, buffer in policy.model.named_buffers():
+        if (name := stored_name(own_name, places)) in places:
             buffer.copy_(_read(folder / places[name], name))
+
+
+def stored_name(name: str, stored: Container[str]) -> str:
+    """A checkpoint may hold the language model alone, of a model that has a tower."""
+    alone = name.replace("language_model.", "", 1)
+    return alone if name not in stored and alone in stored else name
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:

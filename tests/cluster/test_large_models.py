@@ -78,9 +78,9 @@ def test_at_stage_3_no_rank_ever_holds_more_than_one_whole_layer_of_its_own(two_
         import psutil
 
         from rlkit.cluster.deepspeed_engine import DeepSpeedHost
-        from rlkit.model import loading
+        from rlkit.model import reading
 
-        shard, load, actor.held, models = DeepSpeedHost._shard, loading.load_weights, [], []
+        shard, load, actor.held, models = DeepSpeedHost._shard, reading.load_weights, [], []
 
         def counting(host, module):
             maps = [m.addr.split("-") for m in psutil.Process().memory_maps(False) if m.path.endswith(".safetensors")]
@@ -91,10 +91,10 @@ def test_at_stage_3_no_rank_ever_holds_more_than_one_whole_layer_of_its_own(two_
             shard(host, module)
 
         def restore():
-            DeepSpeedHost._shard, loading.load_weights = shard, load
+            DeepSpeedHost._shard, reading.load_weights = shard, load
 
         DeepSpeedHost._shard, actor.restore_patches = counting, restore
-        loading.load_weights = lambda *arguments: models.append(load(*arguments)) or models[-1]
+        reading.load_weights = lambda *arguments: models.append(load(*arguments)) or models[-1]
 
     on_ranks(two_ranks, watch)
     try:

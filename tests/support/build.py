@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from pathlib import Path
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def sample(tokens):
 
 def spec(folder, **changes):
     defaults = {
-        "folder": folder,
+        "folder": Path(folder),
         "precision": "fp32",
         "stop_ids": frozenset({EOS, END}),
         "max_length": 700,

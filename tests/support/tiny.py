@@ -68,3 +68,17 @@ def with_adapters(folder, lora, seed=0):
     torch.manual_seed(seed)
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, target_modules=lora.targets)
     return peft.get_peft_model(model, config).eval()
+
+
+def add_an_adapter(folder, **options):
+    """Save one that is not zero beside the folder's weights, and return peft's model with it."""
+    import peft
+
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj", "down_proj"], **options)
+    model = peft.get_peft_model(load(folder), config).eval()
+    torch.manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model
