@@ -111,8 +111,8 @@ trainer:
   max_idle_steps: 10          # stop after this many in a row with nothing to train on; 0 never stops
   eval_every: 0               # 0 evaluates only before and after training
   save_every: 25              # 0 saves a checkpoint only when the run ends or is stopped
-  keep_checkpoints: 2         # the last ones; 0 keeps all
-  keep_best: null             # also keep the one with the highest of this metric, such as eval/accuracy
+  keep_checkpoints: auto      # the last ones; 0 keeps all; auto is what the run's last launch had, and 2 in a new run
+  keep_best: null             # also keep, and export as best/, the one with the highest of this metric: eval/accuracy
 
 eval:
   samples: 1                  # for each prompt
@@ -145,7 +145,7 @@ log:
   tokens: false               # also write token ids and advantages in the rollout log
   image_attention: false      # measure the grounding/ metrics, at the price of a pass, where no component does
   wandb: null                 # a project of Weights & Biases; needs rlkit[wandb]
-  final_metric: null          # what a job returns to a sweep; null is eval/accuracy, or else reward/mean
+  final_metric: null          # what a job returns to a sweep; null is eval/accuracy or a rating, or else reward/mean
 
 hydra:
   output_subdir: null

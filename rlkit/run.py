@@ -13,10 +13,12 @@ from rlkit.core.settings import Settings
 from rlkit.core.validation import validate
 from rlkit.job import Job
 from rlkit.plan import Plan
+from rlkit.records.folder import RunFolder
 from rlkit.records.lock import locked
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal, quiet_libraries
 from rlkit.recovery.resume import check_ours
+from rlkit.recovery.retention import with_keep_checkpoints
 from rlkit.recovery.stopping import Stop
 
 
@@ -29,6 +31,8 @@ def run(config: dict[str, Any], output_dir: Path) -> Result:
         return Result()
     with locked(output_dir, terminal.warn), terminal.live():
         check_ours(output_dir)
+        config = with_keep_checkpoints(config, RunFolder(output_dir))
+        settings = validate(Settings, config)
         plan, stop = _plan(settings, terminal), Stop()
         if plan.placement.address:
             from rlkit.cluster.joined_ray import check_shared

@@ -177,7 +177,7 @@ class TrainerSettings(Strict):
     max_idle_steps: Count
     eval_every: Count
     save_every: Count
-    keep_checkpoints: Count
+    keep_checkpoints: Annotated[int | None, Field(ge=0), _AUTO]
     keep_best: str | None
 
 

@@ -119,6 +119,7 @@ class Keeper:
             self.prune()
 
     def prune(self) -> None:
+        assert self.trainer.keep_checkpoints is not None
         if not self.guard.skipping:
             self.store.prune(self.trainer.keep_checkpoints, self._best(self.store.steps()))
 

@@ -307,3 +307,14 @@ def test_memory_stays_flat_over_1000_steps(job, digits, tmp_path):
     windows = np.median(np.reshape(resident[100:], (-1, 50)), axis=1)
     assert len(resident) == 1000 and np.median(np.diff(windows)) < 0.5
     assert resident[-1] < 1.05 * resident[100]
+
+
+@pytest.mark.parametrize(("keep", "left"), [(0, "12345"), (3, "345")])
+def test_a_resume_keeps_as_many_checkpoints_as_the_run_did_until_it_is_told_otherwise(job, tmp_path, keep, left):
+    job = [*job, "trainer.save_every=1"]
+    rlkit.train([*job, "trainer.steps=3", f"trainer.keep_checkpoints={keep}"])
+    for steps in (4, 5):
+        rlkit.train([*job, f"trainer.steps={steps}"])
+    assert steps_saved(tmp_path / "run") == [f"step_{step}" for step in left]
+    rlkit.train([*job, "trainer.steps=6", "trainer.keep_checkpoints=2"])
+    assert steps_saved(tmp_path / "run") == ["step_5", "step_6"]
