@@ -55,7 +55,8 @@ def scored(*overrides, step=1):
 @pytest.mark.parametrize(
     ("reward", "text", "answer", "expected"),
     [
-        ("math", r"\boxed{2+2}", "4", 1),
+        ("math", r"\boxed{4.0}", "4", 1),
+        ("math", r"\boxed{2+2}", "4", 0),
         ("math", "4", "4", 0),
         ("exact", " Paris. ", "Paris", 1),
         ("exact", "<think>Rome</think>I say\nAnswer: Paris", "Paris", 1),
@@ -94,7 +95,7 @@ def test_a_thinking_block_that_the_template_opened_must_be_closed():
 
 def test_a_comparison_that_never_ends_is_wrong_and_counted():
     traces = score(
-        [fresh(r"\boxed{9^{9^{9^9}}+1}"), fresh("#### 4")],
+        [fresh(r"\boxed{9^{9^{9^9}}+1}", r"\sqrt{2}"), fresh("#### 4")],
         "task.rewards={math:{seconds:0.5}}",
         context=(c := build.context()),
     )

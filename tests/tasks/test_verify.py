@@ -1,4 +1,5 @@
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlkit import verify_math
-from rlkit.tasks.rewards.extraction import final_answer
+from rlkit.tasks.rewards.extraction import final_answer, gold_answer
 from rlkit.tasks.rewards.math_pool import MathPool, shared_pool
 from rlkit.tasks.rewards.verify import is_readable
 from tests.support import runs
@@ -117,6 +118,7 @@ def test_a_final_answer_is_found_however_it_is_dressed(response):
 )
 def test_tricks_and_hedges_are_wrong(response):
     assert not verify_math(response, "4")
+    assert verify_math(f"<think>{response}</think>Answer: 4", "4")
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_tricks_and_hedges_are_wrong(response):
         ("100000000000000000001", "100000000000000000000", False),
         ("4", "", False),
         (r"\frac 1 2", "0.5", True),
-        (r"\log_2 16", "4", True),
+        (r"\log_2 9", r"2\log_2 3", True),
         ("1 1/2", "1.5", True),
         (r"50\%", "0.5", True),
         ("10^{-7}", "1e-7", True),
@@ -186,16 +188,18 @@ def test_only_the_last_answer_outside_thinking_counts(noise, first, second, valu
 def test_the_extractor_takes_any_text_and_invents_nothing(pieces):
     found = final_answer("".join(pieces))
     assert found is None or (found and set(found) <= set("".join(pieces) + ", "))
+    assert final_answer("".join(pieces) + "</think>Answer: 7") == "7"
 
 
 def test_plain_numbers_need_no_worker(monkeypatch):
     monkeypatch.setattr(shared_pool(), "ask", None)
+    assert verify_math("Answer: 1/4 cup", "0.25") and not verify_math("Answer: 2 + 2", "4")
     assert verify_math("Answer: $1,000.0", "1000") and not verify_math(r"\boxed{7}", "8")
 
 
 def test_it_works_from_any_thread():
     with ThreadPoolExecutor(6) as threads:
-        results = threads.map(lambda n: verify_math(rf"\boxed{{\frac{{{2 * n}}}{{2}}}}", str(n + n % 2)), range(12))
+        results = threads.map(lambda n: verify_math(rf"\boxed{{x + {n}}}", f"{n + n % 2} + x"), range(12))
     assert list(results) == [True, False] * 6
 
 
@@ -209,12 +213,12 @@ def test_more_endless_jobs_than_workers_all_time_out_and_the_next_answer_is_righ
 
 
 def test_a_worker_that_died_while_idle_is_replaced():
-    assert verify_math(r"\boxed{2 + 2}", "4")
+    assert verify_math(r"\boxed{x + x}", "2x")
     for child in psutil.Process().children():
         if child.status() != psutil.STATUS_ZOMBIE and "math_worker.py" in child.cmdline()[-1]:
             child.kill()
             os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-    assert verify_math(r"\boxed{2 + 2}", "4")
+    assert verify_math(r"\boxed{x + x}", "2x")
 
 
 def test_all_of_gsm8ks_labels_are_reproduced(public_data):
@@ -224,7 +228,26 @@ def test_all_of_gsm8ks_labels_are_reproduced(public_data):
     assert [each for each, gold in cases if verify_math(each["solution"], gold) != each["is_correct"]] == []
 
 
-def test_every_gold_of_math_500_is_readable_and_equals_its_own_box(public_data):
-    golds = [row["answer"] for row in runs.lines(public_data / "math500/test.jsonl")]
-    assert len(golds) == 500
-    assert [gold for gold in golds if not (verify_math(rf"So $\boxed{{{gold}}}$.", gold) and is_readable(gold))] == []
+def test_every_gold_of_math_500_is_readable_and_equals_its_own_box_and_its_solution(public_data):
+    rows = runs.lines(public_data / "math500/test.jsonl")
+    assert len(rows) == 500
+    for row in rows:
+        gold, question = row["answer"], row["problem"]
+        assert is_readable(gold, question), gold
+        assert verify_math(rf"So $\boxed{{{gold}}}$.", gold) and verify_math(f"Answer: {gold}", gold, question), gold
+        assert verify_math(rf"\boxed{{{gold}}}", row["solution"], question), gold
+
+
+def test_no_gold_of_math_500_survives_a_change_of_its_last_digit(public_data):
+    golds = {row["answer"] for row in runs.lines(public_data / "math500/test.jsonl")}
+    changed = {gold: re.sub(r"\d(?=\D*$)", lambda digit: str(int(digit[0]) % 9 + 1), gold) for gold in golds}
+    changed = {gold: other for gold, other in changed.items() if other != gold}
+    assert len(changed) > 250
+    assert [gold for gold, other in changed.items() if verify_math(rf"\boxed{{{other}}}", gold)] == []
+
+
+def test_a_worked_solution_is_cut_to_the_data_sets_own_answer(public_data):
+    for row in runs.lines(public_data / "gsm8k/test.jsonl"):
+        assert gold_answer(row["answer"]) == row["answer"].rpartition("#### ")[2]
+    assert gold_answer(r"So $x = -3$ or $x = \boxed{5}$.") == "5"
+    assert gold_answer(r"The roots are $\boxed{2}$ and $\boxed{5}$.") == "2, 5"

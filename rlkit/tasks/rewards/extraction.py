@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from rlkit.tasks.rewards import hedges
+
 MAX_ANSWER_CHARACTERS = 1000
 
 _MARKER = re.compile(
@@ -12,18 +14,12 @@ _MARKER = re.compile(
 )
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _WRAPPERS = (("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ('"', '"'))
-_DRESSING = r"(?:[\s$*_`()]|\\[()\[\]]|\\q?quad|\\text\{|\}){0,20}"
-_DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively)\b"
-_FILLER = r"(?:,|;|/|and\b|it\b|is\b|could\b|might\b|be\b|else\b|also\b|\||[a-z] ?=)"
-_JOINS = re.compile(rf"{_DRESSING}(?:(?:{_DOUBT}|{_FILLER}){_DRESSING}){{0,5}}", re.IGNORECASE)
-_VALUE = r"(?:-?\d[\d./]{0,30}|\\[dt]?frac\{[^{}]{1,30}\}\{[^{}]{1,30}\})"
-_VALUE_AFTER = re.compile(
-    rf"{_DRESSING}(?:,?{_DRESSING}{_DOUBT}(?:{_DRESSING}(?:{_DOUBT}|{_FILLER})){{0,4}}{_DRESSING}({_VALUE})"
-    rf"|, ?({_VALUE})(?=,|[ .]{{0,3}}(?:\n|$)))",
-    re.IGNORECASE,
-)
-_VALUE_BEFORE = re.compile(rf"(?<![\w^_{{])({_VALUE})\$?(?:,? or|(,))[ $*]{{1,4}}$")
 _NUMBER_FIRST = re.compile(r"[\s*$\\-]*\d+(?![\d.)]*[.)] )")  # "#### 18 eggs", but not "#### 1. Count the eggs"
+_HARMONY_CHANNEL = re.compile(
+    r"(?:<\|start\|>assistant[^<]{0,80})?<\|channel\|>((?:[^<]|<\|constrain\|>){0,80})(?:<\|message\|>)?"
+)
+_HARMONY_END = re.compile(r"<\|(?:end|return|call)\|>")
+_OPENED_THINKING = re.compile(r"(?:<think>|<\|channel>thought|<\|channel\|>analysis<\|message\|>)$")
 
 
 @dataclass(frozen=True)
@@ -35,13 +31,29 @@ class _Found:
 
 
 def with_opening(context: str, reply: str) -> str:
-    """The reply, with the `<think>` put back if the chat template opened it."""
-    return "<think>" * context.rstrip().endswith("<think>") + reply
+    """The reply, with the opening of its thinking block put back if the chat template wrote that."""
+    opening = _OPENED_THINKING.search(context.rstrip()[-100:])
+    return opening[0] + reply if opening else reply
+
+
+def with_think_tags(response: str) -> str:
+    """The response with gpt-oss's and Gemma 4's reasoning channels written as `<think>` blocks."""
+    first, *channels = _HARMONY_CHANNEL.split(response)
+    pieces = [first]
+    for index in range(0, len(channels), 2):
+        header, (message, *after) = channels[index], _HARMONY_END.split(channels[index + 1], maxsplit=1)
+        if header.startswith("final") or (header.startswith("commentary") and "to=" in header):  # or a tool call
+            pieces.append(message)
+        else:
+            is_closed = bool(after) or index + 2 < len(channels)
+            pieces += ["<think>", message.replace("</think>", ""), "</think>" if is_closed else "", *after]
+    return re.sub(r"<\|channel>(?:thought)?", "<think>", "".join(pieces)).replace("<channel|>", "</think>")
 
 
 def outside_thinking(response: str) -> str:
-    """What follows the last thinking block. One that is never closed runs to the end."""
-    return response.rpartition("</think>")[2].partition("<think>")[0]
+    """What follows the last thinking block. A model that has not left its last one has said nothing yet."""
+    text = with_think_tags(response).rpartition("</think>")[2]
+    return "" if "<think>" in text else text
 
 
 def final_answer(response: str) -> str | None:
@@ -54,39 +66,38 @@ def final_answer(response: str) -> str | None:
 
 def final_answers(response: str, *, lettered: bool = False) -> list[str]:
     """The final answer, and any that are offered beside it. Where options are `lettered`, `A:` is no marker."""
-    before, opened, _ = response.rpartition("</think>")[2].partition("<think>")
-    text = "" if opened else before  # a model that went back to thinking has not given its final answer
-    found: list[_Found] = []
-    for marker in list(_MARKER.finditer(text))[-32:]:
-        if not (lettered and marker["short"]) and (each := _read(text, marker, found)):
-            found.append(each)
-    if not found or not (last := found[-1]).text:
+    text = outside_thinking(response)
+    found = _marked(text, lettered=lettered)
+    if found and found[-1].enclosed and hedges.is_denied(text[: found[-1].start]):
         return []
-    answers = [last.text]
-    if last.enclosed and (after := _VALUE_AFTER.match(text, last.end)):
-        answers.append((after[1] or after[2]).rstrip("."))
-    on_a_marked_line = len(found) > 1 and found[-2].end > last.start
-    lead = _VALUE_BEFORE.search(text[max(0, last.start - 100) : last.start])
-    if last.enclosed and lead and (on_a_marked_line or not lead[2]):
-        answers.insert(0, lead[1])
-    for earlier in reversed(found[:-1]):
-        if earlier.end > last.start:  # the last one lies on its line, as in "Answer: 3 Answer: 4"
-            if not (earlier.enclosed or last.enclosed) and re.search(r"\d", own := text[earlier.start : last.start]):
-                answers.insert(0, undressed(own.partition(":")[2].strip(" ,;")))
-            break
-        between = text[earlier.end : last.start]
-        on_its_own_line = "\n" in between and not re.search(_DOUBT, between, re.IGNORECASE)
-        if not earlier.text or on_its_own_line or len(between) > 60 or not _JOINS.fullmatch(between):
-            break
-        answers.insert(0, earlier.text)
-        last = earlier
-    return list(dict.fromkeys(filter(None, answers)))
+    answers = _side_by_side(text, found, hedges.IN_A_REPLY)
+    return answers[:1] if len(set(answers)) == 1 else answers
+
+
+def after_the_box(response: str) -> str:
+    """The rest of the line that a final box is on, where its unit may stand."""
+    text = outside_thinking(response)
+    found = _marked(text)
+    return text[found[-1].end :][:80].partition("\n")[0] if found and found[-1].enclosed else ""
+
+
+def has_ended_its_answer(response: str) -> bool:
+    """Whether the response marks a final answer that would be the same if the response went on."""
+    text = outside_thinking(response)
+    if not (found := _marked(text)):
+        return False
+    after = text[found[-1].end :]
+    is_closed = found[-1].enclosed and text[: found[-1].end].endswith(("}", "</answer>"))
+    return (is_closed or bool(after)) and not hedges.leads_on(after)
 
 
 def gold_answer(text: str) -> str:
     """A gold as typed, or the final answer if it is a worked solution, as GSM8K's and MATH's are."""
-    worked = "####" in text or "\\boxed" in text or "\\fbox" in text or "\nA:" in text
-    return (worked and final_answer(text)) or text.strip()
+    if not ("####" in text or "\\boxed" in text or "\\fbox" in text or "\nA:" in text):
+        return text.strip()
+    solution = outside_thinking(text)
+    answers = _side_by_side(solution, _marked(solution), hedges.IN_A_SOLUTION)
+    return ", ".join(dict.fromkeys(answers)) or text.strip()
 
 
 def undressed(answer: str) -> str:
@@ -98,6 +109,37 @@ def undressed(answer: str) -> str:
             if inner and answer == opening + inner + closing and opening not in inner.replace("\\$", ""):
                 answer = inner
     return answer.strip()
+
+
+def _marked(text: str, *, lettered: bool = False) -> list[_Found]:
+    found: list[_Found] = []
+    for marker in list(_MARKER.finditer(text))[-32:]:
+        if not (lettered and marker["short"]) and (each := _read(text, marker, found)):
+            found.append(each)
+    return found
+
+
+def _side_by_side(text: str, found: list[_Found], rule: hedges.Rule) -> list[str]:
+    """The last answer, with the marked answers and bare values that the rule puts beside it."""
+    if not found or not (last := found[-1]).text:
+        return []
+    answers = [last.text]
+    if last.enclosed and (after := rule.value_after.match(text, last.end)):
+        answers.append((after["value"] or after["listed"]).rstrip("."))
+    on_a_marked_line = len(found) > 1 and found[-2].end > last.start
+    lead = rule.value_before.search(text[max(0, last.start - 100) : last.start])
+    if last.enclosed and lead and (on_a_marked_line or not lead["comma"]):
+        answers.insert(0, lead["value"])
+    for earlier in reversed(found[:-1]):
+        if earlier.end > last.start:  # the last one lies on its line, as in "Answer: 3 Answer: 4"
+            if not (earlier.enclosed or last.enclosed) and re.search(r"\d", own := text[earlier.start : last.start]):
+                answers.insert(0, undressed(own.partition(":")[2].strip(" ,;")))
+            break
+        if not (earlier.text and rule.joins(text[earlier.end : last.start], earlier.enclosed and last.enclosed)):
+            break
+        answers.insert(0, earlier.text)
+        last = earlier
+    return list(filter(None, answers))
 
 
 def _read(text: str, marker: re.Match[str], earlier: list[_Found]) -> _Found | None:

@@ -1,5 +1,5 @@
-"""Worker processes for math-verify. Its own time limit is a signal, which fails off the main thread and cannot
-interrupt C code; a process can be killed from anywhere."""
+"""Worker processes that compare formulas. A time limit by signal, as math-verify's is, fails off the main thread and
+cannot interrupt C code; a process can be killed from anywhere."""
 
 import atexit
 import json
@@ -31,9 +31,9 @@ class _Worker:
                 errors.seek(0)
                 raise RunError(f"The maths verifier did not start: {errors.read().decode(errors='replace')[-500:]}")
 
-    def ask(self, gold: str, answer: str | None, seconds: float) -> bool | None:
+    def ask(self, gold: str, answer: str | None, seconds: float, tolerance: float) -> bool | None:
         assert self.process.stdin
-        self.process.stdin.write(json.dumps([seconds, gold, answer]).encode() + b"\n")
+        self.process.stdin.write(json.dumps([seconds, gold, answer, tolerance]).encode() + b"\n")
         self.process.stdin.flush()
         return self._reply(seconds)
 
@@ -58,7 +58,7 @@ class MathPool:
         for _ in range(size):
             self._idle.put(None)
 
-    def ask(self, gold: str, answer: str | None, seconds: float) -> bool | None:
+    def ask(self, gold: str, answer: str | None, seconds: float, tolerance: float = 0.0) -> bool | None:
         """Whether the two are equal, or without an answer whether the gold can be read. None if time ran out.
 
         The time counts from when a worker takes the job, so a queue of endless jobs fails nobody behind them.
@@ -67,7 +67,7 @@ class MathPool:
         try:
             if worker is None or worker.process.poll() is not None:
                 worker = _Worker()
-            result = worker.ask(gold, answer, seconds)
+            result = worker.ask(gold, answer, seconds, tolerance)
         finally:
             if worker and result is None:
                 worker.kill()

@@ -1,71 +1,87 @@
-"""Whether a final answer equals the gold."""
+"""Whether a final answer equals the gold. The rule is in docs/verifier.md, and its parts are in `math/`."""
 
 import re
-from decimal import Decimal
+from fractions import Fraction
 
-from rlkit.tasks.rewards import prose
-from rlkit.tasks.rewards.extraction import MAX_ANSWER_CHARACTERS, final_answers, gold_answer, undressed
+from rlkit.tasks.rewards.extraction import MAX_ANSWER_CHARACTERS, after_the_box, final_answer, gold_answer, undressed
+from rlkit.tasks.rewards.math import brackets, reading, shapes
+from rlkit.tasks.rewards.math.equality import Comparison
+from rlkit.tasks.rewards.math.numerals import DECIMAL_COMMA
+from rlkit.tasks.rewards.math.question import Question
+from rlkit.tasks.rewards.math.spelling import WORD, key, respelled
 from rlkit.tasks.rewards.math_pool import shared_pool
 
-TIME_LIMIT = 5.0  # seconds, for one comparison
-_BASE = re.compile(r"\d_\{?(\d+)\}?$")
+TIME_LIMIT = 5.0  # seconds, for one comparison of formulas
+MAX_DEPTH = 30  # of brackets
+MAX_TEXT_CHARACTERS = 60  # a longer gold in words is prose, which no reply would match
 
 
-def verify_math(response: str, answer: str) -> bool:
+def verify_math(response: str, answer: str, question: str = "") -> bool:
     """Whether the response's final answer equals `answer` mathematically. It may be called from any thread.
 
     The final answer is the last box, `####`, `Answer:`, `A:` or `<answer>` outside any thinking block. A response
-    without one is wrong, as is a hedge between several, and one that takes more than 5 seconds to compare.
+    without one is wrong, as is a hedge between several, and one that takes more than 5 seconds to compare. With the
+    `question`, its words may stand beside the answer, and its own formula is no answer.
     """
-    return bool(judge(response, gold_answer(str(answer))))
+    return bool(judge(response, gold_answer(str(answer)), question))
 
 
-def judge(response: str, gold: str, seconds: float = TIME_LIMIT) -> bool | None:
-    """None if time ran out. Several answers are right only as the gold's own list, or as forms of one value."""
-    given, gold = final_answers(response), undressed(gold)
-    if not given or not gold or len(gold) > MAX_ANSWER_CHARACTERS:
+def judge(response: str, gold: str, question: str = "", seconds: float = TIME_LIMIT) -> bool | None:
+    """None if time ran out."""
+
+    def equivalent(gold: str, given: str, tolerance: Fraction) -> bool:
+        if (equal := shared_pool().ask(gold, given, seconds, float(tolerance))) is None:
+            raise TimeoutError
+        return equal
+
+    given, gold = final_answer(response) or "", undressed(gold)
+    if not (_is_within_limits(given) and _is_within_limits(gold)):
         return False
-    together = _equal(", ".join(given), gold, seconds)
-    return together if together is not False or len(given) == 1 else all(_equal(x, gold, seconds) for x in given)
+    given = respelled(given)
+    if not given.endswith("»"):
+        given += reading.opening_unit(respelled("1 " + after_the_box(response).replace("$", "")).removeprefix("1"))
+    try:
+        return Comparison(Question(question), equivalent).answers(given, respelled(gold))
+    except TimeoutError:
+        return None
 
 
-def is_readable(gold: str) -> bool:
+def gold_problem(gold: str, question: str = "") -> str | None:
+    """Why no reply could be judged by this gold, if none could."""
     gold = undressed(gold)
-    if prose.stated_number(gold) is not None or prose.as_words(gold):
+    if not _is_within_limits(gold):
+        return "cannot be read as maths"
+    text = respelled(gold)
+    if _has_ambiguous_comma(text, Question(question)):
+        return "has a comma that may be a decimal point or a separator; write 0.5 for a number, or 0, 5 for a list"
+    is_prose = len(key(text)) > MAX_TEXT_CHARACTERS and len(WORD.findall(text)) > 10
+    if is_prose or not all(map(_is_readable, reading.listed(text))):
+        return "cannot be read as maths"
+    return None
+
+
+def is_readable(gold: str, question: str = "") -> bool:
+    return gold_problem(gold, question) is None
+
+
+def _is_within_limits(text: str) -> bool:
+    return 0 < len(text) <= MAX_ANSWER_CHARACTERS and brackets.deepest(text) <= MAX_DEPTH
+
+
+def _has_ambiguous_comma(text: str, question: Question) -> bool:
+    """Thousands separators are gone by now. What is left is a list only if the question asks for one."""
+    outside = "".join(re.split(r"[(\[{].*[)\]}]", text))
+    if re.search(r"\d,0\d|\d\.\d{3},\d+(?![.,]?\d)", outside):
         return True
-    return 0 < len(gold) <= MAX_ANSWER_CHARACTERS and bool(shared_pool().ask(gold, None, TIME_LIMIT))
+    return outside.count(",") == 1 and bool(DECIMAL_COMMA.search(outside)) and not question.asks_for_a_list
 
 
-def _equal(given: str, gold: str, seconds: float) -> bool | None:
-    """What math-verify would get wrong is settled here first; so are plain numbers, for speed."""
-    if given == gold:
+def _is_readable(text: str) -> bool:
+    item = reading.item(text)
+    if not item.value:
+        return bool(item.before)
+    if group := shapes.as_group(item.value):
+        return all(map(_is_readable, group.items))
+    if item.number or shapes.as_text(item.value) is not None:
         return True
-    if words := prose.as_words(gold):  # as maths, "on" is o times n, which is "no"
-        return prose.as_words(given) == words
-    if (value := prose.stated_number(gold)) is not None:
-        if (stated := prose.stated_number(given)) is not None:
-            return stated == value or _as_share(given, stated) == _as_share(gold, value)
-        if prose.is_several(given) or prose.is_a_product(given):
-            return False
-        gold = format(value, "f")
-    bases = [_BASE.search(text) for text in (given, gold)]
-    if (
-        prose.has_qualifiers(given, beyond=gold)
-        or not _is_balanced(given)
-        or (all(bases) and len({b[1] for b in bases if b}) > 1)
-    ):
-        return False
-    return shared_pool().ask(gold, prose.maths_in(given), seconds)
-
-
-def _as_share(text: str, number: Decimal) -> Decimal:
-    return number / 100 if "%" in text or "percent" in text else number
-
-
-def _is_balanced(text: str) -> bool:
-    """Or it could close the box that the worker puts around it."""
-    depth = 0
-    for brace in re.findall(r"\\.|[{}]", text):
-        if (depth := depth + {"{": 1, "}": -1}.get(brace, 0)) < 0:
-            return False
-    return depth == 0
+    return bool(shared_pool().ask(item.value, None, TIME_LIMIT))
