@@ -57,7 +57,7 @@ def assemble(plan: Plan, running: Running, recorder: Recorder, start: Start, sto
     train, held_out = plan.material.of("train"), plan.material.evaluation_sets()
     weights = [source.settings.weight for source in train if source.settings.weight]
     order: DataOrder[Prompt] = DataOrder(list(train.values()), seed, weights)
-    guard = IdleGuard(trainer.max_idle_steps, algorithm.whitens_noise)
+    guard = IdleGuard(trainer.max_idle_steps, algorithm.whitens_noise, recorder.ratings)
 
     top_up = partial(algorithm.top_up, plan.scorer.weights, models)
     # Sampled ahead, a group that its own step had no room for would be too old for the next.

@@ -12,25 +12,30 @@ from rlkit.core.files import cause_of, is_full_disk
 from rlkit.core.state import Snapshot
 from rlkit.loop import Loop
 from rlkit.plan import Plan
-from rlkit.records.folder import BETWEEN_STEPS, RunFolder
+from rlkit.records.exports import BETWEEN_STEPS, copy_model
+from rlkit.records.folder import RunFolder
 from rlkit.records.recorder import Recorder
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
-from rlkit.recovery.checkpoints import Checkpoints
+from rlkit.recovery.checkpoints import Checkpoints, damage
+from rlkit.recovery.code import UserCode
 from rlkit.recovery.experiment import describe
-from rlkit.recovery.keeper import GlobalRandomness, Keeper, best_step
+from rlkit.recovery.keeper import GlobalRandomness, Keeper
 from rlkit.recovery.resume import Start, find_start
+from rlkit.recovery.retention import best_to_export
 from rlkit.recovery.stopping import Stop
 from rlkit.rollout.guard import Halt
 from rlkit.starting import started
 
 
 class Job:
-    def __init__(self, plan: Plan, config_yaml: str, output_dir: Path, terminal: Terminal, stop: Stop) -> None:
+    def __init__(
+        self, plan: Plan, code: UserCode, config_yaml: str, output_dir: Path, terminal: Terminal, stop: Stop
+    ) -> None:
         self.plan, self.config_yaml, self.terminal, self.stop = plan, config_yaml, terminal, stop
         self.folder, self.store = RunFolder(output_dir, plan.settings.log.tokens), Checkpoints.of(output_dir)
         self.recorder = Recorder(self.folder, terminal, plan.limits, plan.settings.log.wandb)
-        self.experiment = describe(plan.settings, plan.fingerprints())
+        self.experiment = describe(plan.settings, plan.fingerprints()) | code.fingerprints
 
     async def run(self) -> Result:
         halt, start = None, self._find_start()
@@ -39,15 +44,16 @@ class Job:
         else:
             with self._saying_what_is_kept():
                 halt = await self._with_restarts(start)
-        best = best_step(self.plan.settings.trainer.keep_best, self.recorder.evaluations, self.store.steps())
-        self.recorder.summary(
-            {"run": self.folder.path, "model": self.folder.model, "best": self.store.path(best) if best else None}
-        )
+        with self._saying_what_is_kept():
+            best = self._export_best()
+        model = None if self.folder.model.step is None else self.folder.model.path
+        label = f"best (step {self.folder.best.step})" if self.folder.best.step else "best (the starting model)"
+        self.recorder.summary({"run": self.folder.path, "model": model, label: best})
         if halt and not halt.solved:
             raise halt.error
         if halt:
             self.terminal.say(str(halt.error))
-        return Result(self.folder.path, self.recorder.lines, self.plan.settings.log.final_metric)
+        return Result(self.folder.path, self.recorder.lines, self.plan.settings.log.final_metric, model, best)
 
     async def _with_restarts(self, start: Start) -> Halt | None:
         plan, restarts = self.plan, Restarts(self.plan.settings.cluster.max_restarts, self.terminal.warn)
@@ -81,8 +87,27 @@ class Job:
 
                 self.terminal.working_on("exporting the model")
                 export_model(weights, staging / "model", base=self.plan.models["model.path"].folder)
-                self.folder.install_model(staging / "model", loop.keeper.step if loop.keeper.in_step else BETWEEN_STEPS)
+                self.folder.model.install(staging / "model", loop.keeper.step if loop.keeper.in_step else BETWEEN_STEPS)
         return halt
+
+    def _export_best(self) -> Path | None:
+        step = best_to_export(self.plan.settings.trainer.keep_best, self.recorder.evaluations, self.store.steps())
+        if step is None:
+            return None
+        if self.folder.best.step != step:
+            from rlkit.model.export import export_model
+
+            self.terminal.working_on("exporting the best model")
+            base = self.plan.models["model.path"].folder
+            with self.folder.staging() as staging:
+                if step == 0:
+                    copy_model(base, staging / "best")
+                elif problem := damage(self.store.path(step)):
+                    raise RunError(f"The best checkpoint, {self.store.path(step)}, is damaged: {problem}.")
+                else:
+                    export_model(self.store.path(step), staging / "best", base=base)
+                self.folder.best.install(staging / "best", step)
+        return self.folder.best.path
 
     async def _train(self, loop: Loop) -> Halt | None:
         """Whatever ends it, the last whole step is saved if the weights are still that step's."""
@@ -116,7 +141,8 @@ class Job:
     @contextmanager
     def _tidied(self, start: Start) -> Iterator[None]:
         """The first change to the folder, made only once the model has loaded."""
-        with self.recorder.recording(start.step, self.config_yaml, self.experiment):
+        record = {"experiment": self.experiment, "kept": start.kept}
+        with self.recorder.recording(start.step, self.config_yaml, record):
             self.store.clear_leftovers()
             for step, problem in start.damaged.items():
                 self.terminal.warn(
@@ -129,10 +155,12 @@ class Job:
         trainer = self.plan.settings.trainer
         if start.step:
             self.terminal.say(f"Resuming from the checkpoint of step {start.step}.", "bold")
+        elif start.evaluates_again:
+            self.terminal.say("The folder's evaluation may have had other code or precision, so it is done again.")
         elif start.logged:
             self.terminal.say(f"The run had no checkpoint when it ended at step {start.logged}, so it starts again.")
         for change in start.changes.values():
-            self.terminal.warn(f"Going on with another experiment. {change}")
+            self.terminal.warn(f"Resuming with changed settings: {change}")
         if trainer.steps > start.horizon and trainer.lr_schedule != "constant":
             self.terminal.warn(
                 f"The schedules span the {start.horizon} steps of the first launch and then hold, so the learning rate "

@@ -9,14 +9,18 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rlkit.core import secrets
+from rlkit.core.plugins import named_modules
 from rlkit.core.settings import Settings
 from rlkit.core.validation import validate
 from rlkit.job import Job
 from rlkit.plan import Plan
 from rlkit.records.folder import RunFolder
 from rlkit.records.lock import locked
+from rlkit.records.metric_names import check_evaluation_metric
+from rlkit.records.metrics import data_source
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal, quiet_libraries
+from rlkit.recovery.code import UserCode
 from rlkit.recovery.resume import check_ours
 from rlkit.recovery.retention import with_keep_checkpoints
 from rlkit.recovery.stopping import Stop
@@ -30,10 +34,10 @@ def run(config: dict[str, Any], output_dir: Path) -> Result:
         terminal.say("Dry run: no weights were loaded.")
         return Result()
     with locked(output_dir, terminal.warn), terminal.live():
-        check_ours(output_dir)
+        check_ours(output_dir, keeps_best=bool(settings.trainer.keep_best))
         config = with_keep_checkpoints(config, RunFolder(output_dir))
         settings = validate(Settings, config)
-        plan, stop = _plan(settings, terminal), Stop()
+        (plan, code), stop = _plan(settings, terminal), Stop()
         if plan.placement.address:
             from rlkit.cluster.joined_ray import check_shared
 
@@ -44,14 +48,32 @@ def run(config: dict[str, Any], output_dir: Path) -> Result:
             for model in plan.models.values():
                 model.fetch_weights()
             with stop.catching():
-                return _complete(Job(plan, _saved_form(config), output_dir, terminal, stop).run())
+                return _complete(Job(plan, code, _saved_form(config), output_dir, terminal, stop).run())
 
 
-def _plan(settings: Settings, terminal: Terminal) -> Plan:
+def _plan(settings: Settings, terminal: Terminal) -> tuple[Plan, UserCode]:
     terminal.working_on("checking")
     plan = Plan.make(settings, terminal)
+    code = UserCode([*plan.cast.components, plan.algorithm.objective.loss], named_modules())
+    _check_metrics(plan, code)
     plan.show(terminal)
-    return plan
+    return plan, code
+
+
+def _check_metrics(plan: Plan, code: UserCode) -> None:
+    settings = plan.settings
+    wanted = {"trainer.keep_best": settings.trainer.keep_best}
+    if settings.task.eval and (settings.log.final_metric or "").startswith("eval"):
+        wanted["log.final_metric"] = settings.log.final_metric
+    for key, name in wanted.items():
+        if name:
+            rewards = [reward.component for reward in plan.scorer.rewards]
+            held_out = [table for source, table in plan.material.tables.items() if source.split == "eval"]
+            tasks = (table[index] for table in held_out for index in range(len(table)))
+            sources = {data_source(task) for task in tasks} if "source/" in name else set()
+            if len(held_out) < len(settings.task.eval) and "source/" in name:  # a dry run could not read them all
+                continue
+            check_evaluation_metric(key, name, settings, rewards, set(filter(None, sources)), code.trees.values())
 
 
 def _saved_form(config: dict[str, Any]) -> str:

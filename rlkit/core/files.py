@@ -1,10 +1,13 @@
 """Writing files so that a crash, or a power cut, leaves either the old content or the new."""
 
 import errno
+import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 
 def write_whole(path: Path, pieces: Iterable[str]) -> None:
@@ -42,3 +45,11 @@ def as_os_error(error: Exception, path: Path) -> Exception:
     """safetensors and tokenizers report the system's errors as text. Any other error is returned as it is."""
     found = re.search(r"os error (\d+)", str(error))
     return OSError(int(found[1]), os.strerror(int(found[1])), str(path)) if found else error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """It is empty unless the file holds an object."""
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        if isinstance(found := json.loads(path.read_bytes()), dict):
+            return found
+    return {}

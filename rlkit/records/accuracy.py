@@ -28,9 +28,8 @@ def majority(group: Group, votes: dict[Trace, str | None]) -> float:
     return mean(mean(_is_right(t) for t in group if votes[t] == answer) for answer in winners) if winners else 0.0
 
 
-def accuracy_metrics(groups: list[Group], votes: dict[Trace, str | None]) -> dict[str, float]:
-    """Over the traces that have a correctness score."""
-    k = len(groups[0])
+def accuracy_metrics(groups: list[Group], votes: dict[Trace, str | None], k: int) -> dict[str, float]:
+    """Over the traces that have a correctness score, of `k` that were sampled for each prompt."""
     judged = [own for group in groups if (own := [trace for trace in group if trace.correctness is not None])]
     if not judged:
         return {"prompts": 0}

@@ -68,7 +68,8 @@ def _flat(run: History) -> str | None:
     flat = run.now("rollout/flat_fraction")
     if not flat > 0.95 or masked(run):
         return None
-    right = run.now("accuracy")
+    if math.isnan(right := run.now("accuracy")):
+        return f"In {WINDOW} steps {flat:.0%} of the groups taught nothing."
     return f"In {WINDOW} steps {flat:.0%} of the groups taught nothing, and {right:.0%} of the answers were right."
 
 
@@ -85,7 +86,7 @@ def too_easy(run: History) -> Verdict:
 
 
 def no_variance(run: History) -> Verdict:
-    if (evidence := _flat(run)) and 0.1 < run.now("accuracy") < 0.9:
+    if (evidence := _flat(run)) and not (too_hard(run) or too_easy(run)):
         return evidence, (
             "Raise trainer.prompts_per_step or rollout.temperature, so that rare answers are still tried, or check "
             "task.rewards and algorithm.filters."

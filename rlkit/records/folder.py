@@ -14,9 +14,10 @@ import yaml
 
 from rlkit.core import secrets
 from rlkit.core.errors import ConfigError
-from rlkit.core.files import sync, write_whole
+from rlkit.core.files import read_json, sync, write_whole
 from rlkit.core.trace import Credit, Exam, Group, Trace
 from rlkit.records.board import Board, cut_events
+from rlkit.records.exports import Export
 from rlkit.records.metrics import Metrics, has_evaluation
 from rlkit.records.rows import Row, exam_rows, rollout_rows
 
@@ -36,8 +37,6 @@ OUTPUTS = (
     RECORD,
     STAGING,
 )
-BETWEEN_STEPS = -1  # as the step of an export whose weights have had only some of a step's updates
-_STAMP = "rlkit.json"  # in model/
 _LOG = re.compile(r"step_(\d{6,})\.jsonl(\.partial)?")
 _ROLLOUT_SAMPLE = "samples/rollouts"
 _PACKAGES = ("rlkit", "torch", "transformers", "tokenizers", "hydra-core", "math-verify", "ray", "deepspeed", "vllm")
@@ -49,11 +48,12 @@ class RunFolder:
 
     def __init__(self, path: Path, with_tokens: bool = False) -> None:
         self.path, self.with_tokens = path, with_tokens
-        self.config, self.model = path / "config.yaml", path / "model"
+        self.config = path / "config.yaml"
+        self.model, self.best = Export(path / "model"), Export(path / "best", is_best=True)
 
     def read_record(self) -> dict[str, Any] | None:
         """None unless this is the folder of a run."""
-        record = _read_json(self.path / RECORD)
+        record = read_json(self.path / RECORD)
         if not isinstance(found := record.get("rlkit_format"), int):
             return None
         if found > FORMAT:
@@ -86,14 +86,11 @@ class RunFolder:
     def thumbnail(self, digest: str) -> Path:
         return self.path / "thumbnails" / f"{digest}.jpg"
 
-    def exported_step(self) -> int:
-        return _read_json(self.model / _STAMP).get("step", 0)
-
     @contextmanager
-    def opened(self, step: int, config_yaml: str, experiment: dict[str, Any]) -> Iterator[None]:
+    def opened(self, step: int, config_yaml: str, record: dict[str, Any]) -> Iterator[None]:
         """With the logs cut back to this step. Doing so twice is harmless, so a crash on the way is too."""
         self.path.mkdir(parents=True, exist_ok=True)
-        write_whole(self.path / RECORD, [json.dumps({"rlkit_format": FORMAT, "experiment": experiment}, indent=1)])
+        write_whole(self.path / RECORD, [json.dumps({"rlkit_format": FORMAT, **record}, indent=1)])
         if step:
             self._keep_config(self.path / f"config.until_step_{step}.yaml", config_yaml)
         write_whole(self.config, [_HEADER, config_yaml])
@@ -107,6 +104,9 @@ class RunFolder:
         self._board.scalars(step, metrics)
         with (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **metrics}, allow_nan=False) + "\n")
+
+    def rewrite_metrics(self, lines: list[Metrics]) -> None:
+        _write_lines(self.path / METRICS, lines)
 
     def write_rollouts(self, step: int, groups: list[Group], credits: dict[Trace, list[Credit]]) -> None:
         self._write_thumbnails(groups)
@@ -134,22 +134,6 @@ class RunFolder:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def install_model(self, whole: Path, step: int) -> None:
-        """An earlier export loses its config first, so that a mixture of the two can never be loaded."""
-        (whole / _STAMP).write_text(json.dumps({"step": step}))
-        last = ["config.json", _STAMP]
-        names = sorted({path.name for path in whole.iterdir()} - set(last)) + last
-        for name in names:
-            sync(whole / name)
-        if self.model.exists():
-            for name in reversed(last):
-                (self.model / name).unlink(missing_ok=True)
-            for name in names:
-                shutil.move(whole / name, self.model / name)
-        else:
-            whole.rename(self.model)
-        sync(self.path)
-
     def _keep_config(self, target: Path, present_yaml: str) -> None:
         earlier, present = self.read_config(), yaml.safe_load(present_yaml)
         safe = secrets.cleaned(earlier, present, secrets.shown)
@@ -171,10 +155,11 @@ class RunFolder:
         lines = [line for line in self.read_metrics() if line["step"] <= step]
         concluded = bool(step and lines) and lines[-1]["step"] == step and has_evaluation(lines[-1])
         last = step if concluded else step - 1
-        if self.exported_step() > step:
-            (self.model / _STAMP).unlink()
+        for export in (self.model, self.best):
+            if (export.step or 0) > step:
+                export.withdraw()
         if (self.path / METRICS).exists():
-            _write_lines(self.path / METRICS, (line for line in lines if line["step"] <= last))
+            self.rewrite_metrics([line for line in lines if line["step"] <= last])
         for name, limit in (("rollouts", step), ("eval", last)):
             for path in (self.path / name).glob("step_*"):
                 if (match := _LOG.fullmatch(path.name)) and (match[2] or int(match[1]) > limit):
@@ -200,13 +185,6 @@ def _read_lines(path: Path) -> list[Row]:
         except ValueError:
             raise ConfigError(f"{path}, line {number}: this is not JSON. Mend or remove the line.") from None
     return rows
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
-        if isinstance(found := json.loads(path.read_bytes()), dict):
-            return found
-    return {}
 
 
 def _versions() -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.core.protocols import Outcome, Totals
-from rlkit.core.trace import Credit, Exam, Group, Trace, accuracy, attention_of, is_flat
+from rlkit.core.ratings import Ratings
+from rlkit.core.trace import Credit, Exam, Group, Task, Trace, attention_of, is_flat
 from rlkit.records.accuracy import accuracy_metrics
 
 Metrics = dict[str, float]
@@ -28,7 +29,7 @@ class StepReport:
     whitens_noise: bool = False  # so that credit says nothing while every reward is the same
 
 
-def step_metrics(report: StepReport) -> Metrics:
+def step_metrics(report: StepReport, ratings: Ratings) -> Metrics:
     """Rewards and lengths are over all that was sampled, so that a filter cannot flatter them."""
     traces = [trace for group in report.sampled for trace in group]
     seconds = sum(report.seconds.values())
@@ -39,7 +40,7 @@ def step_metrics(report: StepReport) -> Metrics:
     return _measured(
         {
             **report.logged,
-            **_trace_metrics(traces),
+            **_trace_metrics(traces, ratings),
             "rollout/groups_sampled": len(report.sampled),
             "rollout/groups_kept": len(report.kept),
             "rollout/flat_fraction": 1
@@ -59,20 +60,21 @@ def step_metrics(report: StepReport) -> Metrics:
     )
 
 
-def evaluation_metrics(exams: list[Exam]) -> Metrics:
+def evaluation_metrics(exams: list[Exam], ratings: Ratings) -> Metrics:
     """Over all sets together, by set if there are several, and by the data's `data_source` column."""
     groups = [group for exam in exams for group in exam.groups]
     votes = {trace: vote for exam in exams for trace, vote in exam.votes.items()}
     by_source: dict[str, list[Group]] = {}
     for group in groups:
-        info = group[0].task.info
-        if source := info.get("data_source") or info.get("datasource"):
+        if source := data_source(group[0].task):
             by_source.setdefault(f"eval/source/{source}", []).append(group)
     prefixes = {exam.name: f"eval/{exam.name}" if len(exams) > 1 else "eval" for exam in exams}
     parts = {"eval": groups} | {prefixes[exam.name]: exam.groups for exam in exams} | by_source
     metrics = {f"{prefixes[exam.name]}/{name}": value for exam in exams for name, value in exam.logged.items()}
     for prefix, part in parts.items():
-        found = _trace_metrics([trace for group in part for trace in group]) | accuracy_metrics(part, votes)
+        found = _trace_metrics([trace for group in part for trace in group], ratings)
+        found |= accuracy_metrics([ratings.with_verdicts(group) for group in part], votes, len(part[0]))
+        found["prompts"] = found["prompts"] or sum(bool(ratings.means(group)) for group in part)
         found["unscored_traces"] = sum(trace.correctness is None for group in part for trace in group)
         metrics |= {f"{prefix}/{name}": value for name, value in found.items()}
     return _measured(metrics)
@@ -82,10 +84,30 @@ def has_evaluation(line: Metrics) -> bool:
     return "eval/prompts" in line
 
 
-def _trace_metrics(traces: list[Trace]) -> dict[str, Any]:
+def data_source(task: Task) -> str | None:
+    source = task.info.get("data_source") or task.info.get("datasource")
+    return str(source) if source else None
+
+
+def ratings_in(line: Metrics, prefix: str = "") -> dict[str, float]:
+    """By reward, the mean score of each that rates."""
+    start = f"{prefix}rating/"
+    return {name.removeprefix(start): value for name, value in line.items() if name.startswith(start)}
+
+
+def as_rated(line: Metrics, reward: str) -> Metrics:
+    """A line from before a reward was seen to rate, when its lowest score, 1, passed for a right answer."""
+    parts = [name.removesuffix(f"score/{reward}") for name in line if f"/{name}".endswith(f"/score/{reward}")]
+    false = tuple(part + name for part in parts for name in ("accuracy", "pass@", "avg@", "majority@"))
+    means = {f"{part}rating/{reward}": line[f"{part}score/{reward}"] for part in parts}
+    return {name: value for name, value in line.items() if not name.startswith(false)} | means
+
+
+def _trace_metrics(traces: list[Trace], ratings: Ratings) -> dict[str, Any]:
     attention = [found for trace in traces if (found := attention_of(trace))]
     return {
-        "accuracy": accuracy(traces),
+        "accuracy": ratings.accuracy(traces),
+        **{f"rating/{name}": mean for name, mean in ratings.means(traces).items()},
         "reward/mean": _mean(trace.reward for trace in traces if trace.scored),
         **{f"score/{name}": _mean(trace.scores[name] for trace in traces) for name in traces[0].scores},
         "response/length_mean": _mean(trace.length for trace in traces),

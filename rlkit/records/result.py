@@ -10,11 +10,16 @@ class Result:
     output_dir: Path | None = None  # None after a dry run
     metrics: list[dict[str, float]] = field(default_factory=list)  # the lines of metrics.jsonl
     chosen: str | None = None  # log.final_metric
+    model: Path | None = None  # the export of the last step; None if nothing was trained
+    best: Path | None = None  # the export of the best step; None without trainer.keep_best
 
     @property
     def metric(self) -> str:
-        evaluated = any("eval/accuracy" in line for line in self.metrics)
-        return self.chosen or ("eval/accuracy" if evaluated else "reward/mean")
+        names = dict.fromkeys(name for line in reversed(self.metrics) for name in line)
+        evaluated = [name for name in names if name == "eval/accuracy" or name.startswith("eval/rating/")]
+        if self.chosen or not evaluated:
+            return self.chosen or "reward/mean"
+        return evaluated[0] if len(evaluated) == 1 else "eval/reward/mean"
 
     @property
     def final(self) -> float:

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
 from rlkit.core import secrets
-from rlkit.records.metrics import Metrics
+from rlkit.records.metrics import Metrics, ratings_in
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARIES = ("transformers", "huggingface_hub", "datasets", "math_verify", "torch", "ray", "hydra")
@@ -112,6 +112,7 @@ class Terminal:
         left = timedelta(seconds=round((time.monotonic() - self._pace[1]) / (step - self._pace[0]) * (steps - step)))
         self._last_step = step
         figures = [form.format(metrics[name]) for name, form in _COLUMNS if name in metrics]
+        figures[1:1] = [f"{name} {mean:.2f}" for name, mean in ratings_in(metrics).items()]
         self.say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *figures, f"{left} left"]))
         self._status = f"step {step}/{steps}  {left} left  "
         self._bar.update(self._task, total=steps, completed=step)

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count
@@ -64,12 +64,14 @@ class Checkpoints:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def prune(self, keep: int, spared: int | None = None) -> None:
+    def prune(self, keep: int, spared: Container[int | None] = ()) -> None:
         """Delete all but the last `keep`, or none if that is 0. One that holds anyone else's file stays."""
         for step in self.steps()[:-keep]:
             path = self.path(step)
             manifest = _manifest(path)
-            if step != spared and manifest and not path.is_symlink() and _files(path) <= {MANIFEST, *manifest["files"]}:
+            if step in spared or not manifest or path.is_symlink():
+                continue
+            if _files(path) <= {MANIFEST, *manifest["files"]}:
                 shutil.rmtree(path.rename(path.with_suffix(".expired")))  # half deleted, it would look damaged
 
     def clear_leftovers(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from rlkit.core import secrets, slots
 from rlkit.core.schedule import Schedule
 from rlkit.core.settings import Settings
+from rlkit.recovery.code import CODE
 
 Experiment = dict[str, Any]  # by config key
 
@@ -62,12 +63,18 @@ def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
 def differences(old: Experiment, new: Experiment) -> dict[str, str]:
     """By key, a line to show. A key that only one of them has comes from another release."""
     found = {}
+    for key in sorted(old.keys() ^ new.keys()):
+        if fnmatchcase(key, "models.*.path"):  # a new reference or critic is used without any other key's change
+            found[key] = f"{key}: was {'added' if key in new else 'removed'}"
     for key in (key for key in new if key in old):
         before = without_free_parameters(key, secrets.cleaned(old[key], new[key], secrets.compared, key))
         after = without_free_parameters(key, new[key])
         if _is_known(before) or _is_known(after):
             before, after = (x if _is_known(x) else {"content": None, "given": x} for x in (before, after))
-            if before["content"] != after["content"]:
+            if before["content"] != after["content"] and is_code(key):
+                kind, _, name = key.removeprefix(CODE).partition(".")
+                found[key] = f"the code of the {kind} '{name}', in {after['given']} or what that imports, has changed"
+            elif before["content"] != after["content"]:
                 was, now = _shown(before["given"]), _shown(after["given"])
                 found[key] = f"{key}: the content of {now} " + (
                     "has changed" if was == now else f"is not that of {was}"
@@ -79,6 +86,15 @@ def differences(old: Experiment, new: Experiment) -> dict[str, str]:
 
 def is_free(key: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in _FREE)
+
+
+def is_code(key: str) -> bool:
+    return key.startswith(CODE)
+
+
+def changes_scores(key: str) -> bool:
+    """Whether evaluations from before and after a change of this key cannot be compared."""
+    return is_about_evaluation(key) or key in ("task.rewards", "task.correct") or key.startswith(f"{CODE}reward.")
 
 
 def is_about_evaluation(key: str) -> bool:

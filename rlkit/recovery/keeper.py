@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.core.errors import ConfigError, suggest
 from rlkit.core.files import as_os_error, cause_of
 from rlkit.core.settings import TrainerSettings
 from rlkit.core.state import Snapshot, Stateful
-from rlkit.records.metrics import Metrics
 from rlkit.records.recorder import Recorder
 from rlkit.recovery.backoff import BackingOff
 from rlkit.recovery.checkpoints import Checkpoints
 from rlkit.recovery.resume import Start
+from rlkit.recovery.retention import best_step
 from rlkit.recovery.stopping import Stop
 from rlkit.rollout.guard import IdleGuard
 
@@ -121,7 +120,7 @@ class Keeper:
     def prune(self) -> None:
         assert self.trainer.keep_checkpoints is not None
         if not self.guard.skipping:
-            self.store.prune(self.trainer.keep_checkpoints, self._best(self.store.steps()))
+            self.store.prune(self.trainer.keep_checkpoints, {self._best(self.store.steps()), *self.start.kept})
 
     def _best(self, steps: list[int]) -> int | None:
         return best_step(self.trainer.keep_best, self.recorder.evaluations, steps)
@@ -137,14 +136,3 @@ class Keeper:
             self.save_inputs(folder)
         except Exception as error:
             raise as_os_error(error, folder) from None
-
-
-def best_step(metric: str | None, evaluations: list[Metrics], steps: list[int]) -> int | None:
-    """The earliest of these steps with the highest figure."""
-    if not (metric and evaluations):
-        return None
-    if not any(metric in line for line in evaluations):
-        names = [name for name in evaluations[-1] if name.startswith("eval/")]
-        raise ConfigError(f"trainer.keep_best: no evaluation has given '{metric}'. {suggest(metric, names)}")
-    figures = {int(line["step"]): line[metric] for line in evaluations if line["step"] in steps and metric in line}
-    return max(figures, key=figures.__getitem__, default=None)

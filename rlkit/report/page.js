@@ -72,7 +72,8 @@ function plot(place, name, height) {
 
 function showCurves() {
   const names = [...new Set(data.settings.flatMap((setting) => Object.keys(setting.curves)))].sort();
-  const shown = HEADLINE.filter((name) => names.includes(name)), places = shown.map(() => element("div", ""));
+  const ratings = names.filter((name) => /^(eval\/)?rating\//.test(name));
+  const shown = [...ratings, ...HEADLINE.filter((name) => names.includes(name))], places = shown.map(() => element("div", ""));
   byId("curves").append(...places);
   shown.forEach((name, index) => plot(places[index], name, 220));
   const start = Math.max(0, names.indexOf("sampler/logprob_gap"));

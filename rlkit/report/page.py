@@ -81,7 +81,7 @@ def _setting(runs: list[Run]) -> dict[str, Any]:
 def _has_ended(run: Run) -> bool:
     """At its last step, or early with its model exported."""
     step = run.lines[-1]["step"]
-    return str(step) == run.config.get("trainer.steps") or 0 < step == run.folder.exported_step()
+    return str(step) == run.config.get("trainer.steps") or 0 < step == run.folder.model.step
 
 
 def _curve(by_step: dict[float, list[float]]) -> dict[str, list[float]]:

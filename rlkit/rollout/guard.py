@@ -8,6 +8,7 @@ from typing import Any
 
 from rlkit.core.errors import RunError
 from rlkit.core.protocols import Outcome, Update
+from rlkit.core.ratings import Ratings
 from rlkit.core.trace import accuracy, is_flat
 from rlkit.rollout.stream import Rollout
 
@@ -30,8 +31,8 @@ class IdleGuard:
     With `by_rewards`, credit does not count while every reward stays the same.
     """
 
-    def __init__(self, limit: int, by_rewards: bool = False) -> None:
-        self.limit, self.by_rewards = limit, by_rewards
+    def __init__(self, limit: int, by_rewards: bool, ratings: Ratings) -> None:
+        self.limit, self.by_rewards, self.ratings = limit, by_rewards, ratings
         self._skipped: list[str] = []  # for each update in a row, the evidence
         self._critic_skipped: list[str] = []
         self._accuracies: list[float | None] = []
@@ -42,7 +43,8 @@ class IdleGuard:
             streak = self._skipped if update.model == "policy" else self._critic_skipped
             streak[:] = [] if math.isfinite(outcome.grad_norm) else [*streak, _evidence(update, outcome)]
         flat = [is_flat([trace.reward for trace in group]) for group in rollout.kept]
-        share = accuracy([trace for group in rollout.sampled for trace in group])
+        traces = [trace for group in rollout.sampled for trace in group]
+        share = None if self.ratings.means(traces) else accuracy(traces)
         level = self.by_rewards and is_flat([trace.reward for group in rollout.kept for trace in group])
         if has_credit(updates) and not (level and self._accuracies[-1:] in ([], [share])):
             self._accuracies, self._causes = [], Counter()

@@ -24,7 +24,7 @@ def test_an_evaluation_worked_by_hand():
     groups = [
         [build.trace(float(vote == "r"), text=vote) for vote in votes] for votes in ("r---", "rxxy", "rrxx", "----")
     ]
-    metrics = accuracy_metrics(groups, {t: t.response.strip("-") or None for group in groups for t in group})
+    metrics = accuracy_metrics(groups, {t: t.response.strip("-") or None for group in groups for t in group}, 4)
     assert metrics == pytest.approx(
         {"prompts": 4, "accuracy": 0.25, "avg@4": 0.25, "pass@1": 0.25, "pass@2": (0.5 + 0.5 + 5 / 6) / 4}
         | {"pass@4": 0.75, "majority@4": 1.5 / 4, "accuracy_low": 0.04559, "accuracy_high": 0.69936},

@@ -111,7 +111,7 @@ def test_accuracies_on_other_questions_are_not_shown_as_before_and_after(job, di
 def test_a_finished_run_does_not_show_its_figures_for_other_settings(job, digits, llama):
     job = [*job, f"task.eval={digits}", "resume.allow_changes=true"]
     rlkit.train([*job, "trainer.steps=0"])
-    with pytest.raises(rlkit.ConfigError, match=r"finished run, made otherwise:\n  model.path"):
+    with pytest.raises(rlkit.ConfigError, match=r"finished run with different settings:\n  model.path"):
         rlkit.train([*job, "trainer.steps=0", f"model.path={llama}"])
     rlkit.train(job)
     with pytest.raises(rlkit.ConfigError, match=r"eval.max_prompts: was null, is now 2\n.*trainer.steps=0"):
@@ -158,7 +158,9 @@ def test_a_run_goes_on_once_its_loss_is_mended(job, tmp_path, fault, message, sa
     with pytest.raises(rlkit.RunError, match=message):
         train(fault)
     assert steps_saved(tmp_path / "run") == saved
-    assert train("")[-1]["updates"] == 2
+    with pytest.raises(rlkit.ConfigError, match="the code of the loss 'mine'"):
+        train("")
+    assert train("", "resume.allow_changes=true")[-1]["updates"] == 2
     if message != "not finite":
         train("", f"output_dir={tmp_path / 'whole'}")
         assert runs.differences(runs.outcome(tmp_path / "run"), runs.outcome(tmp_path / "whole")) == []
@@ -281,20 +283,6 @@ def test_a_halted_run_stays_halted_until_its_limit_is_raised(job):
     for limit in (2, 2, 3):
         with pytest.raises(rlkit.RunError, match=f"for {limit} steps in a row"):
             rlkit.train([*job, f"trainer.max_idle_steps={limit}"])
-
-
-def test_the_best_is_kept_beside_the_last(job, digits, tmp_path, capsys):
-    keeping = ["trainer.keep_best=eval/accuracy", "trainer.keep_checkpoints=1", "trainer.eval_every=1"]
-    scores = ["task.rewards={checksum:{},peaks_at:{step:3}}", "task.correct=peaks_at"]
-    rlkit.train([*job, f"task.eval={digits}", *keeping, *scores, "trainer.steps=5"])
-    assert steps_saved(tmp_path / "run") == ["step_3", "step_5"]
-    assert capsys.readouterr().out.rstrip().endswith("checkpoints/step_3")
-
-
-def test_a_misspelt_metric_for_the_best_is_refused_before_training(job, digits, tmp_path):
-    with pytest.raises(rlkit.ConfigError, match="Did you mean 'eval/accuracy'"):
-        rlkit.train([*job, f"task.eval={digits}", "trainer.keep_best=eval/acuracy"])
-    assert not (tmp_path / "run/rollouts").exists()
 
 
 def test_memory_stays_flat_over_1000_steps(job, digits, tmp_path):

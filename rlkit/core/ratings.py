@@ -1,0 +1,37 @@
+"""Rewards whose scores are no verdicts, such as a judge's from 1 to 5. They have a mean, and no accuracy."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from rlkit.core.trace import Trace, accuracy
+
+
+@dataclass
+class Ratings:
+    """A verdict is from 0 to 1, or -1 for wrong. A reward that has given any other correctness rates from then on."""
+
+    names: set[str] = field(default_factory=set)
+
+    def observe(self, traces: Iterable[Trace]) -> None:
+        for trace in traces:
+            score = trace.correctness
+            if score is not None and not (-1e-6 <= score <= 1 + 1e-6 or score == -1) and not self._rater(trace):
+                self.names.update([name for name, own in trace.scores.items() if own == score][:1])
+
+    def with_verdicts(self, traces: Iterable[Trace]) -> list[Trace]:
+        return [trace for trace in traces if not self._rater(trace)]
+
+    def accuracy(self, traces: Iterable[Trace]) -> float | None:
+        return accuracy(self.with_verdicts(traces))
+
+    def means(self, traces: Iterable[Trace]) -> dict[str, float]:
+        scores: dict[str, list[float]] = {}
+        for trace in traces:
+            if trace.correctness is not None and (name := self._rater(trace)):
+                scores.setdefault(name, []).append(trace.correctness)
+        return {name: fmean(own) for name, own in scores.items()}
+
+    def _rater(self, trace: Trace) -> str | None:
+        given = (name for name, score in trace.scores.items() if score is not None and score == trace.correctness)
+        return next((name for name in given if name in self.names), None)
