@@ -11,7 +11,6 @@ from rlkit.cast import Cast
 from rlkit.cluster.hardware import cuda_problem
 from rlkit.cluster.memory_plan import MemoryPlan
 from rlkit.cluster.placement import Placement, place
-from rlkit.cluster.sizing import LEAST_LORA_LR
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
@@ -79,12 +78,6 @@ class Plan:
         plan.placement = place(settings, plan._unless_unavailable)
         if plan.placement.device == "cpu" and settings.cluster.device == "auto":
             plan.warnings += filter(None, [cuda_problem()])
-        narrow = plan.placement.backend == "ray" and plan.placement.precision == "bf16"
-        if narrow and settings.model.lora.rank and trainer.steps and trainer.lr < LEAST_LORA_LR:
-            plan.warnings.append(
-                f"At trainer.lr={trainer.lr:g} the adapters may stay too small to show in the merged bf16 weights, so "
-                f"that vLLM samples and evaluates the base model. LoRA wants {LEAST_LORA_LR:g} or more."
-            )
         with quiet_libraries():
             cast.open(plan.placement, plan._unless_unavailable)
             with plan._unless_unavailable("the model's size, its chat template and the prompts' lengths"):
