@@ -213,12 +213,16 @@ def test_what_will_not_fit_stops_before_the_weights_with_settings_that_would(mac
         rlkit.train([*qwen3_4b, "cluster.check_memory=false"])
 
 
-def test_offload_at_stage_2_still_counts_the_gradients_and_lora_in_bf16_needs_a_larger_rate(machine, qwen3_4b, capsys):
+def test_offload_at_stage_2_still_counts_the_gradients(machine, qwen3_4b, capsys):
     machine(1, gib=24)
     plan = shown(capsys, *qwen3_4b, "cluster.offload=optimizer", "cluster.zero_stage=2")
     assert "gradients 15.0" in plan and "does not fit" in plan
-    assert "too small to show in the merged bf16" in shown(capsys, *qwen3_4b, "model.lora.rank=8")
-    assert "too small" not in shown(capsys, *qwen3_4b, "model.lora.rank=8", "trainer.lr=1e-5")
+
+
+def test_a_colocated_engine_with_an_adapter_sleeps_with_its_weights_on_the_host(qwen3_4b, capsys):
+    hardware = ["cluster.gpus=8", "cluster.gpu_gib=79"]
+    assert "sleeping engines 60.9" in shown(capsys, *qwen3_4b, *hardware, "model.lora.rank=32")  # 8 x 2 bytes each
+    assert "sleeping engines" not in shown(capsys, *qwen3_4b, *hardware)
 
 
 def test_the_papers_recipe_passes_a_dry_run_on_a_machine_without_gpus(toy, digits, tmp_path, capsys):

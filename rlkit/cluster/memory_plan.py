@@ -87,6 +87,8 @@ class MemoryPlan:
         if placement.offload == "all":
             copies = [self.policy] * (self.copies_the_policy and not self.policy.adapters)
             offloaded["weights"] = self._width * share * sum(m.parameters for m in (*models, *copies, *self.frozen))
+        if placement.on_gpus and placement.colocated and self._engine_adapter:
+            offloaded["sleeping engines"] = self._engine_weights * placement.learners / placement.nodes
         # Weights that are to be fp32 are widened before they go to the device. The others are only mapped.
         widened = self._width == 4 or not (placement.zero_stage >= 2 or self.policy.adapters)
         loading: Parts = {"loading": 4 * self.policy.parameters * learners * widened}
@@ -147,8 +149,13 @@ class MemoryPlan:
         return self.prompt_tokens + self.longest_reply
 
     @property
+    def _engine_adapter(self) -> int:
+        """The parameters that an engine holds apart from the weights. In fp32 it gets them merged."""
+        return self.policy.adapters if self._width == 2 else 0
+
+    @property
     def _engine_weights(self) -> float:
-        return self._width * self.policy.parameters / self.placement.tensor_parallel
+        return self._width * (self.policy.parameters / self.placement.tensor_parallel + self._engine_adapter)
 
     @property
     def _engine_token(self) -> float:

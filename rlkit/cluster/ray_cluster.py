@@ -6,6 +6,7 @@ A dead learner raises `WorkerLost`.
 import asyncio
 import shutil
 import tempfile
+import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,8 @@ from datetime import timedelta
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from rlkit.cluster.engine_pool import EnginePool
 from rlkit.cluster.learner_actor import LearnerActor
@@ -22,6 +25,7 @@ from rlkit.cluster.restarts import Restarts
 from rlkit.cluster.seats import Seats, reserved
 from rlkit.cluster.shipping import shipped
 from rlkit.cluster.vllm_actor import EngineOptions
+from rlkit.cluster.vllm_adapter import AdapterShape
 from rlkit.cluster.vllm_engine import Gone, VllmEngine
 from rlkit.cluster.workers import START_SECONDS, Workers
 from rlkit.core.batching import all_of
@@ -41,8 +45,10 @@ from rlkit.core.protocols import (
     sequences_of,
 )
 from rlkit.core.trace import Floats
+from rlkit.model.export import write_adapter, write_merged_copy
 from rlkit.model.packing import share_out
 from rlkit.model.spec import PolicySpec, SamplerSpec
+from rlkit.model.weight_files import has_adapter, weights_digest
 
 BROADCASTS = ("nccl",)
 
@@ -68,6 +74,7 @@ class RayCluster:
     notes: list[str] = field(default_factory=list)
     _engines: list[VllmEngine] = field(default_factory=list)
     _attention_cost: float = 0.0
+    _adapter_folder: Path | None = None  # of the last one that the engines were sent
 
     @classmethod
     @asynccontextmanager
@@ -81,11 +88,13 @@ class RayCluster:
                 learners = [workers.spawn(LearnerActor, f"Learner rank {n}", s) for n, s in enumerate(seats.learners)]
                 cluster = cls(placement, workers, scratch, learners)
                 try:
-                    await cluster._launch_engines(spec.for_sampler(), named or {}, layout, seats, restarts)
+                    await cluster._launch_engines(spec, named or {}, layout, seats, restarts)
                     await cluster._join(layout)
                     await cluster.load(spec, placement.zero_stage)
                     for pool in (cluster.pool, *cluster.named.values()):
                         await pool.start()
+                    if cluster.pool.engines[0].options.adapter:  # so that one which vLLM cannot apply is refused now
+                        await cluster.publish()
                     yield cluster
                 finally:
                     for engine in cluster._engines:
@@ -141,7 +150,7 @@ class RayCluster:
         return [list(chain(*own)) for own in batches], [list(map(len, own)) for own in batches]
 
     async def _launch_engines(
-        self, spec: SamplerSpec, named: dict[str, SamplerSpec], layout: Layout, seats: Seats, restarts: Restarts
+        self, spec: PolicySpec, named: dict[str, SamplerSpec], layout: Layout, seats: Seats, restarts: Restarts
     ) -> None:
         placement, parallel = self.placement, self.placement.tensor_parallel
         plain = EngineOptions(
@@ -150,20 +159,36 @@ class RayCluster:
         own = replace(
             plain, transport=placement.transport, sleeps=placement.colocated, memory_share=layout.engine_share
         )
+        own = replace(own, adapter=AdapterShape.of(spec))
         asking = {actor: actor.gpu.remote() for actor in self.learners if own.transport == "ipc"}
         gpus = await self.workers.results(asking, starting=True)
 
-        def launched(name: str, model: SamplerSpec, options: EngineOptions) -> VllmEngine:
+        def launched(name: str, model: SamplerSpec, options: EngineOptions, *, overwritten: bool) -> VllmEngine:
             seat = seats.engines[len(self._engines)]
-            self._engines.append(engine := VllmEngine(name, model, options, seat, self.workers, self.scratch))
+            digest = None if overwritten else weights_digest(model.folder, name)
+            engine = VllmEngine(name, model, options, seat, self.workers, self.scratch, digest=digest)
+            self._engines.append(engine)
             engine.launch()
             return engine
 
         names = [f"vLLM engine {n}" for n in range(placement.engines)] if placement.engines > 1 else ["The vLLM engine"]
         shares = (tuple(gpus[n * parallel : (n + 1) * parallel]) for n in range(placement.engines))
-        engines = [launched(name, spec, replace(own, gpus=share)) for name, share in zip(names, shares, strict=True)]
-        self.pool = EnginePool(engines, restarts, self._send_weights, self._make_room)
-        self.named = {n: EnginePool([launched(f"The engine of '{n}'", s, plain)], restarts) for n, s in named.items()}
+        policy = self._readable(spec.for_sampler())
+        engines = [
+            launched(name, policy, replace(own, gpus=share), overwritten=not own.adapter)
+            for name, share in zip(names, shares, strict=True)
+        ]
+        feed = self._send_adapter if own.adapter else self._send_weights
+        self.pool = EnginePool(engines, restarts, feed, self._make_room)
+        for name, model in named.items():
+            engine = launched(f"The engine of '{name}'", self._readable(model), plain, overwritten=False)
+            self.named[name] = EnginePool([engine], restarts)
+
+    def _readable(self, spec: SamplerSpec) -> SamplerSpec:
+        if not has_adapter(spec.folder):
+            return spec
+        write_merged_copy(spec.folder, merged := self.scratch / uuid.uuid4().hex)
+        return replace(spec, folder=merged)
 
     async def _join(self, layout: Layout) -> None:
         await all_of(map(self.workers.adopt, self.learners))
@@ -190,6 +215,20 @@ class RayCluster:
                 )
         await self._make_room()
         await all_of(engine.call("after_update") for engine in engines if engine.actor)
+
+    async def _send_adapter(self) -> None:
+        """Through a new folder each time, since a network file system may serve an old file under a known name."""
+        engines, folder = self.pool.engines, self.scratch / uuid.uuid4().hex
+        folder.mkdir()
+        await self._call("save", folder, True)
+        write_adapter(folder, folder / "adapter", torch.bfloat16)
+        await self._make_room()
+        await all_of(engine.call("before_update") for engine in engines)
+        await all_of(engine.call("replace_adapter", folder / "adapter") for engine in engines)
+        await all_of(engine.call("after_update") for engine in engines)
+        if self._adapter_folder:
+            shutil.rmtree(self._adapter_folder, ignore_errors=True)
+        self._adapter_folder = folder
 
     async def _watch(self, sending: asyncio.Future[Any]) -> Any:
         """A broadcast waits for ever for an engine that has failed, so then the learners are lost with it."""

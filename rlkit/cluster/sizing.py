@@ -16,7 +16,6 @@ FEWEST_GPU_TOKENS = 4096  # in a micro-batch; below this, checkpointing more lay
 FEWEST_SAMPLED = 32  # replies at a time, likewise
 FEWEST_CACHED = 16  # whole sequences in a colocated engine's cache; below this, offloading costs less than waiting
 SUGGESTED_RANK = 32
-LEAST_LORA_LR = 1e-5  # an adapter that adds less than about 1e-4 to a weight is partly lost when merged in bf16
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ def _changes(plan: MemoryPlan, given: Given) -> Iterator[tuple[str, Change]]:
     if not model.adapters:
         edges = 7 * model.hidden + 2 * (model.heads + model.key_heads) * model.head_size + 3 * model.inner
         adapted = with_models(lambda own: replace(own, adapters=SUGGESTED_RANK * model.layers * edges))
-        yield f"model.lora.rank={SUGGESTED_RANK} trainer.lr={2 * LEAST_LORA_LR:g}", adapted
+        yield f"model.lora.rank={SUGGESTED_RANK}", adapted
     half = max(1, plan.response_tokens // 2)
     longest = half if plan.longest_reply == plan.response_tokens else plan.longest_reply
     shorter: dict[str, Any] = {"response_tokens": half, "longest_reply": longest}

@@ -17,14 +17,19 @@ from torch import Tensor, nn
 
 from rlkit.model.lora import weights_of
 from rlkit.model.policy import Policy
+from rlkit.model.processing import in_tower
 from rlkit.model.shards import buckets, write_tensors
 
 
 class Weights:
-    """The policy as an engine has it: whole, in the arithmetic's precision, and with any adapters merged."""
+    """The policy as an engine has it: whole, in the arithmetic's precision, and with any adapters merged.
+
+    A tower that gets no pictures is left out.
+    """
 
     def __init__(self, policy: Policy, gathered: Callable[[list[nn.Parameter]], AbstractContextManager[None]]) -> None:
-        self.dtype, self._gathered, self._weights = policy.dtype, gathered, weights_of(policy.model)
+        self.dtype, self._gathered = policy.dtype, gathered
+        self._weights = {n: own for n, own in weights_of(policy.model).items() if policy.vision or not in_tower(n)}
         shapes = {parameter: policy.shapes[name] for name, parameter in policy.model.named_parameters()}
         self.shapes = {name: shapes[weight.parts[0]] for name, weight in self._weights.items()}
 

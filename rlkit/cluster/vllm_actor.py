@@ -15,6 +15,7 @@ import numpy as np
 
 from rlkit.cluster.placement import Transport
 from rlkit.cluster.process import network_environment
+from rlkit.cluster.vllm_adapter import REMEDY, AdapterShape, lora_request
 from rlkit.core.errors import ConfigError, OutOfMemory, RunError, WorkerLost
 from rlkit.core.images import Image, Images, collapsed
 from rlkit.core.memory import first_sentences
@@ -35,11 +36,13 @@ class EngineOptions:
     memory_share: float = 0.9  # of each GPU, for the weights and the cache
     threads: int = 1  # on a CPU
     gpus: tuple[str, ...] = ()  # those of its learners, if it shares theirs
+    adapter: AdapterShape | None = None  # if it keeps the weights of its files, and is sent only an adapter
 
 
 class VllmActor:
     extension = "rlkit.cluster.vllm_transfer.WorkerExtension"
     failed = False
+    adapter: Any = None  # the LoRA request that goes with every prompt
 
     async def load(self, spec: SamplerSpec, options: EngineOptions, last_words: Path) -> None:
         import ray
@@ -54,10 +57,13 @@ class VllmActor:
                 "`make setup-all` installs the one for the machine. Or use cluster=embedded."
             )
         self.stop_ids, self.last_words, self.asleep = spec.stop_ids, last_words, False
+        self.keeps_weights = options.adapter is not None
         try:
             self.engine = AsyncLLM.from_engine_args(engine_arguments(spec, options, self.extension))
         except (RuntimeError, ValueError) as error:
-            raise RunError(f"vLLM did not start: {_cause(error)}") from None
+            cause = _cause(error)
+            remedy = f" {REMEDY}" if "support LoRA" in cause else ""
+            raise RunError(f"vLLM did not start: {cause}{remedy}") from None
         await self.engine.collective_rpc("report_lack_of_memory", args=(str(last_words),))
 
     async def is_waiting(self) -> bool:
@@ -100,10 +106,10 @@ class VllmActor:
         return np.array([result.prompt_logprobs[t][tokens[t]].logprob for t in sample.targets], np.float32)
 
     async def sleep(self) -> None:
-        """Level 2 drops the weights as well as the cache, since new ones come before it is used again."""
+        """It drops the cache. Level 2 drops the weights too, and level 1 moves them to the host's memory."""
         with self._changing_state("go to sleep"):
             if not self.asleep:
-                await self.engine.sleep(level=2)
+                await self.engine.sleep(level=1 if self.keeps_weights else 2)
         self.asleep = True
 
     async def before_update(self) -> None:
@@ -113,6 +119,13 @@ class VllmActor:
                 await self.engine.wake_up(tags=["weights"])
             else:
                 await self.engine.pause_generation(mode="keep", clear_cache=True)
+
+    async def replace_adapter(self, folder: Path) -> None:
+        with self._changing_state("load the adapter"):
+            problems = await self.engine.collective_rpc("replace_adapter", args=(str(folder),))
+        if problem := next(filter(None, problems), None):
+            raise ConfigError(f"model.lora: vLLM cannot apply the adapter: {problem.rstrip('.')}. {REMEDY}")
+        self.adapter = lora_request(str(folder))
 
     async def after_update(self) -> None:
         with self._changing_state("wake up" if self.asleep else "resume"):
@@ -153,7 +166,8 @@ class VllmActor:
             prompt["prompt_token_ids"] = collapsed(tokens, images, self.engine.model_config.hf_config.image_token_id)
             prompt["multi_modal_data"] = {"image": [_opened(placed.image) for placed in images]}
         with self._core():
-            (result,) = [each async for each in self.engine.generate(prompt, parameters, uuid.uuid4().hex)]
+            results = self.engine.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self.adapter)
+            (result,) = [each async for each in results]
         if images and list(result.prompt_token_ids) != tokens:
             raise RunError(
                 f"vLLM made {len(result.prompt_token_ids)} tokens of a prompt with images, and they are not the "
@@ -207,10 +221,13 @@ def engine_arguments(spec: SamplerSpec, options: EngineOptions, extension: str) 
     if spec.most_images is not None:  # with a limit of 0 it would not build the tower, whose weights it is sent
         limits = {"image": max(1, spec.most_images), "video": 0}
         hardware |= {"limit_mm_per_prompt": limits, "mm_processor_kwargs": spec.processor_kwargs}
+    if options.adapter:
+        hardware |= options.adapter.engine_arguments()
     return AsyncEngineArgs(
         model=str(spec.folder),
         dtype={"fp32": "float32", "bf16": "bfloat16"}[spec.precision],
         skip_tokenizer_init=spec.most_images is None,  # it sees token ids, and only expanding an image needs text
+        language_model_only=spec.most_images is None,  # any tower is then neither built nor sent
         generation_config="vllm",  # not the checkpoint's top_k and penalties
         logprobs_mode="processed_logprobs",  # of the distribution that is sampled
         enable_prefix_caching=True,

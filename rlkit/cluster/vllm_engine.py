@@ -12,8 +12,9 @@ import ray
 from rlkit.cluster.seats import Seat
 from rlkit.cluster.vllm_actor import EngineOptions, VllmActor
 from rlkit.cluster.workers import Workers
-from rlkit.core.errors import OutOfMemory, WorkerLost
+from rlkit.core.errors import OutOfMemory, RunError, WorkerLost
 from rlkit.model.spec import SamplerSpec
+from rlkit.model.weight_files import weights_digest
 
 SHUTDOWN_SECONDS = 5
 
@@ -34,9 +35,12 @@ class VllmEngine:
     loss: WorkerLost | None = None  # of the last actor, until a restart has been spent on it
     load: int = 0  # the sequences that it has been given and has not finished
     places: asyncio.Semaphore = field(init=False)
+    digest: str | None = None  # of its model's files, unless all of its weights are sent to it
     _loading: Any = None
 
     def launch(self) -> None:
+        if self.digest and self.digest != weights_digest(self.spec.folder, self.name):
+            raise RunError(f"{self.name} cannot be started again: the weights in {self.spec.folder} have changed.")
         # Paused requests hold their places, and an update must still get through.
         self.actor = self.workers.spawn(
             VllmActor, self.name, self.seat | {"max_concurrency": 2 * self.spec.max_sequences + 8}

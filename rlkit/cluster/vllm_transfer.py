@@ -1,4 +1,4 @@
-"""What rlkit adds to a vLLM worker: a transport that reads weights from safetensors files, and a last report."""
+"""What rlkit adds to a vLLM worker: a transport that reads weights from safetensors files, and two calls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
 from vllm.model_executor.model_loader import reload
 
+from rlkit.cluster.vllm_adapter import ADAPTER_ID, lora_request
 from rlkit.core.memory import first_sentences, lacks_memory
 
 
@@ -41,6 +42,16 @@ class FileTransfer(base.WeightTransferEngine):
 
 class WorkerExtension:
     """Naming this class to vLLM makes each of its workers import this module, which registers the transport."""
+
+    def replace_adapter(self: Any, path: str) -> str | None:
+        """Returns what is wrong, if any of it would go unused. vLLM passes over a layer that it does not find."""
+        try:
+            self.add_lora(lora_request(path, replacing=True))
+        except ValueError as error:
+            return first_sentences(error)
+        manager = self.model_runner.lora_manager._adapter_manager
+        unused = sorted(manager.get_adapter(ADAPTER_ID).loras.keys() - manager.modules.keys())
+        return f"it has no layer {unused[0]}" if unused else None
 
     def report_lack_of_memory(self, path: str) -> None:
         """vLLM tells its caller that the engine has died, but not of what."""

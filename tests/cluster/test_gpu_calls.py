@@ -14,7 +14,8 @@ import torch
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.cluster.placement import Placement
 from rlkit.cluster.process import environment
-from tests.support import build, gradients, tiny
+from rlkit.core.settings import LoraSettings
+from tests.support import build, tiny
 
 pytestmark = pytest.mark.cluster
 
@@ -39,11 +40,11 @@ class Engine:
 
 @pytest.fixture
 def send(llama, monkeypatch):
-    """Sends a bf16 policy with adapters to two engines of two workers, and returns their calls."""
+    """Sends a bf16 policy to two engines of two workers, and returns their calls."""
     from rlkit.cluster.gpu_transfer import gpu_sender
     from rlkit.cluster.transfer import Client, Weights
 
-    policy = EmbeddedCluster(build.spec(llama, precision="bf16", lora=gradients.LORA), "cpu").learners.policy.policy
+    policy = EmbeddedCluster(build.spec(llama, precision="bf16"), "cpu").learners.policy.policy
     monkeypatch.setattr("ray.get", lambda result: result)
     monkeypatch.setattr("rlkit.cluster.gpu_transfer.get_open_port", lambda: 29500)
 
@@ -139,6 +140,34 @@ def test_vllm_takes_the_arguments_of_an_engine_on_gpus(llama, colocated):
     assert (found.enable_sleep_mode, found.gpu_memory_utilization, found.enforce_eager) == (colocated, 0.6, False)
     engine = WeightTransferEngineFactory._resolve_engine(found.weight_transfer_config.backend)
     assert engine.__name__ == ("IPCWeightTransferEngine" if colocated else "NCCLWeightTransferEngine")
+
+
+def test_an_engine_on_gpus_makes_room_for_an_adapter_in_bf16_and_keeps_its_weights_asleep(llama):
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    from rlkit.cluster.vllm_actor import EngineOptions, VllmActor, engine_arguments
+    from rlkit.cluster.vllm_adapter import AdapterShape
+
+    lora = LoraSettings(rank=24, alpha=None, targets=["q_proj", "down_proj"])
+    assert AdapterShape.of(build.spec(llama, lora=lora)) is None
+    spec = build.spec(llama, precision="bf16", lora=lora)
+    options = EngineOptions(True, 1, "ipc", True, adapter=AdapterShape.of(spec))
+    found = engine_arguments(spec.for_sampler(), options, VllmActor.extension)
+    assert (found.enable_lora, found.max_lora_rank, found.lora_target_modules) == (True, 32, lora.targets)
+    for keeps_weights, level in ((True, 1), (False, 2)):
+        actor = VllmActor()
+        actor.engine, actor.asleep, actor.keeps_weights = create_autospec(AsyncLLM, instance=True), False, keeps_weights
+        build.wait(actor.sleep())
+        actor.engine.sleep.assert_awaited_once_with(level=level)
+
+
+def test_the_gpu_runner_holds_adapters_as_the_cpu_runner_does():
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+
+    assert issubclass(GPUModelRunner, LoRAModelRunnerMixin)
+    assert callable(Worker.add_lora) and not hasattr(Worker, "replace_adapter")
 
 
 def test_the_gpu_worker_has_the_methods_that_the_extension_wraps():

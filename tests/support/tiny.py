@@ -70,11 +70,11 @@ def with_adapters(folder, lora, seed=0):
     return peft.get_peft_model(model, config).eval()
 
 
-def add_an_adapter(folder, **options):
+def add_an_adapter(folder, targets=("q_proj", "down_proj"), **options):
     """Save one that is not zero beside the folder's weights, and return peft's model with it."""
     import peft
 
-    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj", "down_proj"], **options)
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=list(targets), **options)
     model = peft.get_peft_model(load(folder), config).eval()
     torch.manual_seed(1)
     for parameter in model.parameters():
