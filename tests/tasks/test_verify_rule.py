@@ -65,6 +65,8 @@ WRONG = {
         \frac{1}{2} kg | \frac{1}{2} g
         \sqrt{2} cm | \sqrt{2} mm
         5 mm | 5 m
+        .5 cm | 5 cm
+        2x+1 cm | 2(x+1) cm
         5 lemon | 5 melon
         2 rad | 2^\circ
         50 kg | 50%
@@ -102,6 +104,7 @@ WRONG = {
         \frac{6}{1.5} | 4
         2(3) | 5
         \frac{144}{12} | 12 | What is 144 divided by 12?
+        \frac{100}{4} | 25 | 100 sweets are shared by 4 children. How many does each get?
         7/2 | 3.5 | What is 7 / 2?
         \frac{6}{8} | \frac34 | Simplify $\frac{6}{8}$.
         10^3 | 1000 | Compute 10^3.
@@ -184,6 +187,9 @@ WRONG = {
         up to 5 | 5
         less than 5 | 5
         5 or more | 5
+        5 and more | 5
+        5 bilhões | 5
+        5 millionths | 5
         5 and a half | 5
         5 perhaps | 5
         double 5 | 5
@@ -306,6 +312,8 @@ RIGHT = {
         US$18 | 18
         18 USD | 18
         12 widgets | 12
+        3 pillows | 3
+        4 booths | 4
         1 apple | 1
         7 sheep | 7
         5 years old | 5
@@ -389,6 +397,7 @@ RIGHT = {
         \frac{\pi h r^2}{3} | \frac{1}{3}\pi r^2 h
         at + u | u + at
         ba | ab
+        \gamma*2 | 2\gamma
         13 \times 12 | 12 * 13
         156 | 12 * 13
         1024 | 2^{10}
@@ -434,6 +443,13 @@ RIGHT = {
         0.1\overline{6} | \frac16
         0.(142857) | 1/7
         1/3 | 0.3333333333
+        0.333... | 1/3
+        0.1666… | 1/6
+        0.3̅ | 1/3
+        abs(x) + 1 | 1 + |x|
+        cbrt(2) | \sqrt[3]{2}
+        2 Pi | 2\pi
+        -oo | -\infty
         1.414214 | \sqrt2
         3×10⁸ | 300000000
         3 x 10^8 | 3e8
@@ -449,6 +465,10 @@ RIGHT = {
         \boxed{2 500} | 2500
         3:30 pm | 3:30 PM
         42。 | 42
+        42！ | 42
+        [42] | 42
+        1'000 | 1000
+        \boxed{\ 18\ } | 18
         ４２ | 42
         ٤٢ | 42
         1 200 | 1,200
@@ -458,6 +478,8 @@ RIGHT = {
         3:30 p.m. | 3:30PM
         3:00 pm | 3 PM
         09:05 | 9:05
+        4:30 PM | 4:30\text{ p.m.}
+        6 | 6^{\text{th}}
         2024-3-5 | 2024-03-05
         10 to 20 | 10-20
         10 – 20 | 10-20
@@ -488,6 +510,7 @@ RIGHT = {
         x_1 = 2, x_2 = 5 | 2, 5
         The solutions are x = 5 and x = 2. | 2, 5
         2, 1, 2 | 1,2,2
+        A and C | \text{C, A}
         1, -2 | -2,1
         \{2, 1\} | 1, 2
         2, 1 | \{1, 2\}

@@ -103,7 +103,9 @@ def gold_answer(text: str) -> str:
 def undressed(answer: str) -> str:
     """Without the Markdown, maths delimiters and full stop around it."""
     for _ in range(4):
-        answer = answer.strip().strip("*_`").strip().removesuffix(".")
+        answer = answer.strip().strip("*_`").strip()
+        if not re.search(r"\.\d{3,30}\.{3}$", answer[-40:]):  # the dots of 0.333... are part of it
+            answer = answer.removesuffix(".")
         for opening, closing in _WRAPPERS:
             inner = answer[len(opening) : -len(closing)]
             if inner and answer == opening + inner + closing and opening not in inner.replace("\\$", ""):

@@ -28,6 +28,7 @@ _FOR_THE_PARSER = [
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"(\1+\\frac{\2}{\3})"),
     (r"(?<![\d.])(\d*\.?\d+)[eE]([-+]?\d+)", r"(\1*10^{\2})"),
     (r"(\d*)\.(\d+)", lambda x: rf"(\frac{{{int(x[1] + x[2])}}}{{{10 ** len(x[2])}}})"),  # exact, unlike a float
+    (r"\\gamma(?! ?\()", r"\\digamma"),  # the parser knows it only as a function
     (r"(?<=[\d)]) ?(?=\(|\\frac)|(?<=\)) ?(?=\d)", "*"),  # the parser would add 2(3) up to 5
 ]
 _MISREAD = re.compile(r"\d \d|['«]|\^\{T\}")  # the parser adds "2 3" up, and drops a prime or a transpose

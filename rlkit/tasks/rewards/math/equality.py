@@ -46,11 +46,8 @@ class Comparison:
             return bool(group and self.bare_members(ours, group)) or all(self.items(each, theirs[0]) for each in ours)
         has_several_names = len({_name(reading.item(each)).partition("_")[0] for each in theirs}) > 1
         ours = _members(ours, "()" if has_several_names else "set")
-        if (
-            len(ours) == 1
-            and not has_several_names
-            and len({reading.item(each).value for each in theirs}) == len(theirs)
-        ):
+        has_repeats = len({reading.item(each).value for each in theirs}) < len(theirs)
+        if len(ours) == 1 and not (has_several_names or has_repeats):
             return all(self.items(ours[0], each) for each in theirs)  # a solution may box one value in two forms
         if has_several_names:  # x = 1, y = 2: values without their names go by position
             is_ordered = not all(_name(reading.item(each)) for each in ours)
@@ -158,8 +155,10 @@ class Comparison:
             return True
         if self.question.asks_for_an_expression or shapes.leaves_arithmetic(gold):
             return False
-        if ours:
-            return ours.form == "division" and theirs is not None and theirs.form != "division"
+        if ours and theirs:
+            is_whole_fraction = ours.form == "fraction" and ours.value.denominator == 1
+            divides_its_numbers = is_whole_fraction and self.question.has_numbers(re.findall(r"\d+", given))
+            return theirs.form == "decimal" and (ours.form == "division" or divides_its_numbers)
         return bool(theirs and not theirs.rounding) or shapes.leaves_arithmetic(given)
 
     def formulas(self, given: str, gold: str, tolerance: Fraction = Fraction(0)) -> bool:
@@ -181,7 +180,7 @@ def _members(items: list[str], kind: str) -> list[str]:
 
 
 def _as_alternative(found: re.Match[str]) -> str:
-    """ "1/2 (0.5)" says "1/2 or 0.5"."""
+    """A value in brackets, as in "1/2 (0.5)", is offered as "or" offers one."""
     return f" {found['approx'] or '«or»'} {found[2] or found[3]}"
 
 
@@ -192,7 +191,8 @@ def _exact_side(text: str) -> str:
 
 
 def _without_introduction(text: str) -> list[str]:
-    return [token for token in shapes.tokens(_INTRODUCTION.sub("", text)) if token not in ("(", ")") or "«" not in text]
+    tokens = shapes.tokens(_INTRODUCTION.sub("", text))
+    return tokens if reading.has_maths(text) else [token for token in tokens if token not in ("(", ")")]
 
 
 def _maths(side: str) -> str:

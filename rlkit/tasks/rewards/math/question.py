@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rlkit.tasks.rewards.math import spelling, vocabulary
+from rlkit.tasks.rewards.math.numerals import NUMBER
 
 MAX_QUESTION_CHARACTERS = 4000  # of a longer question, the end is read
 
@@ -82,6 +83,9 @@ class Question:
         counted = _COUNTED.findall(self._lower)
         is_counted = any(each == word or (is_unspaced and each.startswith(word)) for each in counted)
         return is_counted and not vocabulary.changes_a_number(word)
+
+    def has_numbers(self, numbers: list[str]) -> bool:
+        return bool(numbers) and set(numbers) <= {x.replace(",", "") for x in NUMBER.findall(self._lower)}
 
     def has_formula(self, formula: str) -> bool:
         """Whether the respelled formula stands in the question, and not only as a part of a longer one."""

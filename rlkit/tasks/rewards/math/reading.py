@@ -112,6 +112,7 @@ def _quantity(text: str) -> Item:
     value = rest[: len(rest) - len(tail)].strip()
     while (group := brackets.enclosed(value)) and group[0] + group[2] in ("()", "{}") and "," not in group[1]:
         value = group[1].strip()
+    value = re.sub(r"^\[(-?[\d.]+)\]$", r"\1", value)
     before = WORD.findall(lead)
     after = [part for token in _TAIL_TOKEN.findall(tail) for part in _parts(token.strip("«»"))]
     scale = after.pop(0).casefold() if after and after[0].casefold() in units.SCALES else ""

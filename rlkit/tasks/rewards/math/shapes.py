@@ -39,7 +39,7 @@ def as_text(value: str) -> str | None:
 
 def tokens(text: str) -> list[str]:
     """For comparing as text: without case, spacing, commas and full stops, and with one spelling for each unit."""
-    found = re.findall(r"«[^«»]*»|\d+(?:\.\d+)?|\\[A-Za-z]+|[^\s.,;\"]", text.replace("»!", "»"))
+    found = re.findall(r"«[^«»]*»|\d+(?:\.\d+)?|(?<![\w»])\.\d+|\\[A-Za-z]+|[^\s.,;\"]", text.replace("»!", "»"))
     words = [token.strip("«»") for token in found if token != "«and»"]
     return [(len(word) > 1 and units.unit(word)) or word.casefold() for word in words]
 

@@ -36,6 +36,13 @@ _TYPED = [
     (r"\*\*|(?<!\S)\*(?=\S*\*(?!\S))|(?<=\S)\*(?![^ .,])(?! ?[\d(\\])", ""),  # Markdown's emphasis
     (rf"(?<![\\A-Za-z«])({_FUNCTIONS})(?![A-Za-z])", r"\\\1 "),
     (r"(?i)«(?:infinity|inf)»|(?<![\\a-z])(?:infinity|inf)(?![a-z])", r"\\infty "),
+    (r"(?<![\w\\«])Pi\b", r"\\pi "),
+    (r"(?<![\w\\«])oo\b", r"\\infty "),
+    (r"\bcbrt\b", r"\\sqrt[3]"),
+    (r"\babs\(([^()]*)\)", r"|\1|"),
+    (r"(?<=\d)'(?=\d{3}\b)", ""),
+    (r"(?:\d\u0305)+", lambda digits: rf"\overline{{{digits[0][::2]}}}"),
+    (r"(\.\d{0,9}?)(\d{1,6}?)\2{2,} ?(?:\.\.\.|\\[lc]?dots)", r"\1\\overline{\2}"),  # 0.333...
     (r"(?<=\d) ?[xX] ?(?=10 ?\^)", "*"),
     (r"<=", r"\\le "),
     (r">=", r"\\ge "),
@@ -43,7 +50,8 @@ _TYPED = [
     (r"\+/-", r"\\pm "),
     (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
     (r"\^ ?(?:\\circ|\{ ?\\circ ?\}|°)|\{\} ?\^\\circ", "°"),
-    (r"(?i)(?<![a-z])([ap])\. ?m\b\.?", r"\1m"),
+    (r"(?i)(?<![a-z])([ap])\. ?«?m\b»?\.?", r"\1m"),
+    (r"(?<=\d)\^\{? ?«?(st|nd|rd|th)\b»? ?\}?", r"\1"),
     (r"(?i)(?<=\d):00(?= ?«?[ap]m\b)", ""),
     (r"\bUS(?=«?\$)", ""),
     (r"(?i)\bper cent\b", "percent"),
@@ -70,7 +78,8 @@ def respelled(text: str) -> str:
     text = _without_unicode(THOUSANDS_SEPARATOR.sub("", text))
     if len(re.findall(r"(?<!\\)\$", text)) != 1:  # a single one is a dollar, and more are delimiters
         text = re.sub(r"(?<!\\)\$", "", text)
-    text = re.sub(r"\\([A-Za-z]+|.)", lambda command: _COMMANDS.get(command[1], command[0]), text.replace("~", " "))
+    text = text.replace("~", " ") + " "  # a final "\ " has lost its space
+    text = re.sub(r"\\([A-Za-z]+|.)", lambda command: _COMMANDS.get(command[1], command[0]), text)
     text = " ".join(_without_styles(text).split())
     for pattern, replacement in _TYPED:
         text = re.sub(pattern, replacement, text)  # type: ignore[call-overload]
@@ -91,7 +100,7 @@ def variables(text: str) -> list[str]:
 
 def _without_unicode(text: str) -> str:
     text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", re.sub("[₀-₉]+", r"_{\g<0>}", text))
-    text = re.sub("[¼-¾⅐-⅞]", _vulgar_fraction, text.replace("º", "°"))
+    text = re.sub("[¼-¾⅐-⅞]", _vulgar_fraction, text.replace("º", "°").replace("\uff01", "."))
     text = re.sub(r"\d", lambda digit: str(int(digit[0])), unicodedata.normalize("NFKC", text))
     return re.sub(r"[\u0370-\u03ff]{3,}|.", lambda found: _SYMBOLS.get(found[0], found[0]), text)  # Greek words stay
 
@@ -163,7 +172,9 @@ def _with_words_marked(text: str) -> str:
         after_word, before_word = i > 0 and known[i - 1], any(known[i + 1 : i + 2])
         stands_apart = not text[token.start() - 1 : token.start()].isdigit()
         if token[0] in ("a", "A", "I"):
-            is_word = stands_apart and (before_word or bool(re.match(r" (?:\d|«?\$)", text[token.end() :])))
+            is_listed = re.match(r" «?(?:and|or)\b", text[token.end() :])
+            before_a_number = re.match(r" (?:\d|«?\$)", text[token.end() :])
+            is_word = stands_apart and not is_listed and bool(before_word or before_a_number)
         else:
             is_word = spoken[i] or (known[i] and stands_apart and (after_word or before_word))
         is_new = is_word and not token[0].startswith("«")

@@ -35,6 +35,7 @@ NOUNS = _words("""
     derivative integral limit zeros roots money income salary balance interest score capacity side edge face term way
     person people man men woman women child children kid boy girl student teacher pupil worker player friend guest
     member adult employee customer passenger visitor family team class group staff
+    zebra panda gorilla llama koala iguana kangaroo hippo rhino flamingo kiwi papaya umbrella sofa radio domino
     animal dog cat bird fish sheep cattle deer goose geese mouse mice ox oxen cow pig hen duck horse goat bee ant
     apple orange banana pear peach grape lemon mango tomato potato carrot avocado egg cookie cake pie pizza taco
     burrito tortilla soda sandwich candy chocolate bread loaf milk water juice flour sugar rice fruit meal slice
@@ -43,7 +44,7 @@ NOUNS = _words("""
     toy game photo video piano camera box bag cup bottle can jar pack packet basket bowl glass plate piece item bar
     car bus truck bike boat train trip lap house room floor table chair seat shirt t-shirt shoe sock hat pair
     tree flower plant leaf seed bolt brick block tile tooth teeth dice row column digit triangle circle path bath
-    market store shop school farm farmer night morning fabric fiber
+    feed food gas market store shop school farm farmer night morning fabric fiber
     end beginning start middle rest home class party garden library collection tank pool budget revenue
     gold silver wooden plastic extra additional full leftover fresh good equal unique
     red blue green yellow black white brown pink purple small large big new different distinct possible whole
@@ -63,18 +64,19 @@ _QUALIFIER = re.compile(
 _NUMBER_WORD = re.compile(
     r"""(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven
     |eigh|nine)ty|hundred|thousand|dozen|half|halve|third|myriad|lakh|lac|crore|grand|gros)(?:e?s)?(?:-\w+)?
-    |\w+(?:illi?[oa]|ilh|il[jyi][oa]|illó)\w*
+    |(?:m|b|tr|quadr|quint|z|gaz)il[lhjyi]i?[oaóõã]\w*
     |mil(?:le?s?|a|hares|lares|liers?|liards?)?|mio|mrd|mln|bn
-    |\w*(?:ths|i[eè]mes?|avos?|[eé][sc]im[oa]s?)|(?:centa[i]n|centen|cient|d[eo][cz]en|dezen|d[io]u?zain|d[uú]zia)\w*
+    |(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+teen|\w+tie|hundred|thousand)ths?
+    |\w*(?:i[eè]mes?|avos?|[eé][sc]im[oa]s?)|(?:centa[i]n|centen|cient|d[eo][cz]en|dezen|d[io]u?zain|d[uú]zia)\w*
     |(?:tiers|ter[cç]i?os?|cuartos?|quartos?|quintos?|sextos?|medios?|meios?|demis?)|\w*(?:tausend|hundert|dutzend|tel)e?n?
     |(?:тыс|млн|млрд|милли|сот|десят|дюжин|полов|трет)\w*|.*[十百千万萬亿億兆半倍成割만억천백].*|.*分之.*""",
     re.VERBOSE,
 )
-_MAGNITUDE = re.compile(r"dozen|hundred|thousand|lakhs?|crores?|\w+(?:illi?[oa][nr]|ilh[õã])\w*|милли\w+|[万萬亿億].*")
+_MAGNITUDE = re.compile(r"dozen|hundred|thousand|lakhs?|crores?|(?:m|b|tr)il[lhjyi]i?[oaóõã]\w*|милли\w+|[万萬亿億].*")
 # Words in -s that are no plural of something counted.
 _NO_PLURAL = re.compile(
     r"""\w*(?:ss|us|is|os|as|ics|wards)|perhaps|always|sometimes|besides|quarters|moins|pas|sans|vers
-    |[a-z]*[td]res|apres|[a-z]*(?:stens|falls)|nichts|fois|veces|vezes|decreases|increases|[a-z]*illes|folds""",
+    |apres|tres|[a-z]*(?:stens|falls)|nichts|fois|veces|vezes|decreases|increases|folds""",
     re.VERBOSE,
 )
 

@@ -47,6 +47,8 @@ def _significant(item: Item, question: Question) -> set[str]:
     unknown = {word.casefold() for word, following in pairwise([*before, ""]) if not _is_name(word, following)}
     unknown -= {word for word in _lower(left) if vocabulary.is_counted_noun(word)}
     unknown |= {word for word in _lower(item.after) if not (vocabulary.is_counted_noun(word) or question.counts(word))}
+    if ("and", "more") in pairwise(_lower(item.after)):
+        unknown.add("and more")
     if "than" not in _lower(before) and question.compares:  # "5 more than Tom", but not "more than 5"
         unknown.discard("than")
     return {
