@@ -397,6 +397,7 @@ RIGHT = {
         \frac{\pi h r^2}{3} | \frac{1}{3}\pi r^2 h
         at + u | u + at
         ba | ab
+        da - cb | ad - bc
         \gamma*2 | 2\gamma
         13 \times 12 | 12 * 13
         156 | 12 * 13

@@ -28,7 +28,8 @@ _FOR_THE_PARSER = [
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"(\1+\\frac{\2}{\3})"),
     (r"(?<![\d.])(\d*\.?\d+)[eE]([-+]?\d+)", r"(\1*10^{\2})"),
     (r"(\d*)\.(\d+)", lambda x: rf"(\frac{{{int(x[1] + x[2])}}}{{{10 ** len(x[2])}}})"),  # exact, unlike a float
-    (r"\\gamma(?! ?\()", r"\\digamma"),  # the parser knows it only as a function
+    (r"\\gamma(?! ?\()", r"g_{999}"),  # the parser knows it only as a function, so it gets an unused name
+    (r"\\int.*|\\[A-Za-z]+|(d) ?(?=[A-Za-z])", lambda x: "d*" if x[1] else x[0]),  # or dx would be a differential
     (r"(?<=[\d)]) ?(?=\(|\\frac)|(?<=\)) ?(?=\d)", "*"),  # the parser would add 2(3) up to 5
 ]
 _MISREAD = re.compile(r"\d \d|['«]|\^\{T\}")  # the parser adds "2 3" up, and drops a prime or a transpose
