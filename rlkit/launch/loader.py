@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from rlkit.core.errors import ConfigError, suggest
-from rlkit.launch import merging
+from rlkit.launch import merging, size_defaults
 from rlkit.launch.concealing import protect
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -30,6 +30,7 @@ MISTAKE = "_mistake"  # where a sweep's job that could not be composed carries t
 class Loader(ConfigLoaderImpl):
     composed: DictConfig | None = None  # what the next call returns, where the caller has already asked for the same
     on_job: Callable[[DictConfig], None] | None = None  # told of each job of a sweep as it is composed
+    _built_in: dict[str, Any]  # of the keys that go by the model, those whose values rlkit's own files gave
 
     def load_configuration(
         self,
@@ -49,8 +50,12 @@ class Loader(ConfigLoaderImpl):
             values = [override for override in parsed if self._sets_a_value(override)]
             others = [str(override.input_line) for override in parsed if override not in values]
             config = self._load_configuration_impl(config_name, others, run_mode, from_shell, False)
+            default_path = self._built_in.pop("model.path", None)
             for override in values:
                 self._apply(override, config)
+            if run_mode is RunMode.RUN:
+                free = [key for key in self._built_in if not any(_sets(override, key) for override in values)]
+                size_defaults.apply_size_defaults(config, free, default_path)
             _record(config, [override for override in parsed if not override.is_hydra_override()])
             _point_hydra_at_output_dir(config)
             protect(config, parsed)
@@ -80,13 +85,23 @@ class Loader(ConfigLoaderImpl):
         ours = [default for default in defaults if not default.package.startswith("hydra")]
         config.merge_with(super()._compose_config_from_defaults_list([d for d in defaults if d not in ours], repo))
         merging.merge_file(config, base)
+        self._built_in = {key: OmegaConf.select(base, key) for key in size_defaults.KEYS}
         for default in ours:
             layer = super()._compose_config_from_defaults_list([default], repo)
+            self._note_origins(layer, is_built_in=repo.load_config(default.config_path).provider == "main")
             try:
                 merging.merge_file(config, layer)
             except OmegaConfBaseException as error:
                 raise ConfigError(f"In {default.config_path}.yaml: {_explain(error)}") from None
         return config
+
+    def _note_origins(self, layer: DictConfig, *, is_built_in: bool) -> None:
+        values = OmegaConf.to_container(layer)
+        for key in {"model.path", *size_defaults.KEYS}.intersection(_keys(values)):
+            if is_built_in:
+                self._built_in[key] = OmegaConf.select(layer, key)
+            elif key != "model.path":
+                self._built_in.pop(key, None)
 
     def is_group(self, override: Override) -> bool:
         return self.repository.group_exists(override.key_or_group) and not isinstance(override._value, dict)
@@ -114,6 +129,10 @@ class Loader(ConfigLoaderImpl):
             if not (override.is_add() or override.is_force_add() or merging.is_open(key)):
                 _check_known(key, config)
             self._apply_overrides_to_config([override], config)
+
+
+def _sets(override: Override, key: str) -> bool:
+    return key == override.key_or_group or key in _keys(override.value(), f"{override.key_or_group}.")
 
 
 def _check_known(key: str, config: DictConfig) -> None:

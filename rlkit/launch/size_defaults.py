@@ -1,0 +1,53 @@
+"""The learning rate, warm-up and batch for a model that has no file in `conf/model`, and for LoRA."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.hub import Unavailable
+from rlkit.model.pretrained import Pretrained
+from rlkit.records.terminal import quiet_libraries
+
+DEFAULT_MODEL = "smollm2_135m"
+KEYS = ("trainer.lr", "trainer.warmup_steps", "trainer.prompts_per_step")
+# Up to a number of parameters, the values of the built-in model file of that size.
+BY_SIZE: list[tuple[float, dict[str, float]]] = [
+    (3e8, {}),
+    (4.5e8, {"trainer.lr": 1e-5}),
+    (2.5e9, {"trainer.lr": 2e-6, "trainer.warmup_steps": 10, "trainer.prompts_per_step": 32}),
+    (math.inf, {"trainer.lr": 1e-6, "trainer.warmup_steps": 10, "trainer.prompts_per_step": 128}),
+]
+LORA_LR_FACTOR = 10  # adapters learn at about ten times the rate that suits all the weights
+
+
+def apply_size_defaults(config: DictConfig, free: Collection[str], default_path: str | None) -> None:
+    """Set those of `KEYS` that are `free`, as the user has given them no value."""
+    if not free or _value(config, "trainer.steps") == 0:
+        return
+    path = _value(config, "model.path")
+    has_no_file = config.hydra.runtime.choices.get("model") == DEFAULT_MODEL and path != default_path
+    if has_no_file and isinstance(path, str):
+        parameters = _parameters(path)
+        for key, value in next(values for most, values in BY_SIZE if parameters <= most).items():
+            if key in free:
+                OmegaConf.update(config, key, value)
+    if "trainer.lr" in free and _value(config, "model.lora.rank"):
+        config.trainer.lr = float(f"{config.trainer.lr * LORA_LR_FACTOR:g}")
+
+
+def _value(config: DictConfig, key: str) -> Any:
+    return OmegaConf.select(config, key, throw_on_resolution_failure=False)
+
+
+def _parameters(path: str) -> float:
+    """The plan opens the model again, and says what is wrong with it."""
+    try:
+        with quiet_libraries():
+            return Pretrained.open(path).dimensions.parameters
+    except Unavailable:  # should the hub answer the next time, a large model's settings harm no model
+        return math.inf
+    except ConfigError:
+        return 0
