@@ -34,6 +34,11 @@ task:
   tool_format: auto           # hermes or plain; auto is hermes if the chat template asks for it
   prompt_key: null            # null detects the column; a dotted name reaches into a nested one
   answer_key: null
+  context_keys: null          # more columns for the prompt; null detects `context`, `system`, `tools`, ...; [] is none
+  encoding: null              # of a text file that is not Unicode, such as cp1252 or gbk
+  choice_answers: null        # how answers name an option: text, letter, index0 or index1; null is the one that fits
+  decimal_comma: null         # whether the answer 1,5 is 1.5; null goes by what the file shows
+  worked_solutions: null      # cut each answer to its final one (#### 72, the last box); null does so for maths rewards
   image_key: null             # null detects `image` or `images`; false leaves a column of that name alone
   max_image_pixels: 50000000  # a larger picture is refused before it is decoded
   fetch_image_urls: false     # download the pictures that rows name by http(s) URL
@@ -44,8 +49,8 @@ task:
   prompt_template: null       # {prompt} stands for the question, and {NAME} for another column
   instruction: null           # follows the question; auto is the one that the rewards need, where none is asked for
   raw_prompts: false          # no chat template, for a base model
-  rewards: {}                 # slot; each entry also takes `weight` (a number or a schedule) and `threads`
-  correct: null               # the reward that says what is correct; null is the first
+  rewards: {}                 # slot; each entry also takes `weight` (a number or a schedule), `timeout` and `threads`
+  correct: null               # the reward that says what is correct; null is the first that applies
   on_reward_error: stop       # or count, which leaves the trace out and goes on
   on_environment_error: stop  # or count, which ends the episode with stop=error and goes on
 

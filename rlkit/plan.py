@@ -21,12 +21,13 @@ from rlkit.fitting import memory_rows, plan_memory, shortfall, sized
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import Terminal, quiet_libraries
 from rlkit.records.tracking import check_tracking
+from rlkit.tasks.auto_reward import with_reward_chosen
 from rlkit.tasks.episodes.chat import Rules
 from rlkit.tasks.episodes.setting import Setting
 from rlkit.tasks.material import Material
 from rlkit.tasks.rewards.scoring import Scorer
 from rlkit.tasks.splits import Splits
-from rlkit.tasks.wording import Wording
+from rlkit.tasks.wording import Wording, asks_for_a_format
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Plan:
     pretrained: Pretrained | None = None  # None only in a dry run that could not fetch it
     rules: Rules = field(init=False)  # set with `pretrained`
     memory: MemoryPlan = field(init=False)  # that too
+    chosen_reward: str | None = None  # by the golds, under task.rewards=auto
     warnings: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
@@ -53,6 +55,7 @@ class Plan:
         for key, names in settings.removed.items():
             for name in names:
                 BY_SLOT[key].require(name, key)
+        settings, chosen_reward = with_reward_chosen(settings)
         rollout, trainer = settings.rollout, settings.trainer
         limits = Limits(
             trainer.steps,
@@ -72,6 +75,7 @@ class Plan:
         wording = Wording(task.system_prompt, task.prompt_template, task.instruction, scorer.instruction)
         material = Material(settings, Splits.build(settings, scorer, limits))
         plan = cls(settings, limits, algorithm, scorer, material, setting, cast, warnings=_cautions(settings))
+        plan.chosen_reward = chosen_reward
         if trainer.steps:
             own_samples = settings.actor == "policy"
             plan.warnings += cautions(algorithm, trainer, single_turn=setting.single_turn, own_samples=own_samples)
@@ -176,12 +180,29 @@ class Plan:
         if self.rules.renderer.raw and not self.settings.task.raw_prompts:
             self.warnings.append("The tokenizer has no chat template, so the prompts go to the model as raw text.")
         self.material.render(self.rules.renderer, pretrained.max_positions, self.warnings.append)
+        self.material.check_vocabulary(self.rules.renderer, pretrained.config.vocab_size)
+        self.warnings += filter(None, [self._unasked_marker()])
         if pretrained.max_positions and self.material.max_length > pretrained.max_positions:
             raise ConfigError(
                 f"A prompt and its response may come to {self.material.max_length} tokens, and the model has "
                 f"{pretrained.max_positions} positions. Lower rollout.max_response_tokens, eval.max_response_tokens "
                 "or rollout.max_prompt_tokens."
             )
+
+    def _unasked_marker(self) -> str | None:
+        prompts = [prompt for sample in self.material.samples.values() for prompt in sample]
+        if "math" not in self.settings.task.rewards or any(
+            p.task.options or asks_for_a_format(p.text) for p in prompts
+        ):
+            return None
+        return (
+            (
+                "The reward 'math' pays only a marked final answer, and the prompts ask for none. Ask for \\boxed{} or "
+                '"Answer: " in task.instruction, or set task.rewards=last_number.'
+            )
+            if prompts
+            else None
+        )
 
     def show(self, terminal: Terminal) -> None:
         terminal.say("Plan", "bold")
@@ -215,7 +236,11 @@ class Plan:
             yield "episodes", f"{self.setting.environment}, up to {rollout.max_turns} turns"
             style = f", in the {self.rules.toolbox.format} format" if self.pretrained and self.setting.tools else ""
             yield "tools", ", ".join(str(tool.component) for tool in self.setting.tools.values()) + style
-        yield "rewards", ", ".join(f"{reward.component} x {reward.weight}" for reward in self.scorer.rewards)
+        rewards = ", ".join(f"{reward.component} x {reward.weight}" for reward in self.scorer.rewards)
+        yield (
+            "rewards",
+            rewards + (f" ({self.chosen_reward} was chosen to suit the answers)" if self.chosen_reward else ""),
+        )
         if not trainer.steps:
             return
         yield from describe(algorithm, self.exact_sampler)

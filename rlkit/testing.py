@@ -25,7 +25,7 @@ from rlkit.tasks.episodes.chat import Episode, Rules
 from rlkit.tasks.episodes.player import run_episode
 from rlkit.tasks.episodes.tools import Tool, Toolbox
 from rlkit.tasks.rendering import Renderer
-from rlkit.tasks.rewards.running import Reward
+from rlkit.tasks.rewards.running import DEFAULT_TIMEOUT, Reward
 
 LIMITS = Limits(10, 3, 4, max_prompt_tokens=64, max_response_tokens=16, vocabulary=100)
 TASK = Task([{"role": "user", "content": "What is 2 + 2?"}], "4", {"demonstration": "2 + 2 = 4"})
@@ -62,7 +62,8 @@ def check(kind: str, name: str, /, task: Task = TASK, **parameters: Any) -> None
 
 
 async def _reward(component: Component, groups: list[Group], context: Context) -> Any:
-    scores = list((await Reward(component, Schedule.parse(1), 0).scores(groups, context)).values())
+    reward = Reward(component, Schedule.parse(1), at_once=1, on_main_thread=True, timeout=DEFAULT_TIMEOUT)
+    scores = list((await reward.scores(groups, context, stop_at_error=True)).values())
     for error in (score for score in scores if isinstance(score, RunError)):
         raise error
     return scores

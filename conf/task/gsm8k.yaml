@@ -3,6 +3,7 @@
 task:
   train: {path: openai/gsm8k, subset: main, split: train}
   eval: {path: openai/gsm8k, subset: main, split: test}
+  worked_solutions: true
   instruction: auto
   rewards: math
 rollout:

@@ -4,6 +4,7 @@ task:
   train: {path: DigitalLearningGmbH/MATH-lighteval, subset: default, split: train}
   eval: {path: HuggingFaceH4/MATH-500, split: test}
   unreadable_answers: skip    # the training set has worked solutions only, and not every one ends in maths
+  worked_solutions: true
   instruction: Put your final answer in \boxed{}.
   rewards: math
 rollout:

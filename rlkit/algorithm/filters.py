@@ -20,9 +20,12 @@ def _needs_a_group(limits: Limits) -> None:
 def dynamic_sampling(group: Group) -> bool:
     """Keep a group only if its correctness scores differ (DAPO, arXiv 2503.14476).
 
-    It reads the unshaped scores: on shaped rewards, a length penalty would let all-wrong groups through.
+    It reads the unshaped scores: on shaped rewards, a length penalty would let all-wrong groups through. Where
+    nothing says what is correct, it reads the weighted sum of the scores.
     """
-    return not is_flat([trace.correctness for trace in group if trace.correctness is not None])
+    correctness = [trace.correctness for trace in group if trace.correctness is not None]
+    sums = [sum(trace.weights.get(name, 1) * (score or 0) for name, score in trace.scores.items()) for trace in group]
+    return not is_flat(correctness or sums)
 
 
 @registry.filter("zero_advantage", check=_needs_a_group)

@@ -42,7 +42,7 @@ class Component:
             return await result if inspect.isawaitable(result) else result
         except RunError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ComponentError(f"The {self.kind} '{self.name}' {describe(error)}") from error
 
     @property

@@ -45,7 +45,7 @@ class Interrupted(KeyboardInterrupt):
         self.exit_status = 128 + signal
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."
 

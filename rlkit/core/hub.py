@@ -15,7 +15,7 @@ class Unavailable(ConfigError):
 def is_hub_name(name: str) -> bool:
     """Whether it reads as `owner/name`, and as nothing on disk."""
     path = Path(name)
-    is_file = path.suffix.lower() in (".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz")
+    is_file = path.suffix.lower() in (".jsonl", ".json", ".parquet", ".csv", ".tsv", ".xlsx", ".gz")
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name, re.ASCII)) and not is_file and not path.exists()
 
 

@@ -113,7 +113,7 @@ def _blaming(key: str, plugin: str) -> Iterator[None]:
         yield
     except ConfigError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise ConfigError(f"{key}: importing {plugin} failed with {type(error).__name__}: {error}{place}") from error

@@ -147,6 +147,8 @@ class RewardRegistry(Registry):
     """Every keyword is optional.
 
     `gold` says why a task's answer cannot be judged, as the data loads; False means that the reward needs no answer.
+    `golds` is given the training data's distinct answers before anything is scored.
+    `numeric` says that it compares numbers or maths, so that a worked solution stands for its final answer.
     `instruction` is what a prompt must ask for, for the reward to find the answer.
     `answer` extracts the answer that a trace votes for in majority@k.
     `by_group` rewards take a group and return a list.
@@ -154,6 +156,7 @@ class RewardRegistry(Registry):
     `negative` says that its score can be below 0.
     One that `follows` runs after the others, and may read `trace.correctness`.
     `needs` names what it has a model measure, so that a run whose data cannot give that says so.
+    For a class, `gold`, `golds`, `instruction` and `answer` may be its methods.
     """
 
     def __call__(
@@ -162,6 +165,8 @@ class RewardRegistry(Registry):
         *,
         check: Check | None = None,
         gold: Callable[[Task], str | None] | Literal[False] | None = None,
+        golds: Callable[..., None] | None = None,
+        numeric: bool = False,
         instruction: Callable[[Task], str] | None = None,
         answer: Callable[[Trace], str | None] | None = None,
         by_group: bool = False,
@@ -177,6 +182,8 @@ class RewardRegistry(Registry):
             traits
             | {
                 "needs_answer": gold is not False,
+                "golds": golds,
+                "numeric": numeric,
                 "negative": negative,
                 "follows": follows,
                 "needs": _among(f"reward '{name}'", "need", needs, Measure),

@@ -27,6 +27,7 @@ Offload = Literal["none", "optimizer", "all"]
 LEAST_STAGE = {"none": 0, "optimizer": 2, "all": 3}  # of ZeRO, for each offload
 _AUTO = BeforeValidator(lambda given: None if given == "auto" else given)  # None leaves it to the memory plan
 AutoSize = Annotated[int | None, Field(ge=1), _AUTO]
+ChoiceAnswers = Literal["text", "letter", "index0", "index1"]
 TopP = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -88,6 +89,9 @@ class SourceSettings(Strict):
     subset: str | None = None
     prompt_key: str | None = None
     answer_key: str | None = None
+    encoding: str | None = None
+    choice_answers: ChoiceAnswers | None = None
+    decimal_comma: bool | None = None
 
 
 def _named_sources(given: Any) -> dict[str, Any]:
@@ -113,6 +117,13 @@ class TaskSettings(Strict):
     tool_format: Literal["auto", "hermes", "plain"]
     prompt_key: str | None
     answer_key: str | None
+    context_keys: Annotated[
+        list[str] | None, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+    ]
+    encoding: str | None
+    choice_answers: ChoiceAnswers | None
+    decimal_comma: bool | None
+    worked_solutions: bool | None
     image_key: str | Literal[False] | None
     max_image_pixels: Size
     fetch_image_urls: bool

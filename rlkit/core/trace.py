@@ -121,6 +121,8 @@ class Trace:
     info: dict[str, Any] = field(default_factory=dict)  # what the environment noted
     turns: int = 1  # replies, those of forks included
     forked_tokens: int = 0  # of its `length`, those outside its longest line of replies
+    # By the index of a reply in `messages`, the name and arguments of each tool call that was answered.
+    tool_calls: dict[int, list[tuple[str, dict[str, Any]]]] = field(default_factory=dict)
 
     def weigh(self, weights: dict[str, float]) -> None:
         """Make the reward the weighted sum of the scores. None does not apply, and adds nothing."""

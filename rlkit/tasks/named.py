@@ -91,7 +91,8 @@ class LanguageModel(NamedModel):
 
     def _reworder(self, trace: Trace, prompt: list[Message]) -> Reworded:
         """The ending that the two prompts share is left alone, since a template may write it anew in later turns."""
-        before, after = (self.renderer.context(own, trace.task.images) for own in (trace.task.messages, prompt))
+        renderer = self.renderer.for_task(trace.task)
+        before, after = (renderer.context(own, trace.task.images) for own in (trace.task.messages, prompt))
         old, new = before[1].tolist(), after[1].tolist()
         while len(old) > 1 < len(new) and old[-1] == new[-1]:
             old.pop(), new.pop()

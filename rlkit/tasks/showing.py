@@ -28,7 +28,7 @@ def with_places(task: Task) -> Task:
     messages, numbers = [dict(message) for message in task.messages], count()
     if (places := sum(message["content"].count(MARKER) for message in messages)) not in (0, len(task.images)):
         raise ConfigError(
-            f"{task.place}: with task.prompt_template and task.system_prompt, the prompt has {places} places for an "
+            f"with task.prompt_template and task.system_prompt, the prompt has {places} places for an "
             f"image ({MARKER}), and the row has {len(task.images)}."
         )
     if not places:

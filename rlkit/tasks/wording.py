@@ -18,6 +18,15 @@ _FIELD = re.compile(r"\{(\w+)\}")
 AUTO = "auto"
 
 
+def template_fields(template: str | None) -> frozenset[str]:
+    """The columns that a prompt template names."""
+    return frozenset(map(canonical, _FIELD.findall(template or ""))) - {"prompt"}
+
+
+def asks_for_a_format(text: str) -> bool:
+    return bool(_ASKS_FOR_A_FORMAT.search(text))
+
+
 @dataclass(frozen=True)
 class Wording:
     system_prompt: str | None = None
@@ -42,7 +51,7 @@ class Wording:
         added = self.instruction
         if added == AUTO:
             texts = [*(message["content"] for message in earlier), question, self.template or ""]
-            added = None if any(map(_ASKS_FOR_A_FORMAT.search, texts)) else self.needed_instruction(task)
+            added = None if any(map(asks_for_a_format, texts)) else self.needed_instruction(task)
         question = f"{question}\n\n{added}" if added else question
         if self.template:
             # One pass, so that braces in the question are not read again; other braces, as in \boxed{}, stay.

@@ -1,6 +1,5 @@
 import csv
 import gzip
-import io
 import json
 import re
 import tracemalloc
@@ -15,39 +14,11 @@ import rlkit
 from rlkit.tasks.data import table
 from rlkit.tasks.data.rows import MAX_ROW_CHARACTERS
 from tests.support import runs
+from tests.support.files import delimited, json_lines, pairs, parquet
 
 PAIRS = [('Café: "1,5"; or\n2?', "025"), ("Half of €1?", "1/2")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
 USER = [{"role": "user", "content": "q"}]
-
-
-def pairs(source, **keys):
-    return [(task.messages[-1]["content"], task.answer) for task in rlkit.load_tasks(source, **keys)]
-
-
-def delimited(rows, delimiter=",", header=("prompt", "answer"), **options):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n", **options).writerows([header, *rows])
-    return text.getvalue()
-
-
-def json_lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data := io.BytesIO())
-    return data.getvalue()
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(name, content):
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return save
 
 
 TEXTS = {
@@ -71,7 +42,7 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("name", TEXTS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_file_as_people_save_it_reads_as_a_clean_one(saved, name, encoding):
     for line_end in ("\n", "\r\n"):
         data = TEXTS[name].replace("\n", line_end).encode(encoding)
@@ -86,8 +57,35 @@ def test_parquet(saved):
 
 def test_what_is_passed_over_or_guessed_is_noted(saved):
     assert rlkit.load_tasks(saved("a.csv", TEXTS["a.csv"])).notes == []
-    notes = rlkit.load_tasks(saved("a.csv", ("Title\n" + TEXTS["joined.csv"]).encode("cp1252"))).notes
-    assert ["Windows-1252" in notes[0], "'Title'" in notes[1], "line 5 repeats the header" in notes[2]] == [True] * 3
+    notes = rlkit.load_tasks(saved("a.csv", "Title\n" + TEXTS["joined.csv"])).notes
+    assert "'Title'" in notes[0] and "line 5 repeats the header" in notes[1]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("gbk", "小明有几个苹果"),
+        ("shift_jis", "りんごは何個ですか"),
+        ("big5", "小明有幾個蘋果"),
+        ("cp949", "사과는 몇 개입니까"),
+        ("cp1251", "Сколько яблок"),
+        ("cp1250", "Ile jabłek ma Łucja"),
+        ("cp1252", "Combien coûte un café"),
+    ],
+)
+def test_text_that_is_not_unicode_is_refused_until_its_encoding_is_named(saved, encoding, question):
+    rows = [*[("plain", "1")] * 3000, (question, "2")]  # past the first buffer
+    path = saved("a.csv", delimited(rows).encode(encoding))
+    with pytest.raises(rlkit.ConfigError, match=r"a.csv is not Unicode text.*task.encoding"):
+        rlkit.load_tasks(path)
+    assert pairs(path, encoding=encoding) == rows
+    assert pairs(saved("marked.csv", delimited(rows).encode("utf-8-sig")), encoding=encoding) == rows
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "zip"])
+def test_an_unknown_encoding_is_refused(saved, encoding):
+    with pytest.raises(rlkit.ConfigError, match=f"task.encoding: there is no encoding '{encoding}'"):
+        rlkit.load_tasks(saved("a.csv", TEXTS["a.csv"]), encoding=encoding)
 
 
 text = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r\0\ufeff"), max_size=30)
@@ -105,7 +103,7 @@ def test_any_text_survives_a_round_trip(tmp_path_factory, rows, form, encoding):
     forms = {"jsonl": json_lines(objects), "json": json.dumps(objects, indent=1)}
     path = tmp_path_factory.getbasetemp() / ("property.json" if form in forms else "property.csv")
     path.write_bytes((forms.get(form) or delimited(rows, form)).encode(encoding))
-    assert pairs(path) == rows
+    assert pairs(path, decimal_comma=False) == rows
 
 
 @settings(derandomize=True, database=None, max_examples=400, deadline=None)
@@ -149,9 +147,51 @@ def test_quotes_in_a_tsv_that_quotes_nothing_are_text(saved):
         assert pairs(saved("a.tsv", "question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in own))) == own
 
 
-def test_a_stray_quote_and_a_decimal_comma_are_noted(saved):
-    notes = rlkit.load_tasks(saved("a.csv", 'prompt;answer\n"a;1\nb;2\nc";3\nd;0,5\n')).notes
-    assert "line 2: a quoted cell runs to line 4" in notes[0] and "line 5: '0,5' stays as typed" in notes[1]
+def test_a_stray_quote_is_noted(saved):
+    notes = rlkit.load_tasks(saved("a.csv", 'prompt;answer\n"a;1\nb;2\nc";3\n')).notes
+    assert "line 2: a quoted cell runs to line 4" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "typed", "read"),
+    [
+        (";", ["1,200", "0,5", "1.234,5", "2.000", "1 000,25", "7", "1, 2"], "1.200|0.5|1234.5|2000|1000.25|7|1, 2"),
+        (",", ["0,5", "1.234,5"], "0.5|1234.5"),
+        (";", ["1,200", "0.5"], "1,200|0.5"),
+        (",", ["1,200", "3,5"], "1,200|3,5"),
+    ],
+)
+def test_a_decimal_comma_is_read_where_the_file_shows_it(saved, delimiter, typed, read):
+    path = saved("a.csv", delimited([("q", answer) for answer in typed], delimiter))
+    assert "|".join(answer for _, answer in pairs(path)) == read
+
+
+@pytest.mark.parametrize(("typed", "line"), [(["7", "1,200"], 3), (["1.200", "7"], 2), (["0,5", "2.5"], 3)])
+def test_a_decimal_mark_that_the_file_does_not_show_must_be_named(saved, typed, line):
+    path = saved("a.csv", delimited([("q", answer) for answer in typed], ";"))
+    with pytest.raises(rlkit.ConfigError, match=f"line {line}: .*task.decimal_comma"):
+        rlkit.load_tasks(path)
+    assert [answer for _, answer in pairs(path, decimal_comma=False)] == typed
+
+
+@pytest.mark.parametrize(
+    ("number", "answer"),
+    [
+        ("281474976710656.0", "281474976710656"),
+        ("9007199254740993.0", "9007199254740993"),
+        ("0.0000152587890625", "0.0000152587890625"),
+        ("0.10000000149011612", "0.10000000149011612"),
+        ("3.14159265358979323846264338327950288", "3.14159265358979323846264338327950288"),
+        ("1.2e3", "1200"),
+    ],
+)
+def test_a_json_number_is_exact(saved, number, answer):
+    assert pairs(saved("a.jsonl", f'{{"prompt": "q", "answer": {number}}}')) == [("q", answer)]
+
+
+def test_a_double_in_parquet_is_exact(saved):
+    rows = [{"prompt": "q", "answer": value} for value in (2.0**48, 2.0**-16)]
+    assert pairs(saved("a.parquet", parquet(rows))) == [("q", "281474976710656"), ("q", "0.0000152587890625")]
 
 
 def test_a_float32_answer_has_its_own_digits(saved):
@@ -176,6 +216,10 @@ def test_where_two_columns_could_be_meant_both_are_named_with_the_key(saved):
 GOOD = '{"prompt": "a", "answer": "b"}\n\n'
 
 
+def nested(depth):
+    return '{"prompt": "a", "answer": "b", "x": ' + "[" * depth + "]" * depth + "}"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -187,7 +231,7 @@ GOOD = '{"prompt": "a", "answer": "b"}\n\n'
         ("a.jsonl", GOOD + '{"prompt": "\\ud800", "answer": 1}', "line 3: the prompt holds half"),
         ("a.jsonl", GOOD + '{"prompt": [{"role": "assistant", "content": "7"}], "answer": 7}', "line 3: 'prompt' ends"),
         ("a.jsonl", GOOD + "3", "line 3: a row must be a JSON object"),
-        ("a.jsonl", '{"prompt": "é", "answer": 1}\n'.encode() + b'{"prompt": "\xe9"}', "line 2: a byte that is not"),
+        ("a.jsonl", '{"prompt": "é", "answer": 1}\n'.encode() + b'{"prompt": "\xe9"}', "is not Unicode text"),
         ("a.jsonl", '{"text": "a", "answer": 1}', "line 1: none of the columns (text, answer) is known as the prompt"),
         ("a.json", "[\n" + GOOD, "line 4: the file ends inside its array"),
         ("a.csv", 'prompt,answer\n"a\nb",1\nc,1,000\n', "line 4: the row has 3 cells and the header has 2"),
@@ -195,13 +239,18 @@ GOOD = '{"prompt": "a", "answer": "b"}\n\n'
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n', "line 2: the quotes do not balance"),
         ("a.csv", "prompt,answer,Answer\na,1,2\n", "line 1: the header has 'answer' twice"),
         ("a.csv", "prompt,answer\n", "has no rows"),
-        ("a.csv", b"PK\x03\x04", "is a spreadsheet"),
+        ("a.csv", b"PK\x03\x04", "cannot be read as an Excel workbook"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "is an old Excel file"),
+        ("a.csv", "prompt,answer\na,1\nb,#DIV/0!\n", "line 3: 'answer' holds the spreadsheet error #DIV/0!"),
+        ("a.csv", "prompt,answer\na,1\nb,2\nTotal,3\n", "line 4: the last row holds totals"),
+        ("a.jsonl", GOOD + nested(600), "line 3: the row is nested more deeply than the limit of 100"),
+        ("a.jsonl", GOOD + nested(60_000), "line 3: the row is nested more deeply than the limit of 100"),
         ("a.jsonl", "", "has no rows"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 50)[:-9], "cannot be read"),
         ("a.parquet", parquet(ROWS)[:-20], "cannot be read as Parquet"),
         ("a.parquet", parquet([*ROWS, {"prompt": "a", "answer": None}]), "row 3: 'answer' is empty"),
     ],
-    ids=range(21),
+    ids=range(26),
 )
 def test_a_broken_row_is_named_by_file_and_line(saved, name, content, message):
     with pytest.raises(rlkit.ConfigError, match=f"{name},? {re.escape(message)}"):
@@ -215,21 +264,6 @@ def test_a_row_over_the_size_limit_is_refused(saved, name, factor):
     write = {"a.jsonl": json_lines, "a.csv": lambda rows: delimited(row.values() for row in rows), "a.parquet": parquet}
     with pytest.raises(rlkit.ConfigError, match=r"(line|row) [23]: the row is larger than the limit of 4,000,000"):
         rlkit.load_tasks(saved(name, write[name](rows)))
-
-
-@pytest.mark.parametrize(
-    ("answers", "expected"),
-    [(["2", "0"], ["2", "0"]), (["A", "C"], ["2", "1"]), ([0, 1], ["0", "1"]), ([3, 1], ["1", "2"])],
-)
-def test_an_answer_names_an_option_by_text_letter_or_index_as_fits_the_whole_file(saved, answers, expected):
-    rows = [{"question": "q", "choices": ["2", "0", "1"], "answer": answer} for answer in answers]
-    assert [task.answer for task in rlkit.load_tasks(saved("a.jsonl", json_lines(rows)))] == expected
-
-
-def test_an_answer_that_is_no_option_is_named(saved):
-    rows = [{"question": "q", "options": ["red", "blue"], "answer": answer} for answer in ("red", "green")]
-    with pytest.raises(rlkit.ConfigError, match="line 2: the answer 'green' is none of the options"):
-        rlkit.load_tasks(saved("a.jsonl", json_lines(rows)))
 
 
 def test_a_folder_a_glob_and_a_list(saved, tmp_path):

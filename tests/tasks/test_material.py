@@ -8,10 +8,9 @@ from importlib.metadata import distribution
 import pytest
 
 import rlkit
-from rlkit.plan import Plan
-from rlkit.records.terminal import Terminal
 from rlkit.tasks import gym, prompts
 from tests.support import build, runs, tiny
+from tests.support.files import delimited
 
 
 @pytest.fixture
@@ -22,11 +21,6 @@ def data(tmp_path):
         )
 
     return write
-
-
-@pytest.fixture
-def plan(job, llama):
-    return lambda *overrides: Plan.make(build.settings(*job, f"model.path={llama}", *overrides), Terminal())
 
 
 def first_prompt(plan):
@@ -56,7 +50,9 @@ def test_wording(plan, data, question, overrides, expected):
 
 
 def test_options_are_shown_with_letters(plan, data):
-    text = first_prompt(plan(f"task.train={data('a', 'q', options=[2, 1])}", "task.rewards=math"))
+    text = first_prompt(
+        plan(f"task.train={data('a', 'q', options=[2, 1])}", "task.rewards=math", "task.choice_answers=text")
+    )
     assert text.startswith("<s>u:q\n\nA. 2\nB. 1\n\n") and "letter" in text
 
 
@@ -121,6 +117,91 @@ def test_an_unreadable_gold_is_refused_or_skipped_as_the_data_loads(plan, tmp_pa
     assert [task.answer for table in made.material.tables.values() for task in table] == ["1", r"\sqrt{2}"]
 
 
+def golds(plan):
+    return [task.answer for table in plan.material.tables.values() for task in table]
+
+
+def test_skipping_goes_row_by_row_and_takes_empty_answers_too(plan, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "import rlkit\n"
+        "@rlkit.reward('mine', gold=lambda task: None if task.info['ok'] else 'has no tests')\n"
+        "def mine(trace):\n    return 1\n"
+    )
+    rows = [
+        {"prompt": str(n), "answer": a, "ok": ok}
+        for n, (a, ok) in enumerate([(1, 0), (1, 1), ("", 1), (2, 1), (2, 0), (None, 1)])
+    ]
+    overrides = [
+        f"task.train={runs.write_lines(tmp_path / 'a.jsonl', rows)}",
+        f"plugins=[{tmp_path}/r.py]",
+        "task.rewards=mine",
+    ]
+    with pytest.raises(rlkit.ConfigError, match=r"line 3: 'answer' is empty.*task.unreadable_answers=skip"):
+        plan(*overrides)
+    made = plan(*overrides, "task.unreadable_answers=skip")
+    assert [task.messages[0]["content"] for table in made.material.tables.values() for task in table] == ["1", "3"]
+    assert "2 of 6 rows were skipped" in made.warnings[0] and "2 of 4 rows were skipped" in made.warnings[1]
+
+
+def test_a_bad_gold_is_found_among_very_many(plan, saved):
+    path = saved("a.csv", delimited([(f"q{n}", n) for n in range(21_000)] + [("last", "many")]))
+    with pytest.raises(rlkit.ConfigError, match="line 21002: the answer 'many'"):
+        plan(f"task.train={path}", "task.rewards=last_number")
+
+
+@pytest.mark.parametrize("answer", ["Q: Ready?\nA: Yes.\nQ: Go.\nA: Going.", "3 + 4\n#### 7", r"So \boxed{7}."])
+def test_only_maths_rewards_cut_a_worked_solution(plan, tmp_path, answer):
+    source = f"task.train={runs.write_lines(tmp_path / 'a.jsonl', [{'prompt': 'q', 'answer': answer}])}"
+    whole = plan(source, "task.rewards=exact")
+    assert golds(whole) == [answer]
+    if "7" in answer:
+        assert "task.worked_solutions=true" in whole.warnings[0]
+        assert golds(plan(source, "task.rewards=math")) == golds(plan(source, "task.rewards=last_number")) == ["7"]
+        assert golds(plan(source, "task.rewards=exact", "task.worked_solutions=true")) == ["7"]
+
+
+def test_only_maths_rewards_read_a_decimal_comma_and_one_that_may_be_a_list_is_refused(plan, saved):
+    source = f"task.train={saved('a.csv', delimited([('q', '0,5')], ';'))}"
+    assert (golds(plan(source, "task.rewards=math")), golds(plan(source, "task.rewards=exact"))) == (["0.5"], ["0,5"])
+    source = f"task.train={saved('b.csv', delimited([('q', '0,5')]))}"
+    with pytest.raises(rlkit.ConfigError, match=r"task.decimal_comma=true"):
+        plan(source, "task.rewards=math")
+    assert golds(plan(source, "task.rewards=math", "task.decimal_comma=true")) == ["0.5"]
+
+
+def test_the_encoding_is_a_key_of_the_task_and_of_a_source(plan, saved):
+    chinese, russian = (
+        saved(f"{e}.csv", delimited([(q, 1)]).encode(e)) for q, e in (("几个", "gbk"), ("Сколько", "cp1251"))
+    )
+    made = plan(f"task.train={chinese}", "task.encoding=gbk", f"task.eval={{path:{russian},encoding:cp1251}}")
+    assert [own[0].text for own in made.material.samples.values()] == ["<s>u:几个</s>a:", "<s>u:Сколько</s>a:"]
+
+
+def test_a_long_column_that_is_left_out_is_shown_and_one_in_the_template_is_not_added_twice(plan, data):
+    source = f"task.train={data('a', 'q', report='word ' * 30, context='Ann ran. ' * 9, topic='sums', id='f' * 64)}"
+    assert [text for label, text in plan(source).material.rows() if label == "left out"] == [
+        "the column 'report' (about 150 characters); task.context_keys adds one"
+    ]
+    made = plan(source, "task.prompt_template={context}{report}{prompt}")
+    assert first_prompt(made).count("Ann") == 9 and "left out" not in dict(made.material.rows())
+
+
+def test_an_instruction_that_asks_for_no_marked_answer_is_warned_of(plan):
+    assert "pays only a marked final answer" in plan("task.rewards=math", "task.instruction=Be brief.").warnings[-1]
+    assert not any("marked final answer" in warning for warning in plan("task.rewards=math").warnings)
+
+
+def test_a_token_that_the_model_has_no_row_for_is_refused_only_if_a_prompt_uses_it(plan, data, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    rows = len(tokenizer)
+    tokenizer.add_tokens(["<plan>"])
+    model = f"model.path={tiny.make_model(tmp_path / 'm', tokenizer=tokenizer, vocab_size=rows)}"
+    questions = [str(n) for n in range(2000)]
+    assert plan(model, f"task.train={data('a', *questions)}").material.longest_prompt
+    with pytest.raises(rlkit.ConfigError, match=r"line 2 has the token '<plan>'.*resize_token_embeddings"):
+        plan(model, f"task.train={data('b', 'q', 'a <plan>', *questions)}")
+
+
 def test_data_needs_an_answer_only_if_a_reward_does(plan, tmp_path):
     source = f"task.train={runs.write_lines(tmp_path / 'a.jsonl', [{'prompt': 'q'}])}"
     assert first_prompt(plan(source, "task.rewards=length")) == "<s>u:q</s>a:"
@@ -159,6 +240,20 @@ def test_reasoning_gym(plan):
     for trace in traces:
         trace.task = task
     assert [gym.score(trace) for trace in traces] == [1, 0]
+
+
+def test_a_reasoning_gym_checker_that_evaluates_the_reply_is_refused(plan):
+    import reasoning_gym
+
+    unsafe = {name for name, (kind, _) in reasoning_gym.factory.DATASETS.items() if gym.runs_the_answer(kind)}
+    assert unsafe == {
+        *("binary_matrix", "countdown", "intermediate_integration", "n_queens", "polynomial_multiplication"),
+        *("puzzle24", "simple_integration", "spiral_matrix", "string_insertion"),
+    }
+    job = ["task.train=generated", "task.generator={reasoning_gym:{name:spiral_matrix,size:3,eval_size:3}}"]
+    with pytest.raises(rlkit.ConfigError, match="checker for 'spiral_matrix' evaluates the model's reply as Python"):
+        plan(*job, "task.rewards=reasoning_gym")
+    assert golds(plan(*job, "task.rewards=exact"))
 
 
 def test_without_its_extra_reasoning_gym_says_so(monkeypatch, tmp_path):

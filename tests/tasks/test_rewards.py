@@ -1,4 +1,5 @@
 import asyncio
+import json
 import threading
 from dataclasses import replace
 
@@ -6,7 +7,7 @@ import pytest
 
 import rlkit
 from rlkit.tasks.rewards.scoring import Scorer
-from tests.support import build
+from tests.support import build, episodes
 
 MEETING = {}
 
@@ -160,6 +161,17 @@ def waits(completions):
     MEETING.wait(timeout=30)
     return [1] * len(completions)
 
+def batch(data_sources, solution_strs, ground_truths, extra_infos, **kwargs):
+    return [{"score": float(text == gold), "size": len(text)} for text, gold in zip(solution_strs, ground_truths)]
+
+def reward_func(queries, prompts, labels, **kwargs):
+    import torch
+    rewards = torch.tensor([float(q.removeprefix(p) == label) for q, p, label in zip(queries, prompts, labels)])
+    return {"rewards": rewards, "scores": rewards, "extra_logs": {"size": rewards * 0 + 1}}
+
+def plain_openrlhf(queries, prompts, labels):
+    return reward_func(queries, prompts, labels)["rewards"]
+
 def native(trace, *, scale: int = 1):
     return scale * len(trace.response)
 """
@@ -217,3 +229,31 @@ def test_a_function_of_a_trace_works_by_path_too(foreign):
     assert score([fresh("abc")], *overrides)[0].reward == 6
     with pytest.raises(rlkit.ConfigError, match=r"has no 'nativ'. Did you mean 'native'"):
         scored(f"task.rewards={foreign}:nativ")
+
+
+@pytest.mark.parametrize("name", ["batch", "reward_func", "plain_openrlhf"])
+def test_verls_batch_form_and_openrlhfs_work_unchanged(foreign, name):
+    context = build.context()
+    traces = score([fresh(text, prompt="u:4?") for text in "45"], f"task.rewards={foreign}:{name}", context=context)
+    assert [trace.reward for trace in traces] == [1, 0]
+    assert context.metrics.get(f"{name}/size") == (None if name == "plain_openrlhf" else 1)
+
+
+SEEN = []
+
+
+def records(completions):
+    SEEN[:] = completions
+    return [1] * len(completions)
+
+
+def test_a_trl_function_gets_the_tool_calls_and_their_results():
+    tokenizer = episodes.qwen_tokenizer()
+    call = {"name": "calculator", "arguments": {"expression": "6*7"}}
+    sampler = episodes.Scripted(tokenizer, [f"Wait.<tool_call>{json.dumps(call)}</tool_call>", "42"], "<|im_end|>")
+    episodes.play(sampler, tokenizer, "task.tools=calculator", f"task.rewards={__name__}:records")
+    assert SEEN[0] == [
+        {"role": "assistant", "content": "Wait.", "tool_calls": [{"type": "function", "function": call}]},
+        {"role": "tool", "name": "calculator", "content": "42"},
+        {"role": "assistant", "content": "42"},
+    ]

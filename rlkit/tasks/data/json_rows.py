@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from decimal import Decimal
 from typing import IO
 
 from rlkit.core.errors import ConfigError
-from rlkit.tasks.data.rows import MAX_ROW_CHARACTERS, Row, too_large
+from rlkit.tasks.data.answers import LongFloat
+from rlkit.tasks.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, Numbered, Row, is_too_deep, too_large
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined together have a byte-order mark inside
 
@@ -53,19 +54,27 @@ class _Scanner:
                 raise too_large(self.place) from None
             near = self.text[max(self.at, error.pos - 30) : error.pos + 10]
             raise ConfigError(f"{self.place}: the row is not valid JSON: {error.msg} near {near!r}.") from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise self._too_deep() from None
+        except ValueError as error:
             raise ConfigError(f"{self.place}: the row cannot be read: {error}") from None
         if end - self.at > MAX_ROW_CHARACTERS:
             raise too_large(self.place)
+        brackets = self.text.count("[", self.at, end) + self.text.count("{", self.at, end)
+        if brackets > MAX_DEPTH and is_too_deep(row):
+            raise self._too_deep()
         self._advance(end)
         return line, row
+
+    def _too_deep(self) -> ConfigError:
+        return ConfigError(f"{self.place}: the row is nested more deeply than the limit of {MAX_DEPTH} levels.")
 
     def _advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
         self.at = to
 
 
-def json_rows(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
+def json_rows(file: IO[str], name: str) -> Numbered:
     scanner = _Scanner(file, name)
     while scanner.peek():
         if not scanner.skip("["):
@@ -79,4 +88,16 @@ def json_rows(file: IO[str], name: str) -> Iterator[tuple[int, Row]]:
             scanner.skip(",")
 
 
-_DECODER = json.JSONDecoder()
+def _float(digits: str) -> float:
+    """One that has more digits than any float is printed with, or is a whole number past 2**53, keeps them."""
+    value = float(digits)
+    if len(digits) < 17 or Decimal(digits) == Decimal(repr(value)):
+        return value
+    if len(Decimal(digits).as_tuple().digits) <= 17 and abs(value) < 2**53:
+        return value
+    kept = LongFloat(value)
+    kept.digits = digits
+    return kept
+
+
+_DECODER = json.JSONDecoder(parse_float=_float)

@@ -8,8 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from rlkit.core.images import MAX_PIXELS, Image
-from rlkit.tasks.data.csv_rows import embedded_list
-from rlkit.tasks.data.rows import RowError
+from rlkit.tasks.data.rows import RowError, Rows, embedded
 
 COLUMNS = ("image", "images")
 MAX_BYTES = 256 << 20
@@ -27,7 +26,7 @@ class Allowed:
 
 def sources_in(value: Any) -> list[Source]:
     """Of a cell, or of a message's part."""
-    value = embedded_list(value.strip()) if isinstance(value, str) else value
+    value = embedded(value)
     if isinstance(value, list):
         return [source for item in value for source in sources_in(item)]
     if isinstance(value, dict) and (value.keys() & {*_FIELDS} or value.get("type") == "image"):
@@ -43,23 +42,28 @@ def is_local(source: Source) -> bool:
     return isinstance(source, bytes) or not source.lower().startswith(("http://", "https://"))
 
 
-def checked(source: Source, folder: Path, allowed: Allowed) -> Image:
+def checked(source: Source, rows: Rows, allowed: Allowed) -> Image:
     if not (is_local(source) or allowed.urls):
         raise RowError(f"{_name(source)} is a URL. Download it, or allow that with task.fetch_image_urls=true.")
-    image = read(source, folder) if is_local(source) else Image(_fetched(str(source)))
+    image = read(source, rows.folder, rows.image_folders) if is_local(source) else Image(_fetched(str(source)))
     if problem := image.problem(allowed.pixels):
         raise RowError(f"{_name(source)} {problem}.")
     return image
 
 
-def read(source: Source, folder: Path) -> Image:
-    """A relative path starts from the data's folder."""
+def read(source: Source, folder: Path, within: tuple[Path, ...] | None = None) -> Image:
+    """A relative path starts from the data's folder. With `within`, a path must lead into one of those folders."""
     if isinstance(source, bytes):
         return Image(source)
     try:
         if source.startswith("data:"):
             return Image(base64.b64decode(source.partition(",")[2]))
         path = folder / Path(unquote(source[7:]) if source.startswith("file://") else source).expanduser()
+        if within is not None and not any(path.parent.resolve().is_relative_to(own.resolve()) for own in within):
+            raise RowError(
+                f"{_name(source)} is a path on this machine, which a data set from the hub may not read. "
+                "If you trust the data set, download it and name its folder."
+            )
         if not path.is_file():
             raise RowError(f"{_name(source)} is missing: there is no file {path}.")
         if path.stat().st_size > MAX_BYTES:

@@ -5,22 +5,27 @@ import gzip
 import re
 import shutil
 import tempfile
+import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
 
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
+from rlkit.tasks.data.columns import Keys
 from rlkit.tasks.data.csv_rows import csv_rows
 from rlkit.tasks.data.json_rows import json_rows
-from rlkit.tasks.data.layout import Keys
-from rlkit.tasks.data.rows import Note, Row, Rows
+from rlkit.tasks.data.rows import Note, Numbered, Rows
+from rlkit.tasks.data.sheet_rows import choose_sheet, data_sheets, sheet_rows
 from rlkit.tasks.data.text import open_bytes, open_text
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
 EVAL_SPLITS = ("test", "validation", "val", "valid", "dev", "eval")
 BATCH_ROWS = 1024
 
@@ -40,8 +45,15 @@ def source_rows(source: str, wanted: list[str], subset: str | None, keys: Keys, 
         return
     for path in paths:
         for file in _folder_files(path, wanted, note) if path.is_dir() else [path]:
-            is_parquet = _format(file) == "parquet"
-            yield Rows(str(file), "row" if is_parquet else "line", _file_rows(file, keys, note), file.absolute().parent)
+            with _read_errors(file, keys.encoding), ExitStack() as opened:
+                kind = _format(file)
+                if kind == "workbook":
+                    rows = _workbook_rows(file, wanted, subset, keys, note, opened, optional=path.is_dir())
+                elif kind == "parquet":
+                    rows = Rows(str(file), "row", _parquet_rows(file), file.absolute().parent, arrow=True)
+                else:
+                    rows = _text_rows(file, kind, keys, note, opened)
+                yield replace(rows, numbered=_guarded(rows.numbered, file, keys.encoding))
 
 
 def _matches(source: str) -> list[Path]:
@@ -52,10 +64,12 @@ def _matches(source: str) -> list[Path]:
 
 def _folder_files(folder: Path, wanted: list[str], note: Note) -> list[Path]:
     def is_data(file: Path) -> bool:
-        hidden = any(part.startswith((".", "_")) for part in file.relative_to(folder).parts)
+        hidden = any(part.startswith((".", "_", "~$")) for part in file.relative_to(folder).parts)
         return file.is_file() and not hidden and file.name.lower().removesuffix(".gz").endswith(SUFFIXES)
 
     files = sorted(filter(is_data, folder.rglob("*")))
+    exported = {file.with_suffix(".xlsx") for file in files if file.suffix != ".xlsx"}
+    files = [file for file in files if file not in exported]  # a workbook beside its own CSV would count twice
     if not files:
         raise ConfigError(f"the folder {folder} holds no {', '.join(SUFFIXES)} file.")
     splits = {file: _splits_in(file.relative_to(folder)) for file in files}
@@ -75,30 +89,49 @@ def _splits_in(file: Path) -> set[str]:
 
 
 def _format(path: Path) -> str:
-    with _read_errors(path), open_bytes(path) as file:
+    with open_bytes(path) as file:
         head = file.read(4)
     name = path.name.lower().removesuffix(".gz")
     if head == b"PAR1" or name.endswith(".parquet"):
         return "parquet"
-    if head == b"PK\x03\x04":
-        raise ConfigError(f"{path} is a spreadsheet or a zip archive. Save it as CSV, or unpack it.")
+    if head == b"\xd0\xcf\x11\xe0":
+        raise ConfigError(f"{path} is an old Excel file, or has a password. Save it as .xlsx without one.")
+    if head == b"PK\x03\x04" or name.endswith(".xlsx"):
+        return "workbook"
     return "csv" if name.endswith((".csv", ".tsv")) else "json" if name.endswith(SUFFIXES) else "unknown"
 
 
-def _file_rows(path: Path, keys: Keys, note: Note) -> Iterator[tuple[int, Row]]:
-    kind = _format(path)
-    with _read_errors(path):
-        if kind == "parquet":
-            yield from _parquet_rows(path)
-            return
-        with open_text(path, note) as file:
-            if kind == "unknown":
-                kind = "json" if file.read(4096).lstrip().startswith(("{", "[")) else "csv"
-                file.seek(0)
-            yield from json_rows(file, str(path)) if kind == "json" else csv_rows(file, str(path), keys.roles_in, note)
+def _text_rows(path: Path, kind: str, keys: Keys, note: Note, opened: ExitStack) -> Rows:
+    file = opened.enter_context(open_text(path, keys.encoding))
+    if kind == "unknown":
+        kind = "json" if file.read(4096).lstrip().startswith(("{", "[")) else "csv"
+        file.seek(0)
+    if kind == "json":
+        return Rows(str(path), "line", json_rows(file, str(path)), path.absolute().parent)
+    numbered, delimiter = csv_rows(file, str(path), keys.count_roles, note)
+    return Rows(str(path), "line", numbered, path.absolute().parent, semicolons=delimiter == ";")
 
 
-def _parquet_rows(path: Path) -> Iterator[tuple[int, Row]]:
+def _workbook_rows(
+    path: Path, wanted: list[str], subset: str | None, keys: Keys, note: Note, opened: ExitStack, *, optional: bool
+) -> Rows:
+    """An `optional` workbook, which merely lies in the folder, has no rows unless it holds data."""
+    import openpyxl
+
+    file = opened.enter_context(open_bytes(path))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    except Exception as error:  # openpyxl raises its own, and those of the zip and XML parsers
+        raise ConfigError(f"{path} cannot be read as an Excel workbook ({error}). Save it as .xlsx or CSV.") from None
+    if optional and not data_sheets(workbook, keys.count_roles):
+        return Rows(str(path), "row", iter(()), path.absolute().parent)
+    sheet = choose_sheet(workbook, str(path), keys.count_roles, wanted, subset)
+    name = f"{path} [{sheet.title}]" if len(workbook.sheetnames) > 1 else str(path)
+    return Rows(name, "row", sheet_rows(sheet, name, keys.count_roles, note), path.absolute().parent)
+
+
+def _parquet_rows(path: Path) -> Numbered:
     import pyarrow
     import pyarrow.parquet
 
@@ -118,17 +151,26 @@ def _batch_rows(columns: list[str]) -> int:
     return 16 if any("image" in name.lower() for name in columns) else BATCH_ROWS
 
 
-def _numbered(batches: Any) -> Iterator[tuple[int, Row]]:
+def _numbered(batches: Any) -> Numbered:
     return zip(count(1), (row for batch in batches for row in batch.to_pylist()), strict=False)
 
 
+def _guarded(numbered: Numbered, path: Path, encoding: str | None) -> Numbered:
+    with _read_errors(path, encoding):
+        yield from numbered
+
+
 @contextmanager
-def _read_errors(path: Path) -> Iterator[None]:
+def _read_errors(path: Path, encoding: str | None) -> Iterator[None]:
     try:
         yield
-    except UnicodeError as error:
-        raise ConfigError(f"{path} is not text in any encoding that rlkit reads ({error}). Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error) as error:
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 5]
+        raise ConfigError(
+            f"{path} is not {encoding or 'Unicode'} text: it has the bytes {near!r}. Save it as UTF-8, or name its "
+            "encoding with task.encoding, such as cp1252 (Western European), cp1251, gbk, big5, cp932 or cp949."
+        ) from None
+    except (OSError, EOFError, zlib.error, UnicodeError, BadZipFile, ParseError) as error:
         raise ConfigError(f"{path} cannot be read: {error}") from None
 
 
@@ -145,6 +187,7 @@ def _is_saved(path: Path) -> bool:
 
 
 def _data_set_rows(source: str, folder: Path | None, wanted: list[str], subset: str | None, note: Note) -> Rows:
+    image_folders = None if folder else _download_folders(source)
     problem = None if folder else hub_problem(source, ".gitattributes", "dataset")
     import datasets
 
@@ -169,4 +212,15 @@ def _data_set_rows(source: str, folder: Path | None, wanted: list[str], subset: 
             note(f"{source} has no split '{wanted[0]}', so its only one was read: '{(split := next(iter(loaded)))}'.")
         source, loaded = f"{source} [{split}]", loaded[split]
     batches = loaded.with_format("arrow").iter(_batch_rows(loaded.column_names))
-    return Rows(source, "row", _numbered(batches), (folder or Path()).absolute())
+    return Rows(
+        source, "row", _numbered(batches), (folder or Path()).absolute(), arrow=True, image_folders=image_folders
+    )
+
+
+def _download_folders(name: str) -> tuple[Path, ...]:
+    """Where `datasets` puts the files of a data set from the hub, whose rows then hold their paths."""
+    import datasets
+    from huggingface_hub import constants
+
+    own = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
+    return own, Path(datasets.config.DOWNLOADED_DATASETS_PATH)

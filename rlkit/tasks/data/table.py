@@ -3,14 +3,13 @@
 import bisect
 import copy
 import io
+import json
 import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from string import ascii_uppercase
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 import numpy as np
@@ -19,41 +18,46 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.images import MARKER, Image
-from rlkit.core.trace import Message, Task
+from rlkit.core.trace import Task
 from rlkit.tasks.data import pictures
-from rlkit.tasks.data.layout import Keys, Layout
+from rlkit.tasks.data.answers import DecimalMark, UnreadableAnswer, with_decimal_point
+from rlkit.tasks.data.columns import Keys
+from rlkit.tasks.data.layout import Layout, Parts
+from rlkit.tasks.data.options import ChoiceReading
 from rlkit.tasks.data.rows import MAX_ROW_CHARACTERS, Row, RowError, Rows, too_large
 
 BLOCK_ROWS = 256
 BLOCK_IMAGE_BYTES = 1 << 20
 IN_MEMORY_BYTES = 64 << 20
 
-# The ways in which an answer may point at an option, the first that fits a whole file being the one meant.
-READINGS: dict[str, Callable[[tuple[str, ...]], Sequence[str]]] = {
-    "text": lambda options: options,
-    "letter": lambda options: list(ascii_uppercase[: len(options)]),
-    "index from 0": lambda options: [str(index) for index in range(len(options))],
-    "index from 1": lambda options: [str(index + 1) for index in range(len(options))],
-}
 
-
-@dataclass
 class _Origin:
     """A file, with what holds for all of its rows."""
 
-    name: str
-    unit: str
-    layout: Layout
-    folder: Path
-    readings: list[str] = field(default_factory=lambda: list(READINGS))
-    has_options: bool = False
+    def __init__(self, rows: Rows, layout: Layout) -> None:
+        self.name, self.unit, self.folder, self.layout = rows.name, rows.unit, rows.folder, layout
+        self.choices = ChoiceReading(layout.keys.choice_answers)
+        self.decimals = DecimalMark(rows.semicolons)
 
-    def narrow(self, answer: str, options: tuple[str, ...]) -> None:
-        self.has_options = True
-        fitting = [reading for reading in self.readings if answer in READINGS[reading](options)]
-        if not fitting:
-            raise RowError(f"the answer {answer!r:.60} is none of the options by {' or by '.join(self.readings)}.")
-        self.readings = fitting
+    def see(self, number: int, parts: Parts) -> None:
+        if parts.options and parts.answer:
+            self.choices.see(parts.answer, parts.options)
+        elif self.layout.keys.decimal_comma is None:
+            self.decimals.see(number, parts.answer)
+
+    def check(self) -> None:
+        """Refuse golds that could be read in two ways."""
+        if doubt := self.choices.doubt():
+            raise ConfigError(f"{self.name}: {doubt}")
+        if gold := self.decimals.doubt():
+            raise ConfigError(
+                f"{self.name}, {self.unit} {gold[0]}: the file does not show whether the decimal mark of the answer "
+                f"{gold[1]!r} is a comma or a point. Set task.decimal_comma to true or false."
+            )
+
+    @property
+    def has_decimal_comma(self) -> bool:
+        return bool(self.layout.keys.decimal_comma or self.decimals.comma)
 
     def task(self, number: int, row: Row, *seen: tuple[str, bytes | None]) -> Task:
         """`seen` has each picture's digest, and its bytes if they were fetched. A file is read again."""
@@ -65,16 +69,16 @@ class _Origin:
         if [image.digest for image in images] != [digest for digest, _ in seen]:
             raise ConfigError(f"{place}: an image's file has changed since the data were loaded.")
         task = self.layout.task(row, place, tuple(images))
-        if not (task.options and task.answer):
-            return task
-        return replace(task, answer=task.options[READINGS[self.readings[0]](task.options).index(task.answer)])
+        if task.options and task.answer:
+            return replace(task, answer=self.choices.option(task.answer, task.options))
+        return replace(task, answer=with_decimal_point(task.answer)) if self.has_decimal_comma else task
 
 
 class TaskTable(Sequence[Task]):
     """Each row is checked as it is added, and becomes a `Task` when it is read."""
 
     def __init__(self) -> None:
-        self.notes: list[str] = []  # whatever was passed over or guessed
+        self.notes: list[str] = []  # whatever was passed over or inferred
         self.most_images = 0  # in one task
         self.empty_places = 0  # tasks with a marker and no picture
         self._store = _Store()
@@ -93,26 +97,30 @@ class TaskTable(Sequence[Task]):
             table._write(None, [replace(task, place=task.place or f"{name}, task {n}") for n, task in block])
             for number, task in block:
                 try:
-                    table._describe(task.messages, task.answer, task.options, task.images)
+                    table._describe(Parts(task.messages, task.answer, task.options, task.tools), task.images)
                 except RowError as error:
                     raise ConfigError(f"{name}, task {number}: {error}") from None
         return table
 
     def add(self, rows: Rows, keys: Keys) -> None:
-        origin, held = None, 0
+        origin, before, held = None, len(self), 0
+        skipped, first_skipped = 0, ""
         block: list[tuple[Any, ...]] = []
         for number, row in rows.numbered:
             try:
-                origin = origin or _Origin(rows.name, rows.unit, Layout.detect(row, keys), rows.folder)
-                messages, answer, options = origin.layout.parts(row)
-                if options and answer:
-                    origin.narrow(answer, options)
+                origin = origin or _Origin(rows, Layout.detect(row, keys, arrow=rows.arrow))
+                origin.see(number, parts := origin.layout.parts(row))
                 sources = origin.layout.sources(row)
-                images = [pictures.checked(source, rows.folder, keys.allowed) for source in sources]
-                size = self._describe(messages, answer, options, images)
+                images = [pictures.checked(source, rows, keys.allowed) for source in sources]
+                size = self._describe(parts, images)
             except RowError as error:
-                raise ConfigError(f"{rows.name}, {rows.unit} {number}: {error}") from None
-            if size + len(answer) > MAX_ROW_CHARACTERS:
+                problem, may_skip = f"{rows.name}, {rows.unit} {number}: {error}", isinstance(error, UnreadableAnswer)
+                if not (may_skip and keys.skip_unreadable):
+                    remedy = " To leave such rows out, set task.unreadable_answers=skip." if may_skip else ""
+                    raise ConfigError(problem + remedy) from None
+                skipped, first_skipped = skipped + 1, first_skipped or problem
+                continue
+            if size + len(parts.answer) > MAX_ROW_CHARACTERS:
                 raise too_large(f"{rows.name}, {rows.unit} {number}")
             pairs = zip(images, sources, strict=True)
             block.append((number, row, *((i.digest, None if pictures.is_local(s) else i.data) for i, s in pairs)))
@@ -122,8 +130,28 @@ class TaskTable(Sequence[Task]):
                 block, held = [], 0
         if block:
             self._write(origin, block)
-        if origin and origin.has_options and origin.readings[0] != "text":
-            self.notes.append(f"{rows.name}: each answer was read as its option's {origin.readings[0]}.")
+        if skipped:
+            total = len(self) - before + skipped
+            self.notes.append(
+                f"{skipped:,} of {total:,} rows were skipped for their answers. The first is {first_skipped}"
+            )
+        if origin:
+            self._conclude(origin)
+        else:
+            self.notes.append(f"{rows.name} has no rows.")
+
+    def _conclude(self, origin: _Origin) -> None:
+        """How the golds are read is known only at a file's end. Unless it is the plainest way, it is in the digest."""
+        origin.check()
+        choices = origin.choices
+        if choices.used and choices.chosen != "text" and not choices.given:
+            self.notes.append(f"{origin.name}: each answer was read as its option's {choices.in_words}.")
+        if choices.used and choices.chosen != choices.fitting[0]:
+            self._rows.update(choices.chosen.encode())
+        if origin.decimals.comma:
+            self.notes.append(f"{origin.name}: answers such as {origin.decimals.comma[1]!r} have a decimal comma.")
+        if origin.has_decimal_comma:
+            self._rows.update(b"decimal comma")
 
     @property
     def prompt_digests(self) -> NDArray[np.int64]:
@@ -133,6 +161,9 @@ class TaskTable(Sequence[Task]):
     @property
     def answer_digests(self) -> NDArray[np.int64]:
         return self._fact(1)
+
+    def first_of_each_answer(self) -> list[int]:
+        return np.sort(np.unique(self.answer_digests, return_index=True)[1]).tolist()
 
     @property
     def prompt_bytes(self) -> NDArray[np.int64]:
@@ -180,8 +211,11 @@ class TaskTable(Sequence[Task]):
         values = np.frombuffer(self._facts[column::3], dtype=np.int64)
         return values if self._chosen is None else values[self._chosen]
 
-    def _describe(self, messages: list[Message], answer: str, options: tuple[str, ...], images: Sequence[Image]) -> int:
+    def _describe(self, parts: Parts, images: Sequence[Image]) -> int:
+        messages, answer, options, tools = parts
         text = "\n".join([*(f"{message['role']}\n{message['content']}" for message in messages), *options])
+        if tools or any("tool_calls" in message for message in messages):
+            text += json.dumps([tools, [message.get("tool_calls") for message in messages]], default=str)
         if images:
             if (marks := sum(message["content"].count(MARKER) for message in messages)) not in (0, len(images)):
                 raise RowError(f"the prompt has {marks} places for an image ({MARKER}), and the row has {len(images)}.")

@@ -12,6 +12,7 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.images import Images
 from rlkit.core.protocols import Completion
 from rlkit.core.trace import Branch, Message, Stop, Tokens, Trace
+from rlkit.tasks.episodes.calls import Call
 from rlkit.tasks.episodes.tools import Toolbox
 from rlkit.tasks.episodes.turns import Transcript, Turn, branches_of, transcribe
 from rlkit.tasks.rendering import Prompt, Renderer
@@ -49,6 +50,7 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)
     calls: int = 0
+    called: dict[int, list[Call]] = field(default_factory=dict)  # by the `id` of a reply's message
     limit: Stop | None = None  # the one that a chat ran into
     failure: Exception | None = None  # of the sampler, which is the run's concern and not the environment's
     waiting: set[asyncio.Future[Completion]] = field(default_factory=set)
@@ -109,7 +111,7 @@ class Chat:
         finally:
             self._waiting = False
             episode.waiting.remove(sampling)
-        text = self._rules.renderer.spoken(completion.tokens[: -1 if completion.stopped else None])
+        text = self._rules.renderer.decode(completion.tokens[: -1 if completion.stopped else None])
         self._turns, self._spent = self._turns + 1, self._spent + len(completion.tokens)
         episode.turns.append(Turn(place, last, context, completion, self._append("assistant", text), self._spent))
         return text
@@ -128,8 +130,9 @@ class Chat:
         last = self._history()[1]
         if self._episode.closed or not (last and last.completion.stopped and self._rules.toolbox.tools):
             return False
-        said = with_opening(last.context.text, last.message["content"])
-        results = await self._rules.toolbox.answer(outside_thinking(said), self.context)
+        said = outside_thinking(with_opening(last.context.text, last.message["content"]))
+        results = await self._rules.toolbox.answer(said, self.context)
+        self._episode.called[id(last.message)] = self._rules.toolbox.calls(said)
         self._episode.calls += len(results)
         for result in results:
             self.add("tool", result)
@@ -156,6 +159,7 @@ class Chat:
                 "`chat.messages = fork.messages`."
             )
         spent = [turn.spent for turn in episode.turns]
+        called = ([call for call in episode.called.get(id(m), ()) if not isinstance(call, str)] for m in history)
         return Trace(
             task=episode.prompt.task,
             prompt=episode.prompt.text,
@@ -166,6 +170,7 @@ class Chat:
             info=self.info,
             turns=len(episode.turns),
             forked_tokens=sum(len(turn.completion.tokens) for turn in episode.turns) - max(spent, default=0),
+            tool_calls={index: calls for index, calls in enumerate(called) if calls},
         )
 
     def _append(self, role: str, content: str) -> Message:
@@ -195,7 +200,8 @@ class Chat:
         episode, prompt = self._episode, self._episode.prompt
         if history == episode.given:
             return Transcript.of(prompt.text, prompt.tokens, tuple(history), images=prompt.images)
-        return transcribe(self._rules.renderer, history, episode.given, episode.turns, prompt.task.images)
+        renderer = self._rules.renderer.for_task(prompt.task)
+        return transcribe(renderer, history, episode.given, episode.turns, prompt.task.images)
 
     def _seed(self) -> int:
         if not (self._line or self._turns):

@@ -38,7 +38,10 @@ async def run_episode(environment: Component, episode: Episode) -> tuple[Trace, 
     chat = Chat(episode)
     errors: list[Exception] = []
     try:
-        await environment(episode.prompt.task, chat)
+        try:
+            await environment(episode.prompt.task, chat)
+        except SystemExit as error:  # it would end the run as if all were well
+            raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from None
     except* EpisodeOver:
         pass
     except* Exception as raised:

@@ -71,10 +71,13 @@ class Toolbox:
         lines = [f"{name}({', '.join(own)}): {self.tools[name].description}" for name, own in self._names().items()]
         return "\n".join(["To use a tool, write its call and stop. You will be given the result.", *lines])
 
+    def calls(self, reply: str) -> list[Call]:
+        return list(hermes_calls(reply) if self.format == "hermes" else plain_calls(reply, self._names()))
+
     async def answer(self, reply: str, context: Context) -> list[str]:
         """An observation for each call. They run one after another, since one may depend on the one before."""
         results = []
-        for call in hermes_calls(reply) if self.format == "hermes" else plain_calls(reply, self._names()):
+        for call in self.calls(reply):
             text, failed = await self._outcome(call)
             context.log("tool/error_fraction", failed)
             results.append(f"Error: {text}" if failed else text)

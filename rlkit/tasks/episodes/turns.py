@@ -50,8 +50,8 @@ class Turn:
         """The context and the reply, without its stop token and with it."""
         tokens, stopped = self.completion.tokens, self.completion.stopped
         said, stop = np.split(tokens, [len(tokens) - stopped])
-        spoken = self.context + Transcript.of(renderer.spoken(said), said, (self.message,), Role.ASSISTANT)
-        return [spoken, spoken + Transcript.of(renderer.spelled(stop), stop, (), Role.ASSISTANT)]
+        spoken = self.context + Transcript.of(renderer.decode(said), said, (self.message,), Role.ASSISTANT)
+        return [spoken, spoken + Transcript.of(renderer.decode(stop), stop, (), Role.ASSISTANT)]
 
 
 def transcribe(

@@ -1,3 +1,3 @@
 """Rewards, and the scoring of traces with them."""
 
-from rlkit.tasks.rewards import builtin, grounding  # noqa: F401  (importing registers them)
+from rlkit.tasks.rewards import builtin, grounding, labels  # noqa: F401  (importing registers them)

@@ -75,7 +75,7 @@ def _whole_answer(trace: Trace) -> str:
     return undressed(final_answer(finished(trace)) or outside_thinking(finished(trace)))
 
 
-@registry.reward("math", gold=_maths_problem, instruction=ask_for_a_marker, answer=marked_answer)
+@registry.reward("math", numeric=True, gold=_maths_problem, instruction=ask_for_a_marker, answer=marked_answer)
 def math(trace: Trace, context: Context, *, seconds: Annotated[float, Field(gt=0)] = TIME_LIMIT) -> float | None:
     """1 if the final answer equals the gold mathematically. A task with options is scored as `choice` scores it."""
     if trace.task.options:
@@ -85,7 +85,7 @@ def math(trace: Trace, context: Context, *, seconds: Annotated[float, Field(gt=0
     return float(bool(equal))
 
 
-@registry.reward("last_number", gold=_number_problem, answer=_last_number)
+@registry.reward("last_number", numeric=True, gold=_number_problem, answer=_last_number)
 def last_number(trace: Trace) -> float | None:
     """1 if the last number in the response is the gold. A response that the length limit cut off gets 0."""
     if (gold := _gold_number(trace.task)) is None:

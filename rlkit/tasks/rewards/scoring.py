@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlkit.core import registry
+from rlkit.core.components import Component
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ComponentError, ConfigError, suggest
 from rlkit.core.schedule import Schedule
-from rlkit.core.settings import Count, TaskSettings
+from rlkit.core.settings import Count, Positive, TaskSettings
 from rlkit.core.trace import Group, Task, Trace
 from rlkit.core.validation import Strict, validate
-from rlkit.tasks.rewards import foreign
+from rlkit.tasks.rewards import builtin, foreign
 from rlkit.tasks.rewards.builtin import marked_answer
-from rlkit.tasks.rewards.running import DEFAULT_THREADS, Reward, Score
+from rlkit.tasks.rewards.running import DEFAULT_ASYNC_CALLS, DEFAULT_THREADS, DEFAULT_TIMEOUT, Reward, Score, is_async
 from rlkit.tasks.rewards.signals import watching_signals
 
 
@@ -24,13 +25,14 @@ class _Entry(Strict):
 
     weight: Schedule = Schedule.parse(1)
     threads: Count | None = None
+    timeout: Positive | None = None
     function: str | None = None
 
 
 @dataclass(frozen=True)
 class Scorer:
     rewards: list[Reward]
-    correct: Reward
+    deciding: list[Reward]  # in each group, the first of these that applies says what is correct
     count_errors: bool
     warn: Callable[[str], None]
     _warned: set[str] = field(default_factory=set)
@@ -48,11 +50,29 @@ class Scorer:
             )
         if by_name[correct].follows:
             raise ConfigError(f"task.correct: '{correct}' cannot say what is correct. Name another of task.rewards.")
-        return cls(rewards, by_name[correct], task.on_reward_error == "count", warn)
+        others = [] if task.correct else [reward for reward in rewards[1:] if _may_decide(reward)]
+        return cls(rewards, [by_name[correct], *others], task.on_reward_error == "count", warn)
 
     @property
     def needs_answers(self) -> bool:
         return any(reward.component.traits["needs_answer"] for reward in self.rewards)
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether the golds are read only as numbers or maths."""
+        readers = [reward.component.traits for reward in self.rewards if reward.component.traits["needs_answer"]]
+        return bool(readers) and all(traits.get("numeric") for traits in readers)
+
+    @property
+    def checks_whole_rows(self) -> bool:
+        """Whether a check of a gold may read other columns, as only a user's can."""
+        checking = [reward.component for reward in self.rewards if reward.component.traits.get("gold")]
+        return any(not part.is_built_in or part.traits.get("foreign") for part in checking)
+
+    def read_golds(self, golds: Callable[[], list[str]]) -> None:
+        for reward in self.rewards:
+            if read := reward.component.traits.get("golds"):
+                read(golds())
 
     def gold_problem(self, task: Task) -> str | None:
         """Why a reward cannot judge by this task's gold, if one cannot."""
@@ -67,7 +87,8 @@ class Scorer:
 
     def answer(self, trace: Trace) -> str | None:
         """The answer that a trace votes for."""
-        if extract := self.correct.component.traits.get("answer"):
+        applied = (reward for reward in self.deciding if trace.scores.get(reward.name) is not None)
+        if extract := next(applied, self.deciding[0]).component.traits.get("answer"):
             return extract(trace)
         return marked_answer(trace) or trace.response.strip()
 
@@ -79,20 +100,33 @@ class Scorer:
         for name, weight in self.weights(context).items():
             context.log(f"weight/{name}", weight)
         apart = [replace(context, rng=rng) for rng in context.rng.spawn(len(self.rewards))]
-        traces = [trace for group in groups for trace in group]
         columns: dict[str, dict[Trace, Score]] = {}
-        for follows in (False, True):
+
+        async def run(*, following: bool) -> None:
             calls = {
-                r.name: r.scores(groups, c) for r, c in zip(self.rewards, apart, strict=True) if r.follows == follows
+                reward.name: reward.scores(groups, own, stop_at_error=not self.count_errors)
+                for reward, own in zip(self.rewards, apart, strict=True)
+                if reward.follows == following
             }
             with watching_signals():
                 columns.update(zip(calls, await asyncio.gather(*calls.values()), strict=True))
-            for trace, score in columns[self.correct.name].items():
-                trace.correctness = None if isinstance(score, ComponentError) else score
-        for trace in traces:
-            if extract := self.correct.component.traits.get("answer"):
-                context.log("response/unanswered_fraction", not (trace.correctness or extract(trace)))
+
+        await run(following=False)
+        for group in groups:
+            self._decide(group, columns, context)
+        await run(following=True)
+        for trace in (trace for group in groups for trace in group):
             self._combine(trace, {reward.name: columns[reward.name][trace] for reward in self.rewards}, context)
+
+    def _decide(self, group: Group, columns: dict[str, dict[Trace, Score]], context: Context) -> None:
+        """One reward says what is correct for the whole group, so that its traces compare."""
+        applied = (r for r in self.deciding if any(columns[r.name][trace] is not None for trace in group))
+        reward = next(applied, self.deciding[0])
+        for trace in group:
+            score = columns[reward.name][trace]
+            trace.correctness = None if isinstance(score, ComponentError) else score
+            if extract := reward.component.traits.get("answer"):
+                context.log("response/unanswered_fraction", not (trace.correctness or extract(trace)))
 
     def _combine(self, trace: Trace, scores: dict[str, Score], context: Context) -> None:
         errors = {name: score for name, score in scores.items() if isinstance(score, ComponentError)}
@@ -110,16 +144,50 @@ class Scorer:
             trace.weigh(self.weights(context))
 
 
+def _may_decide(reward: Reward) -> bool:
+    """`format` and `length` apply to every row, and say nothing about an answer."""
+    return not reward.follows and reward.component.target not in (builtin.format, builtin.length)
+
+
 def _reward(key: str, entry: Any, limits: Limits) -> Reward:
     name = foreign.short_name(key)
     common = {k: v for k, v in entry.items() if k in _Entry.model_fields} if isinstance(entry, dict) else entry
+    path = common.get("function") if isinstance(common, dict) else None
+    path = path if isinstance(path, str) else key if foreign.is_path(key) else None
+    if not path:
+        registry.reward.require(name, "task.rewards")
+    function = foreign.load(name, path) if path else registry.reward.entries[name].source
+    if "timeout" in inspect.signature(function).parameters and isinstance(common, dict):
+        common.pop("timeout", None)  # the reward's own parameter
     options = validate(_Entry, common, f"task.rewards.{name}")
     parameters = {k: v for k, v in entry.items() if k not in common}
-    if options.function or foreign.is_path(key):
-        component = foreign.by_path(name, options.function or key, parameters, limits)
+    if path:
+        component = foreign.adapted(name, function, parameters, limits)
     else:
         (component,) = registry.reward.build({name: parameters}, "task.rewards", limits)
+    component = _with_methods_bound(component)
+    return Reward(
+        component,
+        options.weight,
+        at_once=options.threads or _usual_overlap(component),
+        on_main_thread=options.threads == 0,
+        timeout=options.timeout or DEFAULT_TIMEOUT,
+    )
+
+
+def _usual_overlap(component: Component) -> int:
+    if is_async(component):
+        return DEFAULT_ASYNC_CALLS
     # An instance or a model has state, so its calls do not overlap unless the user says that they may.
-    stateless = inspect.isroutine(component.target) and not component.traits.get("model")
-    threads = component.traits.get("threads", DEFAULT_THREADS if stateless else 1)
-    return Reward(component, options.weight, threads if options.threads is None else options.threads)
+    stateless = component.traits.get("foreign") or inspect.isroutine(component.target)
+    return DEFAULT_THREADS if stateless and not component.traits.get("model") else 1
+
+
+def _with_methods_bound(component: Component) -> Component:
+    methods = dict(inspect.getmembers(type(component.target), inspect.isfunction))
+    bound = {
+        key: getattr(component.target, trait.__name__)
+        for key, trait in component.traits.items()
+        if inspect.isfunction(trait) and methods.get(trait.__name__) is trait
+    }
+    return replace(component, traits=component.traits | bound)

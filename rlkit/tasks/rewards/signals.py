@@ -1,36 +1,56 @@
-"""Noticing that a reward needs the main thread.
+"""Rewards and the main thread: noticing that one needs it, and interrupting one that holds it for too long.
 
 Many rewards set a signal as a time limit, as math-verify does. In another thread that raises an error, and code
 that catches every error then scores a right answer as wrong. So the attempt itself is watched for.
 """
 
 import _signal  # type: ignore[import-not-found]
+import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 _thread = threading.local()
+_set_signal = _signal.signal
+_watchers = 0
+_watchers_lock = threading.Lock()
+_INTERRUPT = signal.SIGVTALRM  # SIGALRM is the rewards' own
+_deadlines: dict[threading.Timer, tuple[float, Callable[[], bool]]] = {}
+_earlier_handler: list[Any] = []
 
 
 class NeedsMainThread(Exception):
     pass
 
 
+class OutOfTime(BaseException):
+    """No `Exception`, so that a reward which catches every error does not turn it into a score."""
+
+
+def _watched(*arguments: Any) -> Any:
+    _thread.set_a_signal = True
+    return _set_signal(*arguments)
+
+
 @contextmanager
 def watching_signals() -> Iterator[None]:
-    """`signal.signal` looks this function up on every call, however a module has imported it."""
-    original = _signal.signal
+    """`signal.signal` looks this function up on every call, however a module has imported it.
 
-    def watched(*arguments: Any) -> Any:
-        _thread.set_a_signal = True
-        return original(*arguments)
-
-    _signal.signal = watched
+    Scorers overlap and end in any order, so the last one to leave puts it back.
+    """
+    global _watchers
+    with _watchers_lock:
+        _watchers += 1
+        _signal.signal = _watched
     try:
         yield
     finally:
-        _signal.signal = original
+        with _watchers_lock:
+            _watchers -= 1
+            if not _watchers:
+                _signal.signal = _set_signal
 
 
 def off_main_thread(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -41,3 +61,30 @@ def off_main_thread(function: Callable[..., Any], *arguments: Any) -> Any:
     finally:
         if _thread.set_a_signal:
             raise NeedsMainThread
+
+
+@contextmanager
+def interrupting(seconds: float, is_running: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Raise `OutOfTime` in a reward that holds the main thread after so long. Other threads cannot be interrupted."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    if not _deadlines:
+        _earlier_handler.append(signal.signal(_INTERRUPT, _raise_if_late))
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), _INTERRUPT))
+    _deadlines[timer] = time.monotonic() + seconds, is_running
+    timer.daemon = True
+    try:
+        timer.start()
+        yield
+    finally:
+        del _deadlines[timer]
+        timer.cancel()
+        timer.join()  # its signal must not arrive after the handler has gone
+        if not _deadlines:
+            signal.signal(_INTERRUPT, _earlier_handler.pop() or signal.SIG_DFL)
+
+
+def _raise_if_late(*_: Any) -> None:
+    if any(time.monotonic() >= deadline and is_running() for deadline, is_running in _deadlines.values()):
+        raise OutOfTime
