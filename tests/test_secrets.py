@@ -208,3 +208,25 @@ def test_what_is_a_secret_and_that_the_stored_form_resolves_to_what_was_given(na
         resolved = OmegaConf.to_container(OmegaConf.create(stored), resolve=True)
     assert json.dumps(compared).replace("[secret]", "#") == json.dumps(config(expected or value))
     assert resolved == config("1234" if value == 1234 else value) and dict(os.environ) == before
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "is_stored", "is_compared"),
+    [
+        ("OPENAI_KEY_PROD", "abcDEF123456xyz", False, False),
+        ("DATABASE", "postgres://me:pw12345x@db/main", False, True),
+        ("MY_SECRET", "topsecret", False, True),
+        ("TOKEN_BUDGET", "100000000", True, True),
+        ("KEY_FILE", "not/written-yet.json", True, True),
+        ("MODE", "strict_match", True, True),
+    ],
+)
+def test_a_variable_under_a_parameter_whose_name_says_nothing(monkeypatch, variable, value, is_stored, is_compared):
+    def forms(value):
+        monkeypatch.setenv(variable, value)
+        config = compose([f"task.rewards.judge.x=${{oc.env:{variable}}}"])
+        return [form(config)["task"]["rewards"]["judge"]["x"] for form in (secrets.stored, secrets.compared)]
+
+    (stored, compared), (_, other) = forms(value), forms(value[:-1] + "7")
+    assert stored == (value if is_stored else f"${{oc.env:{variable}}}")
+    assert (compared != other) == is_compared and (value in compared) == is_stored

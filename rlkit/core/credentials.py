@@ -26,7 +26,7 @@ _FORMS = [
 # `name=value`, `name: value` or `--name value`: in a URL's query, a header, a command or an override.
 _ASSIGNED = re.compile(r"""(?<![\w.-])(?=(?:(--[\w-]+) +|([\w.-]+)["']?[:=]( *))["']?([^\s,;&"'\\{}\[\]]+))""")
 _SCHEME = re.compile(r"(?i:bearer|basic|token)( +|$)")
-_NO_VALUE = ("", "???", "null", "none", "true", "false")
+_NO_VALUE = ("", "???", "null", "none", "true", "false", "empty", "dummy")  # vLLM's examples pass EMPTY as the key
 
 
 def secret_spans(key: str, text: str) -> list[Span]:
@@ -52,6 +52,13 @@ def is_named_secret(name: str, value: str) -> bool:
     if _snake(name).endswith("key"):  # which more often names a column
         return could_be_key(value)
     return could_be_key(value) or bool(re.fullmatch(r"\w{12,}", value))
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    """Variables often have more words after the one that tells, as `OPENAI_KEY_PROD` has."""
+    words = name.split("_")
+    beginnings = ("_".join(words[:count]) for count in range(1, len(words)))
+    return is_named_secret(name, value) or (could_be_key(value) and any(map(may_be_secret, beginnings)))
 
 
 def is_certain(name: str) -> bool:
@@ -82,7 +89,9 @@ def is_number(value: str) -> bool:
 
 
 def is_path(value: str) -> bool:
-    return bool(re.fullmatch(r"(~|\.\.?)?/\S*[/.]\S*", value)) or os.path.exists(value)  # noqa: PTH110
+    """It need not exist yet, unless it has a random-looking part, as a key with a slash in it does."""
+    has_the_form = re.fullmatch(r"[\w.~/-]*(/[\w.-]*|\.[a-z]{2,7})", value) and not re.search(r"[^\W_]{16}", value)
+    return bool(has_the_form) or os.path.exists(value)  # noqa: PTH110
 
 
 def _snake(name: str) -> str:

@@ -22,6 +22,7 @@ from rlkit.core.credentials import (
     is_number,
     is_parameter,
     is_path,
+    is_secret_variable,
     may_be_secret,
     secret_spans,
 )
@@ -113,6 +114,8 @@ def cleaned(earlier: Any, present: Any, form: Callable[[Any, str], Any], key: st
         return {n: cleaned(item, present.get(n), form, f"{key}.{n}".lstrip(".")) for n, item in earlier.items()}
     if isinstance(earlier, list) and isinstance(present, list) and len(earlier) == len(present):
         return [cleaned(old, new, form, key) for old, new in zip(earlier, present, strict=True)]
+    if isinstance(present, str) and DIGEST.fullmatch(str(earlier)) and earlier == _digest(present):
+        return present  # it has since become the name of a file
     is_spelt_out = isinstance(earlier, str) and not _STAND_IN.search(earlier)
     if not (is_spelt_out and isinstance(present, str) and _STAND_IN.search(present)):
         return form(earlier, key)
@@ -151,16 +154,19 @@ def _classify(key: str, variable: str, value: str, *, in_a_secrets_place: bool) 
     """Decide about a variable that the config reads. A path or a number stays part of the experiment."""
     if is_path(value) or (is_number(value) and not is_certain(key)):
         return
-    named = is_named_secret(variable, value) or (may_be_secret(variable) and may_be_secret(key))
+    named = is_secret_variable(variable, value) or (may_be_secret(variable) and may_be_secret(key))
     if in_a_secrets_place or named or _recognised("", value) == [(0, len(value))]:
         _known[value] = _Known(variable, UNCOMPARED)
     elif parts := _recognised("", value):  # such as a URL with a password, whose host is still compared
         _noticed.update(value[start:end] for start, end in parts)
         _known[value] = _Known(variable, _joined(value, parts, lambda _: UNCOMPARED))
-    elif is_parameter(key) and could_be_key(value) and value not in _known:
-        # Slow and short, so that a weak password cannot be read back from it.
-        digest = hashlib.pbkdf2_hmac("sha256", os.fsencode(value), b"rlkit", 200_000, 4).hex()
-        _known[value] = _Known(variable, f"[hidden {digest}]")
+    elif is_parameter(key) and (could_be_key(value) or may_be_secret(variable)) and value not in _known:
+        _known[value] = _Known(variable, _digest(value))
+
+
+def _digest(value: str) -> str:
+    """Slow and short, so that a weak password cannot be read back from it."""
+    return f"[hidden {hashlib.pbkdf2_hmac('sha256', os.fsencode(value), b'rlkit', 200_000, 4).hex()}]"
 
 
 def _reference(key: str, secret: str) -> str:
