@@ -12,6 +12,7 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.settings import Settings
 from rlkit.model.classifier import label_index
 from rlkit.model.pretrained import Pretrained
+from rlkit.model.rounding import LEAST_KEPT, kept_share
 
 
 @dataclass
@@ -139,6 +140,17 @@ class Cast:
                 raise ConfigError(
                     f"models.{name}: it has {model.max_positions} positions, and an episode may come to {max_length} "
                     "tokens. Lower rollout.max_response_tokens or rollout.max_observation_tokens."
+                )
+
+    def check_precision(self, policy: Pretrained, placement: Placement) -> None:
+        """`auto` must not turn a model that was trained with LoRA back into its base."""
+        if self.settings.model.dtype != "auto" or placement.precision != "bf16":
+            return
+        for model in (policy, *self.with_weights().values()):
+            if (kept := kept_share(model.folder)) < LEAST_KEPT:
+                raise ConfigError(
+                    f"model.dtype: auto is bf16 here, which would keep only {kept:.0%} of what the adapters merged "
+                    f"into {model.name} add. Set model.dtype=fp32 to keep it all, or model.dtype=bf16 to accept that."
                 )
 
     def with_weights(self) -> dict[str, Pretrained]:

@@ -92,6 +92,7 @@ class Plan:
                     stop_tokens=settings.model.stop_tokens,
                 )
                 plan._check_heads()
+                cast.check_precision(plan.pretrained, plan.placement)
                 plan._fit(plan_memory(cast, plan.placement, plan.pretrained))
                 if missing := plan.pretrained.missing_weights():
                     plan.warnings.append(missing)

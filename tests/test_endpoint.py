@@ -120,6 +120,7 @@ def unreliable(monkeypatch):
                 return
             good = {"token_ids": [7], "finish_reason": "length", "logprobs": {"token_logprobs": [-1.0]}}
             bodies = {"good": good, "text": {"text": "a"}, "bare": {**good, "logprobs": None}}
+            bodies["aborted"] = {**good, "finish_reason": "abort"}
             self.send_response(200 if step in bodies else step)
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [bodies.get(step, self.headers["Authorization"])]}).encode())
@@ -151,6 +152,7 @@ def test_a_passing_failure_is_tried_again(unreliable):
         ([400], "at try 1.*answered 400"),
         (["text"], "did not return `token_ids`"),
         (["bare"], "did not return log-probs"),
+        (["aborted"], "ended a request early"),
     ],
 )
 def test_tries_are_bounded_and_the_failure_is_named_without_the_key(unreliable, steps, message):

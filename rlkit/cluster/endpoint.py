@@ -86,6 +86,8 @@ class Endpoint:
         with self._expecting("`token_ids`"):
             tokens, stopped = np.array(choice["token_ids"], np.int32), choice["finish_reason"] == "stop"
             logprobs: Floats = np.zeros(tokens.shape[0], np.float32)
+        if choice["finish_reason"] not in ("stop", "length"):  # what it has so far would pass for a reply
+            raise RunError(f"{self.key}: the server ended a request early ({choice['finish_reason']}).")
         if self.settings.logprobs:
             with self._expecting(f"log-probs (if it has none, set {self.key}.logprobs=false)"):
                 logprobs = np.array([float(each) for each in choice["logprobs"]["token_logprobs"]], np.float32)

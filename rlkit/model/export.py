@@ -19,6 +19,7 @@ from rlkit.model.lora import ADAPTER, weights_of
 from rlkit.model.pretrained import Pretrained
 from rlkit.model.processing import FILES, in_tower, model_class
 from rlkit.model.reading import load_model
+from rlkit.model.rounding import LEAST_KEPT, record_kept_share
 from rlkit.model.shards import stored_name, write_tensors
 from rlkit.model.weight_files import (
     ADAPTER_CONFIG,
@@ -30,8 +31,6 @@ from rlkit.model.weight_files import (
     weights_digest,
 )
 
-LEAST_KEPT = 0.9  # of what the adapters add, once the merged weights are rounded
-
 
 def export_model(shards: Path, target: Path, dtype: torch.dtype = torch.float32, base: Path | None = None) -> None:
     """The shards name tensors as the running model does; transformers knows how each family's files name them.
@@ -39,15 +38,13 @@ def export_model(shards: Path, target: Path, dtype: torch.dtype = torch.float32,
     Adapters are merged into `base`, which by default is the folder that they were trained on.
     """
     if has_adapter(shards):
-        base = base or _named_base(shards)
-        model = _merged(shards, base, dtype)
-        weights = unused_tensors(base, model, "--base") | model.state_dict()
-    else:
-        config = AutoConfig.from_pretrained(shards)
-        with torch.device("meta"):
-            model = model_class(config).from_config(config, dtype=dtype)
-        weights = (load_file(shards / UNUSED) if (shards / UNUSED).exists() else {}) | _mapped(shards)
-        weights |= {name: weights[name].to(dtype) for name, _ in model.named_parameters()}  # not the buffers
+        _export_merged(shards, target, dtype, base or _named_base(shards))
+        return
+    config = AutoConfig.from_pretrained(shards)
+    with torch.device("meta"):
+        model = model_class(config).from_config(config, dtype=dtype)
+    weights = (load_file(shards / UNUSED) if (shards / UNUSED).exists() else {}) | _mapped(shards)
+    weights |= {name: weights[name].to(dtype) for name, _ in model.named_parameters()}  # not the buffers
     _save(model, weights, shards, target)
 
 
@@ -114,10 +111,23 @@ def _check_base(shards: Path, base: Path) -> None:
         raise ConfigError(wrong_base(base, "name that folder with --base in `python -m rlkit.export`"))
 
 
-def _merged(shards: Path, base: Path, dtype: torch.dtype) -> Any:
+def _export_merged(shards: Path, target: Path, dtype: torch.dtype, base: Path) -> None:
+    _check_base(shards, base)
+    adapted = _adapted(shards, base)
+    kept = _kept_in_bf16(adapted)
+    if dtype == torch.bfloat16 and kept < LEAST_KEPT:
+        raise ConfigError(
+            f"--dtype: the adapters add so little to each weight that the merged model would keep only {kept:.0%} of "
+            "it in bf16. Export with --dtype fp32, or the adapter alone with --adapter."
+        )
+    model = adapted.merge_and_unload().to(dtype)
+    _save(model, unused_tensors(base, model, "--base") | model.state_dict(), shards, target)
+    record_kept_share(target, kept)
+
+
+def _adapted(shards: Path, base: Path) -> Any:
     import peft
 
-    _check_base(shards, base)
     config = peft.LoraConfig.from_pretrained(shards)
     config.base_model_name_or_path = str(base)
     model = peft.get_peft_model(load_model(base, torch.float32, "--base"), config, ADAPTER)
@@ -128,21 +138,16 @@ def _merged(shards: Path, base: Path, dtype: torch.dtype) -> Any:
             if stored is None or stored.shape != parameter.shape:
                 raise ConfigError(f"The adapters in {shards} do not fit {base}, at {name}.")
             parameter.data = stored
-    if dtype != torch.float32 and (kept := _kept_by_rounding(model, dtype)) < LEAST_KEPT:
-        raise ConfigError(
-            f"--dtype: the adapters add so little to each weight that rounding the merged model would keep only "
-            f"{kept:.0%} of it. Export with --dtype fp32, or the adapter alone with --adapter."
-        )
-    return model.merge_and_unload().to(dtype)
+    return model
 
 
-def _kept_by_rounding(model: Any, dtype: torch.dtype) -> float:
+def _kept_in_bf16(model: Any) -> float:
     """The share of the adapters' change that the rounded weights have, as a projection. Noise alone leaves it at 1."""
     kept = whole = 0.0
     for weight in weights_of(model).values():
         if weight.delta:
-            delta, rounded = weight.delta(ADAPTER).detach(), weight.parts[0].detach().to(dtype)
-            kept += ((weight.merged(dtype).float() - rounded.float()) * delta).sum().item()
+            base, delta = weight.parts[0].detach(), weight.delta(ADAPTER).detach()
+            kept += (((base + delta).bfloat16().float() - base.bfloat16().float()) * delta).sum().item()
             whole += delta.square().sum().item()
     return kept / whole if whole else 1.0
 

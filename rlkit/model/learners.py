@@ -17,9 +17,10 @@ from rlkit.model.critic import Critic
 from rlkit.model.engine import Engine, LocalEngine
 from rlkit.model.layers import checkpoint_activations
 from rlkit.model.learner import Learner
-from rlkit.model.loading import frozen_copy, load_policy
+from rlkit.model.loading import frozen_copy, load_policy, stored_dtype
 from rlkit.model.lora import adapters_off
 from rlkit.model.policy import Policy
+from rlkit.model.reading import load_model
 from rlkit.model.shards import read_shards, write_shards, write_tensors
 from rlkit.model.spec import PolicySpec
 from rlkit.model.weight_files import INDEX, UNUSED, unused_tensors, weights_digest
@@ -81,6 +82,8 @@ class Learners:
             own = replace(spec, folder=spec.critic_folder, key="models.critic.path") if spec.critic_folder else spec
             critic, self._specs["critic"] = loaded(own, Critic), own
             self.by_name["critic"] = Learner(critic, None, host.engine(critic), spec.critic, *sizes)
+        for name, learner in self.by_name.items() if host.casts and not spec.lora else ():
+            _restore_precision(learner, self._specs[name])
         self.scorers = {name: loaded(own) for name, own in spec.scorers.items()}
 
     def resize(self, chunks: Chunks) -> None:
@@ -132,3 +135,13 @@ class Learners:
     def _without_adapters(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         with adapters_off(self.policy.policy.model):
             return self.policy.engine.forward(samples)
+
+
+def _restore_precision(learner: Learner, spec: PolicySpec) -> None:
+    """The engine made its master weights from the bf16 ones, which lack the last bits of an fp32 file's."""
+    if stored_dtype(spec.folder) == torch.bfloat16:
+        return
+    stored = dict(load_model(spec.folder, torch.float32, spec.key).named_parameters())
+    for name in learner.policy.trained:
+        if name in stored and stored[name].shape == learner.policy.shapes[name]:  # a critic's head is its own
+            learner.engine.write(learner.policy.model.get_parameter(name), "weight", stored[name].detach())

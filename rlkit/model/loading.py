@@ -52,7 +52,7 @@ def load_policy(
     dtype = DTYPES[spec.precision]
     trained = dtype if cast else torch.float32
     base = dtype if spec.lora or spec.frozen else trained
-    stored = torch.float32 if base == torch.float32 else _stored_dtype(spec.folder)
+    stored = torch.float32 if base == torch.float32 else stored_dtype(spec.folder)
     model = load_model(spec.folder, stored, spec.key).eval().requires_grad_(not spec.frozen)
     notes: list[str] = []
     if has_adapter(spec.folder):
@@ -110,7 +110,7 @@ def _vision(model: Any, spec: PolicySpec, unpacked: str | None, *, alone: bool) 
     return Vision(model, Processor(spec.folder, model.config, spec.processor_kwargs), alone=alone)
 
 
-def _stored_dtype(folder: Path) -> torch.dtype:
+def stored_dtype(folder: Path) -> torch.dtype:
     """One that holds the files' weights exactly, whatever config.json says."""
     if has_adapter(folder):
         return torch.float32

@@ -69,6 +69,15 @@ def test_in_bf16_many_micro_batches_are_summed_in_fp32(two_ranks, llama, stage):
     assert naive.norm({name: often[name] / 48 - grad for name, grad in once.items()}) < 1e-4 * naive.norm(once)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_in_bf16_the_master_weights_begin_as_those_of_an_fp32_file(two_ranks, qwen, stage):
+    wait(two_ranks.load(build.spec(qwen, precision="bf16", critic=build.algorithm("algorithm=ppo").critic), stage))
+    for model in ("policy", "critic"):
+        found = on_ranks(two_ranks, lambda actor, model=model: optimizer_state(actor, "master", model))[0]
+        for name, weight in tiny.load(qwen).named_parameters():
+            assert torch.equal(found[name], weight) or (model, name) == ("critic", "lm_head.weight")
+
+
 def test_at_stage_3_no_rank_ever_holds_more_than_one_whole_layer_of_its_own(two_ranks, tmp_path):
     folder = tiny.make_model(tmp_path, num_hidden_layers=6)
     tiny.load(folder).bfloat16().save_pretrained(folder)

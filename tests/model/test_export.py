@@ -99,16 +99,22 @@ def test_the_digest_changes_with_any_one_tensor_and_not_with_the_files(toy, tmp_
         assert len(digests) == count
 
 
-def test_an_export_in_bf16_that_would_round_the_adapters_away_is_refused(job, toy, tmp_path):
+def test_an_export_or_a_later_run_that_would_round_the_adapters_away_is_refused(job, toy, tmp_path):
     base = shutil.copytree(toy, tmp_path / "base")
     tiny.load(toy).bfloat16().save_pretrained(base)
     for rate in (1e-6, 1e-2):
         rlkit.train([*job, *LORA, f"model.path={base}", f"trainer.lr={rate}", f"output_dir={tmp_path / str(rate)}"])
         assert not torch.equal(logits(tmp_path / f"{rate}/model"), logits(base))
-    with pytest.raises(rlkit.ConfigError, match=r"would keep only \d% of it. Export with --dtype fp32"):
+    with pytest.raises(rlkit.ConfigError, match=r"would keep only \d% of it in bf16. Export with --dtype fp32"):
         export(tmp_path / "1e-06", tmp_path / "small", "bf16")
     export(tmp_path / "0.01", tmp_path / "large", "bf16")
     assert torch.allclose(logits(tmp_path / "large"), logits(tmp_path / "0.01/model"), atol=0.05)
+
+    on_a_gpu = [*job, "dry_run=true", "cluster.device=auto", "cluster.gpu_gib=24"]
+    with pytest.raises(rlkit.ConfigError, match=r"model.dtype: auto is bf16 here, which would keep only \d%"):
+        rlkit.train([*on_a_gpu, f"model.path={tmp_path / '1e-06/model'}"])
+    rlkit.train([*on_a_gpu, f"model.path={tmp_path / '1e-06/model'}", "model.dtype=bf16"])
+    rlkit.train([*on_a_gpu, f"model.path={tmp_path / '0.01/model'}"])
 
 
 @pytest.mark.parametrize("lora", [None, gradients.LORA])

@@ -75,8 +75,8 @@ def add_an_adapter(folder, targets=("q_proj", "down_proj"), **options):
     import peft
 
     config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=list(targets), **options)
-    model = peft.get_peft_model(load(folder), config).eval()
     torch.manual_seed(1)
+    model = peft.get_peft_model(load(folder), config).eval()
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.05 * torch.randn_like(parameter)

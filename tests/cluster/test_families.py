@@ -1,0 +1,56 @@
+"""Models that vLLM reads otherwise than transformers does."""
+
+import numpy as np
+import pytest
+import torch
+
+from rlkit.core.protocols import Sampling
+from tests.cluster.conftest import started
+from tests.cluster.ranks import on_ranks
+from tests.support import build, longrope, naive, tiny, towers
+from tests.support.build import wait
+
+pytestmark = pytest.mark.cluster
+
+
+def assert_sampler_and_learners_are(model, cluster, prompts):
+    groups = wait(cluster.generate([build.request(prompt, [1, 2]) for prompt in prompts], Sampling(10, 1.0)))
+    pairs = [(prompt, completion) for prompt, group in zip(prompts, groups, strict=True) for completion in group]
+    rows = [naive.Row(prompt, completion.tokens.tolist()) for prompt, completion in pairs]
+    expected = torch.cat(naive.logprobs(model, rows)).tolist()
+    assert np.concatenate([completion.logprobs for _, completion in pairs]) == pytest.approx(expected, abs=3e-4)
+    scored = wait(cluster.score("policy", [build.sample(row.prompt + row.response) for row in rows]))
+    found = [own[len(row.prompt) - 1 :] for own, row in zip(scored, rows, strict=True)]
+    assert np.concatenate(found) == pytest.approx(expected, abs=3e-4)
+
+
+def test_longrope_has_its_long_factors_throughout_in_a_model_with_an_adapter_beside_it(private_ray, tmp_path):
+    """Two cases in one model, since each start of an engine takes many seconds."""
+    folder = longrope.make_model(tmp_path / "model")
+    always_long = longrope.make_model(tmp_path / "long", longrope.LONG_FACTORS)
+    _, expected = (tiny.add_an_adapter(each, targets=["qkv_proj"]) for each in (folder, always_long))
+    with started(folder, 2, spec=build.spec(folder, micro_batch_tokens=20)) as cluster:
+        assert any("long factors" in note for note in cluster.notes)
+        assert_sampler_and_learners_are(expected, cluster, longrope.PROMPTS)
+
+
+def test_a_tower_that_gets_no_pictures_stays_as_it_is_at_stage_3(two_ranks, tmp_path):
+    folder = towers.make_model(tmp_path / "model", "qwen3_5")
+    wait(two_ranks.load(build.spec(folder, weight_decay=0.1), 3))
+    group = [build.trace(reward, [5, 6], [7 + reward, 9]) for reward in (0, 1)]
+    wait(two_ranks.update(*build.updates(two_ranks, [group], "trainer.minibatches=1", "trainer.lr=0.01")))
+    wait(two_ranks.save(tmp_path))
+    before, after = (tiny.load(each).state_dict() for each in (folder, tmp_path))
+    changed = {name for name in before if not torch.equal(after[name], before[name])}
+    assert changed == {name for name in before if ".visual." not in name}
+
+
+def test_an_engine_takes_new_weights_without_a_tower_that_gets_no_pictures(private_ray, seer, tmp_path):
+    """Idefics3 stands in, since vLLM needs torchvision for the families to which rlkit gives only text."""
+    with started(seer, 1, spec=build.spec(seer, freeze_vision=True)) as cluster:
+        on_ranks(cluster, lambda actor: setattr(actor.learners.policy.policy, "vision", None))
+        group = [build.trace(reward, [5, 6], [7 + reward, 9]) for reward in (0, 1)]
+        wait(cluster.update(*build.updates(cluster, [group], "trainer.minibatches=1", "trainer.lr=0.01")))
+        wait(cluster.publish())
+        wait(cluster.save(tmp_path))
+        assert_sampler_and_learners_are(tiny.load(tmp_path), cluster, [[0, 5, 6], [0, 7]])
