@@ -2,12 +2,9 @@
 
 from collections.abc import Sequence
 
-import rlkit.algorithm  # noqa: F401  (registers the built-in components, as rlkit.tasks does below)
-from rlkit.algorithm.loss_inputs import ClipRange, LossInputs
-from rlkit.core.context import Context, Limits
-from rlkit.core.errors import ConfigError, RunError
-from rlkit.core.images import Image
-from rlkit.core.registry import (
+from rlkit import algorithm, envs, grounding, rewards  # noqa: F401  (importing registers the built-in components)
+from rlkit.algorithm.losses import ClipRange, LossInputs
+from rlkit.config.registry import (
     advantage,
     aggregator,
     environment,
@@ -19,12 +16,15 @@ from rlkit.core.registry import (
     tool,
     weighter,
 )
-from rlkit.core.schedule import Schedule
+from rlkit.config.schedule import Schedule
+from rlkit.core.context import Context, Limits
+from rlkit.core.errors import ConfigError, RunError
+from rlkit.core.images import Image
 from rlkit.core.trace import Branch, Credit, Role, Task, Trace
+from rlkit.data.loading import load_tasks
+from rlkit.envs.chat import Chat
 from rlkit.records.result import Result
-from rlkit.tasks.data.loading import load_tasks
-from rlkit.tasks.episodes.chat import Chat
-from rlkit.tasks.rewards.verify import verify_math
+from rlkit.rewards.math.verify import verify_math
 
 __all__ = [
     "Branch",

@@ -9,9 +9,9 @@ from typing import NoReturn
 import psutil
 
 from rlkit.cluster.process import kill_all
-from rlkit.core.errors import Interrupted, RunError
+from rlkit.core.errors import Interrupted
 from rlkit.launch.entry import launch
-from rlkit.records.terminal import print_error
+from rlkit.records.terminal import exit_on_error
 
 SHOW_CURSOR = b"\x1b[?25h\n"
 
@@ -19,13 +19,10 @@ SHOW_CURSOR = b"\x1b[?25h\n"
 def main() -> None:
     signal.signal(signal.SIGINT, lambda number, _: _exit_at_once(128 + number))
     try:
-        status = launch(sys.argv[1:])
-    except RunError as error:
-        print_error(error)
-        status = error.exit_status
+        with exit_on_error():
+            sys.exit(launch(sys.argv[1:]))
     except Interrupted as interruption:
         _exit_at_once(interruption.exit_status)
-    sys.exit(status)
 
 
 def _exit_at_once(status: int) -> NoReturn:

@@ -6,11 +6,10 @@ import json
 import sys
 from collections.abc import Iterator
 
-from rlkit.core.components import Entry
-from rlkit.core.errors import RunError
-from rlkit.core.plugins import load_plugins
-from rlkit.core.registry import BY_SLOT
-from rlkit.records.terminal import Terminal, print_error
+from rlkit.config.components import Entry
+from rlkit.config.plugins import load_plugins
+from rlkit.config.registry import BY_SLOT
+from rlkit.records.terminal import Terminal, exit_on_error
 
 _HEADING = """# Components
 
@@ -56,11 +55,8 @@ def main() -> None:
     parser.add_argument("plugins", nargs="*", help="modules or .py files to import first")
     parser.add_argument("--markdown", action="store_true", help="as the reference page of the docs")
     args, terminal = parser.parse_args(), Terminal()
-    try:
+    with exit_on_error():
         load_plugins(args.plugins)
-    except RunError as error:
-        print_error(error)
-        sys.exit(error.exit_status)
     if args.markdown:
         sys.stdout.write(markdown())
         return

@@ -1,19 +1,18 @@
 """Write a checkpoint's policy as an ordinary Hugging Face folder."""
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
 from rlkit.core.errors import ConfigError, RunError
 from rlkit.core.files import cause_of
-from rlkit.records.terminal import Terminal, print_error, quiet_libraries
-from rlkit.recovery.checkpoints import MANIFEST, Checkpoints, damage
+from rlkit.records.checkpoint.store import MANIFEST, CheckpointStore, damage
+from rlkit.records.terminal import Terminal, exit_on_error, quiet_libraries
 
 
 def export(source: Path, target: Path, dtype: str = "fp32", *, adapter: bool = False, base: Path | None = None) -> Path:
     """`source` is a checkpoint, or a run's folder for its last one. Returns the checkpoint."""
-    store = Checkpoints.of(source)
+    store = CheckpointStore.of(source)
     checkpoint = store.path(store.steps()[-1]) if store.steps() else source
     if not (checkpoint / MANIFEST).exists() and checkpoint == source:
         raise ConfigError(f"{source} is neither a checkpoint nor a run that has one. Give RUN/checkpoints/step_N.")
@@ -22,8 +21,8 @@ def export(source: Path, target: Path, dtype: str = "fp32", *, adapter: bool = F
     if problem := damage(checkpoint):
         raise ConfigError(f"{checkpoint} is damaged: {problem}. Export an earlier one.")
     with quiet_libraries():
-        from rlkit.model.export import export_adapter, export_model
         from rlkit.model.loading import DTYPES
+        from rlkit.model.train.export import export_adapter, export_model
 
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -44,12 +43,9 @@ def main() -> None:
     parser.add_argument("--adapter", action="store_true", help="LoRA: write the adapter alone, in peft's form")
     parser.add_argument("--base", type=Path, help="LoRA: the folder of the model that it adapts, if that has moved")
     args = parser.parse_args()
-    try:
+    with exit_on_error():
         checkpoint = export(args.source, args.target.resolve(), args.dtype, adapter=args.adapter, base=args.base)
         Terminal().say(f"Wrote {checkpoint} to {args.target}")
-    except RunError as error:
-        print_error(error)
-        sys.exit(error.exit_status)
 
 
 if __name__ == "__main__":

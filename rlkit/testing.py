@@ -3,7 +3,6 @@
 import asyncio
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
@@ -11,21 +10,22 @@ import numpy as np
 
 from rlkit.algorithm import returns
 from rlkit.algorithm.credit import estimate
-from rlkit.algorithm.loss_inputs import ClipRange, LossInputs
-from rlkit.algorithm.weighing import reweigh
-from rlkit.core.components import Component, stateful
+from rlkit.algorithm.losses import ClipRange, LossInputs
+from rlkit.algorithm.weighters import reweigh
+from rlkit.config.components import Component, stateful
+from rlkit.config.registry import BY_SLOT
+from rlkit.config.schedule import Schedule
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ConfigError, RunError, describe, suggest
+from rlkit.core.probes import PROBES
 from rlkit.core.protocols import Completion
-from rlkit.core.registry import BY_SLOT
-from rlkit.core.schedule import Schedule
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Branch, Credit, Group, Message, NamedModel, Task, Trace
-from rlkit.tasks.episodes.chat import Episode, Rules
-from rlkit.tasks.episodes.player import run_episode
-from rlkit.tasks.episodes.tools import Tool, Toolbox
-from rlkit.tasks.rendering import Renderer
-from rlkit.tasks.rewards.running import DEFAULT_TIMEOUT, Reward
+from rlkit.data.templating.rendering import Renderer
+from rlkit.envs.chat import Episode, EpisodeConfig
+from rlkit.envs.tools import Tool, Toolbox
+from rlkit.rewards.running import DEFAULT_TIMEOUT, Reward
+from rlkit.rollout.runner import run_episode
 
 LIMITS = Limits(10, 3, 4, max_prompt_tokens=64, max_response_tokens=16, vocabulary=100)
 TASK = Task([{"role": "user", "content": "What is 2 + 2?"}], "4", {"demonstration": "2 + 2 = 4"})
@@ -138,15 +138,17 @@ async def _tool(component: Component, groups: list[Group], context: Context) -> 
 
 async def _environment(component: Component, groups: list[Group], context: Context) -> Any:
     _require(component.is_async and component.arity == 2, component, "must be an `async def` of a task and a chat")
-    rules = Rules(Renderer(_byte_tokenizer(), {}), Toolbox({}, "plain"), component.traits["forks"], 8, 64, 4096, None)
-    prompt, found = rules.renderer.prompt(groups[0][0].task), []
+    config = EpisodeConfig(
+        Renderer(_byte_tokenizer(), {}), Toolbox({}, "plain"), component.traits.forks, 8, 64, 4096, None
+    )
+    prompt, found = config.renderer.prompt(groups[0][0].task), []
     for response in _RESPONSES:
-        tokens = np.array([*rules.renderer.tokenizer.encode(response[:40]), 0], np.int32)
+        tokens = np.array([*config.renderer.tokenizer.encode(response[:40]), 0], np.int32)
 
         async def sample(*_: Any, tokens: Any = tokens) -> Completion:
             return Completion(tokens, np.zeros(len(tokens), np.float32), True)
 
-        episode = Episode(rules, prompt, 0, 1024, context, sample)
+        episode = Episode(config, prompt, 0, 1024, context, sample)
         trace, errors = await run_episode(component, episode)
         _require(not errors, component, f"must take any reply, and {errors and describe(errors[0])}")
         found.append((trace.messages, trace.info))
@@ -164,21 +166,8 @@ def _byte_tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template)
 
 
-_CONTRACTS: dict[str, Callable[[Component, list[Group], Context], Coroutine[Any, Any, Any]]] = {
-    contract.__name__[1:]: contract
-    for contract in (
-        _reward,
-        _shaper,
-        _filter,
-        _advantage,
-        _weighter,
-        _aggregator,
-        _loss,
-        _generator,
-        _tool,
-        _environment,
-    )
-}
+_KINDS = (_reward, _shaper, _filter, _advantage, _weighter, _aggregator, _loss, _generator, _tool, _environment)
+_CONTRACTS = {contract.__name__.removeprefix("_"): contract for contract in _KINDS}
 
 
 class _Model(NamedModel):
@@ -193,7 +182,7 @@ class _Model(NamedModel):
     async def values(self, trace: Trace) -> list[Any]:
         return await self.logprobs(trace)
 
-    async def measure_attention(self, trace: Trace) -> None:
+    async def measure(self, trace: Trace, need: str) -> None:
         """The traces here come with it."""
 
 
@@ -204,7 +193,7 @@ def _groups(task: Task) -> list[Group]:
     def trace(score: float, response: str, length: int) -> Trace:
         branch = Branch.reply([1, 2, 3], rng.integers(100, size=length), -rng.exponential(size=length))
         measures = {"logprobs": -1, "reference_logprobs": -1, "entropy": 1, "values": 1, "kl_penalty": 0.01}
-        measures |= {"text_attention": 0.1, "image_attention": 0.1}
+        measures |= {measure: 0.1 for probe in PROBES for measure in probe.measures}
         measured: Any = {name: sign * rng.random(len(branch.mask)) * branch.mask for name, sign in measures.items()}
         messages = [*task.messages, {"role": "assistant", "content": response}]
         made = Trace(

@@ -9,7 +9,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait by spinning would s
     os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import gradients, pretend_cuda, runs, sight, tiny  # noqa: E402
+from rlkit.records.terminal import Terminal  # noqa: E402
+from rlkit.run.plan import make_plan  # noqa: E402
+from tests.support import build, gradients, runs  # noqa: E402
+from tests.support.gpu import pretend_cuda  # noqa: E402
+from tests.support.models import sight, tiny  # noqa: E402
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -125,6 +129,21 @@ def job(toy, digits, tmp_path):
         "trainer.steps=2",
         "trainer.lr=1e-3",
     ]
+
+
+@pytest.fixture
+def plan(job, llama):
+    return lambda *overrides: make_plan(build.settings(*job, f"model.path={llama}", *overrides), Terminal())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, content):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@ import pytest
 
 from rlkit.check import check
 from rlkit.cluster.embedded import EmbeddedCluster
-from rlkit.model import draws
+from rlkit.model.generate import draws
 
 PLUGIN = """
 import rlkit
@@ -47,5 +47,5 @@ def test_weights_that_do_not_arrive_are_caught(verdicts, monkeypatch):
     async def forget(_):
         pass
 
-    monkeypatch.setattr(EmbeddedCluster, "publish", forget)
+    monkeypatch.setattr(EmbeddedCluster, "sync_weights", forget)
     assert verdicts("rollout.max_staleness=1") == [True, True, False]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import rlkit
-from rlkit.core.registry import BY_SLOT
+from rlkit.config.registry import BY_SLOT
 from rlkit.testing import check
 from tests.support import runs
 

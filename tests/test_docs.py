@@ -10,7 +10,7 @@ import pytest
 
 from rlkit.check import check
 from rlkit.launch.entry import launch
-from rlkit.report.__main__ import main as report
+from rlkit.report import main as report
 from tests.support import runs
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,7 @@ def test_the_examples_run(page, llama, seer, tmp_path, monkeypatch):
                 ]
                 defaults += ["model.processor_kwargs={}"] * ("smolvlm" in command)
                 if module == "rlkit.report":
-                    assert report(arguments) == 0, command
+                    report(arguments)
                 elif module == "rlkit.check":
                     assert all(verdict.holds for verdict in check([*defaults, *arguments])), command
                 else:

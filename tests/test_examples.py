@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import rlkit
-from rlkit.core import registry
+from rlkit.config import registry
 from rlkit.launch.entry import launch
-from tests.support import build, runs, tiny
+from tests.support import build, runs
 from tests.support.distilling import logprobs
+from tests.support.models import tiny
 
 
 def run(name, job, monkeypatch, *more, teacher=""):

@@ -20,10 +20,10 @@ from pathlib import Path
 import torch
 
 from rlkit.cluster.hardware import find_device
-from rlkit.model.linear import matrix_rate
+from rlkit.envs.shapes import shapes
+from rlkit.model.cpu.linear import matrix_rate
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import quiet_libraries
-from rlkit.tasks.shapes import shapes
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
 from tools.bench_trainers import GROUP_SIZE, Failed, Job, Step, started
@@ -53,7 +53,7 @@ def questions_for(name: str, model: str, gsm8k: Path) -> tuple[list[str], float]
     """The workload's questions, and their mean length as prompts."""
     from transformers import AutoTokenizer
 
-    from rlkit.tasks.arithmetic import arithmetic
+    from rlkit.envs.arithmetic import arithmetic
 
     if name == "short":
         candidates = [task.messages[0]["content"] for task in arithmetic("train")[:100]]

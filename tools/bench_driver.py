@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from rlkit import Branch, Context, Limits, Task, Trace
-from rlkit.algorithm.measuring import Measurer
+from rlkit.algorithm.logprob_scorer import LogprobScorer
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.algorithm.updates import UpdatePlanner
+from rlkit.config.settings import Settings
+from rlkit.config.validation import validate
 from rlkit.core.protocols import Detail, Sample
-from rlkit.core.settings import Settings
 from rlkit.core.trace import Floats
-from rlkit.core.validation import validate
 from rlkit.launch.entry import compose
 from rlkit.model.packing import pack, share_out
 
@@ -47,15 +47,15 @@ async def step(traces: int, tokens: int) -> dict[str, float]:
     size, learners = settings.rollout.group_size, Learners()
     limits = Limits(1, traces // size, size, PROMPT_TOKENS, settings.rollout.max_response_tokens)
     algorithm, context = Algorithm.build(settings.algorithm, limits), Context(1, limits, rng)
-    measurer = Measurer(learners, exact_sampler=False)  # type: ignore[arg-type]
+    logprob_scorer = LogprobScorer(learners, exact_sampler=False)  # type: ignore[arg-type]
     groups = [synthetic(rng, size, tokens) for _ in range(limits.prompts_per_step)]
 
     marks = {"": time.perf_counter()}
-    kept = [group for group in groups if not await algorithm.judge(group, context)]
+    kept = [group for group in groups if not await algorithm.shape_and_filter(group, context)]
     marks["shape and filter"] = time.perf_counter()
-    credits = await algorithm.credit(kept, context, measurer)
+    credits = await algorithm.credit(kept, context, logprob_scorer)
     marks["advantages"] = time.perf_counter()
-    updates = await UpdatePlanner(settings.trainer, algorithm, measurer, 0).plan(kept, credits, context)
+    updates = await UpdatePlanner(settings.trainer, algorithm, logprob_scorer, 0).plan(kept, credits, context)
     marks["weights"] = time.perf_counter()
     nodes = 0
     for inputs in ([sample.inputs for sample in update.samples] for update in updates):

@@ -51,8 +51,8 @@ def with_trl(seed: int, folder: Path, patience: float) -> Curve:
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from rlkit.tasks.arithmetic import arithmetic
-    from rlkit.tasks.rewards.builtin import last_number
+    from rlkit.envs.arithmetic import arithmetic
+    from rlkit.rewards.builtin import last_number
 
     job, tasks = compose([]), arithmetic("train")
     updates, batch = job["trainer"]["minibatches"], job["trainer"]["prompts_per_step"] * job["rollout"]["group_size"]

@@ -21,13 +21,14 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import rlkit
-from tests.support import runs, tiny
+from tests.support import runs
+from tests.support.models import tiny
 
 # Each launch is forked from a process that has only imported these, which saves it several seconds.
 IMPORTS = [
     "rlkit.launch.entry",
     "rlkit.cluster.embedded",
-    "rlkit.model.export",
+    "rlkit.model.train.export",
     "torch.utils.tensorboard",
     "tests.support.runs",
 ]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from rlkit.core import registry
+from rlkit.config import registry
 from rlkit.core.context import Limits
 from rlkit.core.errors import ComponentError
 from rlkit.core.trace import Credit, Floats, Group, Trace, is_flat

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from rlkit.core import registry
+from rlkit.config import registry
 from rlkit.core.context import Context
 from rlkit.core.trace import Floats
 

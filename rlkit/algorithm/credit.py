@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.algorithm import returns
+from rlkit.config.components import Component
 from rlkit.core.batching import all_of
-from rlkit.core.components import Component
 from rlkit.core.context import Context
 from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Branch, Credit, Group, Trace
@@ -19,9 +19,9 @@ async def estimate(estimator: Component, groups: list[Group], context: Context) 
     traces = [trace for group in groups for trace in group]
     if not traces:
         return {}
-    if estimator.traits["scope"] == "rollout":
+    if estimator.traits.scope == "rollout":
         answers = await all_of(estimator.run(trace, context) for trace in traces)
-    elif estimator.traits["scope"] == "group":
+    elif estimator.traits.scope == "group":
         by_group = await all_of(estimator.run(group, context) for group in groups)
         answers = _flatten(estimator, by_group, groups)
     else:
@@ -29,7 +29,7 @@ async def estimate(estimator: Component, groups: list[Group], context: Context) 
         by_group, parts = (result, groups) if _is_by_group(result, groups) else ([result], [traces])
         answers = _flatten(estimator, by_group, parts)
     credits = {trace: _credits(estimator, trace, answer) for trace, answer in zip(traces, answers, strict=True)}
-    if "values" in estimator.traits["needs"] and any(c.value_targets is None for own in credits.values() for c in own):
+    if "values" in estimator.traits.needs and any(c.value_targets is None for own in credits.values() for c in own):
         raise ConfigError(f"The advantage '{estimator.name}' needs values, so each Credit must have value_targets.")
     return credits
 
@@ -55,7 +55,7 @@ def _credits(estimator: Component, trace: Trace, answer: Any) -> list[Credit]:
         given = returns.items(estimator, answer, len(trace.branches), "branch")
         return [_checked(estimator, credit, branch) for credit, branch in zip(given, trace.branches, strict=True)]
     (value,) = returns.numbers(estimator, [answer], 1, "trace")
-    if estimator.traits["loss"] == "ce":
+    if estimator.traits.loss == "ce":
         return [Credit(np.zeros(len(b.mask)), np.zeros_like(b.mask), value * b.mask) for b in trace.branches]
     return [Credit(np.where(branch.mask, value, 0.0), branch.mask) for branch in trace.branches]
 
@@ -75,7 +75,7 @@ def _checked(estimator: Component, credit: Any, branch: Branch) -> Credit:
         raise refuse("put tokens that were not sampled into a Credit's mask; only ce_weights may cover those")
     if ce_weights is not None and ce_weights[0]:
         raise refuse("gave a ce_weight to a branch's first token, which nothing predicts")
-    if credit.value_targets is not None and "values" not in estimator.traits["needs"]:
+    if credit.value_targets is not None and "values" not in estimator.traits.needs:
         raise refuse('returned value_targets, which are for a critic. Register it with needs=["values"] to have one')
     targets = None if credit.value_targets is None else per_token(credit.value_targets)
     return Credit(np.where(mask, per_token(credit.advantages), 0.0), mask, ce_weights, targets)

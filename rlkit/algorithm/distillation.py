@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from rlkit.algorithm.advantages import grpo, needs_a_group
-from rlkit.core import registry
+from rlkit.config import registry
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Credit, Floats, Group, Role, Task, Trace, log_ratios

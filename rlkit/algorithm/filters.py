@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from rlkit.core import registry
+from rlkit.config import registry
 from rlkit.core.context import Context, Limits
 from rlkit.core.trace import Group, is_flat
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rlkit.algorithm.loss_inputs import bounded
-from rlkit.core.settings import KlSettings
+from rlkit.algorithm.losses import bounded
+from rlkit.config.settings import KlSettings
 from rlkit.core.trace import Floats, Trace, log_ratios
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlkit.algorithm.kl import divergence
-from rlkit.algorithm.loss_inputs import ClipRange, LossInputs, bounded
-from rlkit.core.components import Component, stateful
+from rlkit.algorithm.losses import ClipRange, LossInputs, bounded
+from rlkit.config.components import Component, stateful
+from rlkit.config.settings import KlSettings, MismatchSettings
 from rlkit.core.errors import ComponentError, ConfigError, RunError, describe
-from rlkit.core.memory import lacks_memory
-from rlkit.core.protocols import Totals, Update, sequences_of
-from rlkit.core.settings import KlSettings, MismatchSettings
+from rlkit.core.memory import is_out_of_memory
+from rlkit.core.protocols import Totals, Update, indices_by_trace
 from rlkit.core.state import Stateful
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class PolicyObjective:
         sampler, rl = joined(s.sampler_logprobs for s in samples), weights != 0
         given = joined(s.sampler_logprobs if s.old_logprobs is None else s.old_logprobs for s in samples)
         old = logprobs.detach().where(each(s.old_logprobs is None for s in samples).bool(), given)
-        numbers = {index: number for number, own in enumerate(sequences_of(samples)) for index in own}
+        numbers = {index: number for number, own in enumerate(indices_by_trace(samples)) for index in own}
         advantages, sequences = joined(s.advantages for s in samples), each(map(numbers.__getitem__, sorted(numbers)))
         tokens = LossInputs(logprobs[rl], old[rl], sampler[rl], advantages[rl], sequences[rl])
 
@@ -97,7 +97,7 @@ class PolicyObjective:
         try:
             losses = self.loss(tokens, self.clip)
         except Exception as error:
-            if isinstance(error, RunError) or lacks_memory(error):
+            if isinstance(error, RunError) or is_out_of_memory(error):
                 raise
             raise ComponentError(f"The loss '{self.loss.name}' {describe(error)}") from error
         # A mean would broadcast against the weights, and make the gradient depend on the micro-batch.

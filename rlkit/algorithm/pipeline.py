@@ -8,15 +8,15 @@ import numpy as np
 from rlkit.algorithm import returns
 from rlkit.algorithm.credit import Credits, estimate
 from rlkit.algorithm.kl import KlControl
-from rlkit.algorithm.loss_inputs import ClipRange
-from rlkit.algorithm.measuring import Measurer
+from rlkit.algorithm.logprob_scorer import LogprobScorer
+from rlkit.algorithm.losses import ClipRange
 from rlkit.algorithm.objective import CriticObjective, PolicyObjective
 from rlkit.algorithm.replay import Replay
-from rlkit.algorithm.weighing import reweigh
-from rlkit.core import registry
-from rlkit.core.components import Component
+from rlkit.algorithm.weighters import reweigh
+from rlkit.config import registry
+from rlkit.config.components import Component
+from rlkit.config.settings import AlgorithmSettings
 from rlkit.core.context import Context, Limits
-from rlkit.core.settings import AlgorithmSettings
 from rlkit.core.state import Stateful
 from rlkit.core.trace import Group, NamedModel, Trace
 
@@ -49,7 +49,7 @@ class Algorithm:
             weighters=registry.weighter.build(settings.weighters, "algorithm.weighters", limits),
             aggregator=aggregator,
             objective=PolicyObjective(loss, clip, settings.kl, settings.mismatch),
-            critic=CriticObjective(settings.critic.clip) if "values" in advantage.traits["needs"] else None,
+            critic=CriticObjective(settings.critic.clip) if "values" in advantage.traits.needs else None,
             kl=KlControl(settings.kl),
         )
 
@@ -70,10 +70,10 @@ class Algorithm:
 
     def corrects_mismatch(self, exact_sampler: bool) -> bool:
         if self.settings.mismatch.correction == "auto":
-            return not (exact_sampler or self.objective.loss.traits["against_sampler"])
+            return not (exact_sampler or self.objective.loss.traits.against_sampler)
         return self.settings.mismatch.correction != "none"
 
-    async def judge(self, group: Group, context: Context) -> str | None:
+    async def shape_and_filter(self, group: Group, context: Context) -> str | None:
         """Shape the group's rewards, and take out the traces that filters drop. If none is left, say which did it."""
         await self._shape(group, context)
         for filter in self.filters:
@@ -105,11 +105,11 @@ class Algorithm:
 
         return await self.replay.top_up(groups, context, renew) if self.replay else groups
 
-    async def credit(self, groups: list[Group], context: Context, measurer: Measurer) -> Credits:
+    async def credit(self, groups: list[Group], context: Context, logprob_scorer: LogprobScorer) -> Credits:
         traces = [trace for group in groups for trace in group]
-        needs = [need for part in (self.advantage, *self.weighters) for need in part.traits["needs"]]
-        await measurer.fill(traces, [*needs, *measurer.logged])
-        await self._penalise(traces, context, measurer)
+        needs = [need for part in (self.advantage, *self.weighters) for need in part.traits.needs]
+        await logprob_scorer.fill(traces, [*needs, *logprob_scorer.logged])
+        await self._penalise(traces, context, logprob_scorer)
         stored = self.replay.stored_credits if self.replay and not self.replay.settings.recompute else {}
         found = stored | await self._estimate([group for group in groups if group[0] not in stored], context)
         credits = {trace: found[trace] for trace in traces}
@@ -125,10 +125,10 @@ class Algorithm:
             for trace, reward in zip(group, rewards, strict=True):
                 trace.reward = float(reward)
 
-    async def _penalise(self, traces: list[Trace], context: Context, measurer: Measurer) -> None:
+    async def _penalise(self, traces: list[Trace], context: Context, logprob_scorer: LogprobScorer) -> None:
         coef = self.kl.coef(context.progress) if self.settings.kl.apply_to == "reward" else 0
         if coef and traces:
-            await measurer.fill(traces, ["logprobs", "reference_logprobs"])
+            await logprob_scorer.fill(traces, ["logprobs", "reference_logprobs"])
             context.log("kl/mean", self.kl.mean(traces))
         for trace in traces:
             penalties = trace.spread(coef * self.kl.of(trace) if coef else 0)
@@ -137,7 +137,7 @@ class Algorithm:
 
     async def _estimate(self, groups: list[Group], context: Context) -> Credits:
         """An estimator that does not take the KL penalty token by token sees it in each trace's reward."""
-        if self.settings.kl.apply_to == "loss" or "kl_penalty" in self.advantage.traits["needs"]:
+        if self.settings.kl.apply_to == "loss" or "kl_penalty" in self.advantage.traits.needs:
             return await estimate(self.advantage, groups, context)
         seen = {t: replace(t, reward=t.reward - float(np.sum(t.sampled("kl_penalty")))) for g in groups for t in g}
         credits = await estimate(self.advantage, [[seen[trace] for trace in group] for group in groups], context)

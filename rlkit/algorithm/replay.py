@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from rlkit.algorithm.credit import Credits
+from rlkit.config.settings import ReplaySettings
 from rlkit.core.context import Context
-from rlkit.core.settings import ReplaySettings
-from rlkit.core.stored import Stored, revived, stored
+from rlkit.core.serialization import Stored, deserialize_group, serialize_group
 from rlkit.core.trace import Credit, Group, is_flat
 
 
@@ -50,7 +50,7 @@ class Replay:
             if group[0].age or is_flat(rewards := [trace.reward for trace in group]):
                 continue
             if priority := sum(_size(credits[trace]) for trace in group) * float(np.std(rewards, ddof=1)):
-                entry: Stored = {"step": step, "priority": priority, **stored(group)}
+                entry: Stored = {"step": step, "priority": priority, **serialize_group(group)}
                 self._store.append(entry)
                 for trace, own in zip(group, entry["traces"], strict=True):
                     own["credits"] = [dict(vars(credit)) for credit in credits[trace]]
@@ -64,7 +64,7 @@ class Replay:
         self._store = state["groups"][-self.settings.capacity :] if state["estimator"] == self.estimator else []
 
     def _revived(self, entry: Stored, step: int) -> Group:
-        group = revived(entry, age=step - entry["step"])
+        group = deserialize_group(entry, age=step - entry["step"])
         for trace, own in zip(group, entry["traces"], strict=True):
             self.stored_credits[trace] = [Credit(**arrays) for arrays in own["credits"]]
         return group

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlkit.core.components import Component
+from rlkit.config.components import Component
 from rlkit.core.errors import ConfigError
 
 

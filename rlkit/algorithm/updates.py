@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from rlkit.algorithm import returns
 from rlkit.algorithm.credit import Credits
-from rlkit.algorithm.measuring import Measurer
+from rlkit.algorithm.logprob_scorer import LogprobScorer
 from rlkit.algorithm.pipeline import Algorithm
-from rlkit.core.context import Context, Stream, generator
+from rlkit.config.settings import TrainerSettings
+from rlkit.core.context import Context, RngStream, seeded_rng
 from rlkit.core.protocols import Sample, Update
-from rlkit.core.settings import TrainerSettings
 from rlkit.core.trace import Branch, Credit, Floats, Group, Trace, is_flat
 
 
@@ -31,8 +31,11 @@ def learning_rate(trainer: TrainerSettings, step: int, horizon: int) -> float:
 class UpdatePlanner:
     trainer: TrainerSettings
     algorithm: Algorithm
-    measurer: Measurer
+    logprob_scorer: LogprobScorer
     seed: int
+
+    async def credit(self, groups: list[Group], context: Context) -> Credits:
+        return await self.algorithm.credit(groups, context, self.logprob_scorer)
 
     async def plan(self, groups: list[Group], credits: Credits, context: Context) -> list[Update]:
         """The step's `minibatches x epochs` updates, or one for each trace if that is fewer; then a critic's."""
@@ -42,7 +45,7 @@ class UpdatePlanner:
         needed = self._needed(credits, blank)
         # The first update meets the policy that sampled, so its own forward pass gives the old log-probs.
         later = {trace: None for own in minibatches[1:] for trace in own if trace in needed and not trace.off_policy}
-        await self.measurer.fill(later, ["logprobs"])
+        await self.logprob_scorer.fill(later, ["logprobs"])
         batches = [
             await self._weighed([_samples(trace, credits[trace], later=index > 0) for trace in minibatch], context)
             for index, minibatch in enumerate(minibatches)
@@ -57,7 +60,7 @@ class UpdatePlanner:
         """The traces that may add to the policy's gradient. The others only count in the aggregator's weights."""
         if blank is None:
             return set()
-        if blank.kl_coef or blank.entropy_coef or not self.algorithm.objective.loss.traits["proportional"]:
+        if blank.kl_coef or blank.entropy_coef or not self.algorithm.objective.loss.traits.proportional:
             return set(credits)
         return {trace for trace, own in credits.items() if any(credit.teaches for credit in own)}
 
@@ -72,20 +75,16 @@ class UpdatePlanner:
             context.log(name, value)
         if not training:
             return None
-        traits = self.algorithm.advantage.traits
-        if (
-            self.algorithm.objective.loss.arity > 1
-            and traits["loss"] == "rl"
-            and not (traits["distils"] or traits["observes"])
-        ):
+        traits, takes_clip = self.algorithm.advantage.traits, self.algorithm.objective.loss.arity > 1
+        if takes_clip and traits.loss == "rl" and not (traits.distils or traits.observes):
             context.log("clip/high", settings.clip_high)  # which tells the diagnosis that the range is meant to bind
         if kl_coef:
-            await self.measurer.fill(traces, ["reference_logprobs"])
+            await self.logprob_scorer.fill(traces, ["reference_logprobs"])
         if settings.kl.target and traces:
-            await self.measurer.fill(traces, ["logprobs"])
+            await self.logprob_scorer.fill(traces, ["logprobs"])
             context.log("kl/before_update", measured := kl.mean(traces))
             kl.adapt(measured, len(traces))
-        corrects = self.algorithm.corrects_mismatch(self.measurer.exact_sampler)
+        corrects = self.algorithm.corrects_mismatch(self.logprob_scorer.exact_sampler)
         return Update([], lr, kl_coef if settings.kl.apply_to == "loss" else 0.0, entropy_coef, corrects)
 
     def _critic_update(self, credits: Credits, context: Context) -> Update | None:
@@ -105,7 +104,7 @@ class UpdatePlanner:
 
     def _minibatches(self, groups: list[Group], context: Context) -> list[list[Trace]]:
         """Equal runs of consecutive traces, so that a group and its shared prompt stay together where they can."""
-        rng = generator(self.seed, Stream.EPOCHS, context.step)
+        rng = seeded_rng(self.seed, RngStream.EPOCHS, context.step)
         minibatches = []
         for epoch in range(self.trainer.epochs):
             order = rng.permutation(len(groups)) if epoch else np.arange(len(groups))

@@ -1,12 +1,19 @@
-"""Weighters: a factor on the credit of each token."""
+"""Weighters: a factor on the credit of each token, and how it is applied."""
 
-from typing import Annotated
+import math
+from dataclasses import replace
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from rlkit.core import registry
-from rlkit.core.trace import Floats, Trace
+from rlkit.algorithm import returns
+from rlkit.algorithm.credit import Credits
+from rlkit.config import registry
+from rlkit.config.components import Component
+from rlkit.core.context import Context
+from rlkit.core.errors import ConfigError
+from rlkit.core.trace import Credit, Floats, Trace
 
 
 @registry.weighter("overlong_filter", masks=True)
@@ -28,12 +35,65 @@ def entropy(trace: Trace) -> list[Floats]:
     return [branch.measured["entropy"].clip(min=0) for branch in trace.branches]
 
 
-@registry.weighter("image_attention", needs=["image_attention"], source=True, bounds=(0.2, 3.0))
-def image_attention(trace: Trace) -> list[Floats]:
-    """1 / (VGR + 1e-6), where VGR is a token's attention on text over that on the image. With no image, 1."""
-    if not any(branch.images for branch in trace.branches):
-        return [np.ones(len(branch.tokens)) for branch in trace.branches]
-    measured = [branch.measured for branch in trace.branches]
-    return [
-        own["image_attention"] / (own["text_attention"] + 1e-6 * own["image_attention"] + 1e-30) for own in measured
+async def reweigh(weighter: Component, credits: Credits, context: Context) -> Credits:
+    """It sees the traces that still have a token to train on."""
+    live = [trace for trace, own in credits.items() if any(c.mask.any() or c.ce_weights is not None for c in own)]
+    if weighter.traits.scope == "batch" and live:
+        answers = returns.items(weighter, await weighter.run(live, context), len(live), "trace")
+    else:
+        answers = [await weighter.run(trace, context) for trace in live]
+    weighed, applied = dict(credits), [np.zeros(0)]
+    for trace, answer in zip(live, answers, strict=True):
+        own = credits[trace]
+        pairs = list(zip(own, _factors(weighter, own, answer), strict=True))
+        weighed[trace] = [_scaled(credit, factors, weighter.traits.masks) for credit, factors in pairs]
+        applied += [factors[credit.mask] for credit, factors in pairs]
+    if len(everything := np.concatenate(applied)):
+        figures = {"mean": everything.mean(), "max": everything.max(), "masked_fraction": (everything == 0).mean()}
+        for name, figure in figures.items():
+            context.log(f"weighter/{weighter.name}/{name}", figure)
+    return weighed
+
+
+def token_weights(
+    raw: Floats,
+    advantages: Floats,
+    *,
+    sigma: float,
+    quantile: float,
+    negative_scale: float,
+    bounds: tuple[float, float] = (0, math.inf),
+) -> Floats:
+    """A source's weights for a trace's trained tokens: smooth, cap, bring to a mean of 1, bound, scale where A < 0."""
+    if sigma:
+        radius = math.ceil(3 * sigma)
+        kernel = np.exp(-((np.arange(-radius, radius + 1) / sigma) ** 2) / 2)
+        raw = np.convolve(np.pad(raw, radius, mode="edge"), kernel / kernel.sum(), mode="valid")
+    capped = np.minimum(raw, np.quantile(raw, quantile))
+    weights = (capped / capped.mean()).clip(*bounds) if capped.any() else np.ones(len(raw))
+    return np.where(advantages < 0, negative_scale * weights, weights)
+
+
+def _factors(weighter: Component, credits: list[Credit], answer: Any) -> list[Floats]:
+    by_branch = zip(credits, returns.items(weighter, answer, len(credits), "branch"), strict=True)
+    factors: list[Floats] = [
+        returns.numbers(weighter, own, len(credit.mask), "token of the branch") for credit, own in by_branch
     ]
+    if not weighter.traits.source:
+        return factors
+    raw, mask = np.concatenate(factors), np.concatenate([credit.mask for credit in credits])
+    if (raw[mask] < 0).any():
+        raise ConfigError(f"The weighter '{weighter.name}' is a source, so it must return weights of 0 or more.")
+    weights, advantages = np.ones(len(raw)), np.concatenate([credit.advantages for credit in credits])
+    if mask.any():
+        weights[mask] = token_weights(raw[mask], advantages[mask], bounds=weighter.traits.bounds, **weighter.options)
+    return np.split(weights, np.cumsum([len(own) for own in factors])[:-1])
+
+
+def _scaled(credit: Credit, factors: Floats, masks: bool) -> Credit:
+    return replace(
+        credit,
+        advantages=credit.advantages * factors,
+        mask=credit.mask & (factors != 0) if masks else credit.mask,
+        ce_weights=None if credit.ce_weights is None else credit.ce_weights * factors,
+    )

@@ -16,15 +16,26 @@ import torch
 
 from rlkit.cluster.process import keep_freed_memory, release_freed_memory
 from rlkit.core.errors import OutOfMemory
-from rlkit.core.memory import chunk_of
-from rlkit.core.protocols import Chunks, Completion, Detail, ModelName, Outcome, Request, Sample, Sampling, Update
+from rlkit.core.memory import oom_guard
+from rlkit.core.protocols import (
+    LOGPROBS,
+    BatchLimits,
+    Completion,
+    Detail,
+    ModelName,
+    Request,
+    Sample,
+    Sampling,
+    Update,
+    UpdateResult,
+)
 from rlkit.core.trace import Floats
 from rlkit.model.device import kernel_settings
-from rlkit.model.kernel_checks import choose_decoding
-from rlkit.model.learners import Learners, LocalHost
+from rlkit.model.generate.sampler import Sampler
+from rlkit.model.gpu.kernel_checks import choose_decoding
 from rlkit.model.loading import frozen_copy
-from rlkit.model.sampler import Sampler
 from rlkit.model.spec import PolicySpec
+from rlkit.model.train.learners import Learners, LocalHost
 
 T = TypeVar("T")
 
@@ -50,35 +61,35 @@ class EmbeddedCluster:
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         try:
             async with self._sampling:
-                with chunk_of(1):
+                with oom_guard(1):
                     for copy, weight in (pair for pair in self._copies if not pair[0].numel()):
                         copy.data = weight.detach().to(copy.dtype)
                 return await self.sampler.generate(requests, sampling)
         except OutOfMemory:
-            self.sampler.histories.clear()
+            self.sampler.prefix_cache.clear()
             raise
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
         return await self._on_learner(partial(self.learners.score, model, samples, detail))
 
-    async def update(self, update: Update) -> Outcome:
+    async def update(self, update: Update) -> UpdateResult:
         self._release_sampler()
         try:
             return await self._on_learner(partial(self.learners.update, update))
         finally:
             self.learners.by_name[update.model].policy.zero_grad()
 
-    async def publish(self) -> None:
+    async def sync_weights(self) -> None:
         """Rows that are being decoded go on from the keys and values that they have."""
         if self._thread:
-            self.sampler.histories.clear()
+            self.sampler.prefix_cache.clear()
             for copy, weight in self._copies:
                 copy.copy_(weight.detach())
 
-    async def resize(self, chunks: Chunks) -> None:
-        self.sampler.max_sequences = chunks.max_sequences
-        self.sampler.prefill_tokens = chunks.micro_batch_tokens
-        self.learners.resize(chunks)
+    async def resize(self, limits: BatchLimits) -> None:
+        self.sampler.max_sequences = limits.max_sequences
+        self.sampler.prefill_tokens = limits.micro_batch_tokens
+        self.learners.resize(limits)
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
         await self._on_learner(partial(self.learners.save, folder, weights_only=weights_only))
@@ -98,7 +109,7 @@ class EmbeddedCluster:
     def _release_sampler(self) -> None:
         """Before the weights change. A sampler that runs beside the learner goes on until they are published."""
         if not self._thread:
-            self.sampler.histories.clear()
+            self.sampler.prefix_cache.clear()
             for copy, _ in self._copies:
                 copy.data = copy.new_empty(0)
 

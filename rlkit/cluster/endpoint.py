@@ -9,11 +9,11 @@ from typing import Any
 import httpx
 import numpy as np
 
+from rlkit.config.settings import NamedModelSettings
 from rlkit.core.batching import all_of
 from rlkit.core.errors import ConfigError, RunError, suggest
 from rlkit.core.hub import Unavailable
-from rlkit.core.protocols import Chunks, Completion, Detail, ModelName, Request, Sample, Sampling
-from rlkit.core.settings import NamedModelSettings
+from rlkit.core.protocols import LOGPROBS, BatchLimits, Completion, Detail, ModelName, Request, Sample, Sampling
 from rlkit.core.trace import Floats
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30
@@ -70,7 +70,7 @@ class Endpoint:
         completions = map(self._completion, await self._choices(bodies))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
         prompts = [sample.tokens[: sample.targets[-1] + 1].tolist() for sample in samples]
         choices = await self._choices([{"prompt": own, "max_tokens": 1, "prompt_logprobs": 0} for own in prompts])
         with self._expecting("`prompt_logprobs`"):
@@ -79,7 +79,7 @@ class Endpoint:
                 for sample, prompt, choice in zip(samples, prompts, choices, strict=True)
             ]
 
-    async def resize(self, chunks: Chunks) -> None:
+    async def resize(self, limits: BatchLimits) -> None:
         """The server looks after its own memory."""
 
     def _completion(self, choice: Any) -> Completion:
@@ -105,8 +105,8 @@ class Endpoint:
             with self._expecting("a completion"):
                 return response.json()["choices"][0]
 
-        limits = httpx.Limits(max_connections=None)
-        async with httpx.AsyncClient(headers=self._headers, timeout=None, limits=limits) as client:
+        unlimited = httpx.Limits(max_connections=None)
+        async with httpx.AsyncClient(headers=self._headers, timeout=None, limits=unlimited) as client:
             return await all_of(map(choice, bodies))
 
     async def _post(self, client: httpx.AsyncClient, body: dict[str, Any]) -> httpx.Response:

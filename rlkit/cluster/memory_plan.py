@@ -13,7 +13,7 @@ CPU_CACHE_BYTES = 2 * GIB  # of an engine, unless two sequences need more
 HOST_RUNTIME = 2 * GIB  # of one process that uses a GPU
 BATCHED_TOKENS = (16384, 8192, 4096, 2048)  # that an engine on a GPU may take in one pass
 
-Parts = dict[str, float]  # bytes, by what they hold
+Breakdown = dict[str, float]  # bytes, by what they hold
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class MemoryPlan:
         return min(self.max_sequences, self.most_samples)
 
     @property
-    def phases(self) -> dict[str, Parts]:
+    def phases(self) -> dict[str, Breakdown]:
         """What one device holds, at each of the times or in each of the roles at which it may be fullest."""
         placement, resident, passing = self.placement, self._resident(), self._passing() if self.training else {}
         if placement.backend == "embedded":
@@ -70,16 +70,16 @@ class MemoryPlan:
         return replace(self, micro_batch_tokens=1, max_sequences=1).peak
 
     @property
-    def host(self) -> Parts:
+    def host(self) -> Breakdown:
         """What the memory of each machine with GPUs holds at its fullest. Nothing, if the run is on a CPU."""
         placement = self.placement
         if not placement.device.startswith("cuda"):
             return {}
         learners = -(-placement.learners // placement.nodes)
         engines = -(-placement.engines * (1 + placement.tensor_parallel) // placement.nodes)
-        runtime: Parts = {"runtime": HOST_RUNTIME * (1 + learners + engines if placement.on_gpus else 1)}
+        runtime: Breakdown = {"runtime": HOST_RUNTIME * (1 + learners + engines if placement.on_gpus else 1)}
         models, share = [self.policy, *filter(None, [self.critic])], learners / placement.learners
-        offloaded: Parts = {}
+        offloaded: Breakdown = {}
         if placement.offload != "none":
             # The fp32 weights and their gradient, Adam's moments, and DeepSpeed's buffers for the way to the GPU.
             buffers = 4 if placement.zero_stage == 3 else 2 if self._width == 2 else 8
@@ -91,8 +91,8 @@ class MemoryPlan:
             offloaded["sleeping engines"] = self._engine_weights * placement.learners / placement.nodes
         # Weights that are to be fp32 are widened before they go to the device. The others are only mapped.
         widened = self._width == 4 or not (placement.zero_stage >= 2 or self.policy.adapters)
-        loading: Parts = {"loading": 4 * self.policy.parameters * learners * widened}
-        export: Parts = {"runtime": HOST_RUNTIME, "export": 4 * self.policy.parameters * bool(self.policy.adapters)}
+        loading: Breakdown = {"loading": 4 * self.policy.parameters * learners * widened}
+        export: Breakdown = {"runtime": HOST_RUNTIME, "export": 4 * self.policy.parameters * bool(self.policy.adapters)}
         return max(runtime | offloaded, runtime | loading, export, key=lambda parts: sum(parts.values()))
 
     @property
@@ -175,7 +175,7 @@ class MemoryPlan:
         """Of what ZeRO divides from this stage on."""
         return 1 / self.placement.learners if self.placement.zero_stage >= stage else 1
 
-    def _resident(self) -> Parts:
+    def _resident(self) -> Breakdown:
         """What a learner holds between its steps."""
         placement, width = self.placement, self._width
         trained_width = width if placement.zero_stage >= 2 else 4
@@ -202,7 +202,7 @@ class MemoryPlan:
             "runtime": RUNTIME[self._kind],
         }
 
-    def _passing(self) -> Parts:
+    def _passing(self) -> Breakdown:
         """What comes on top in an update."""
         placement, model, width = self.placement, self.policy, self._width
         traces = -(-self.minibatch_traces // placement.learners)
@@ -252,7 +252,7 @@ class MemoryPlan:
             kept += width * groups * self.prompt_tokens * model.tower_activations // (8 if checkpointed else 1)
         return kept
 
-    def _sampler(self) -> Parts:
+    def _sampler(self) -> Breakdown:
         model, rows = self.policy, self.sequences
         prompts = min(rows + 1, self.most_prompts)  # each row may come to have its own
         tokens = rows * self.longest_reply + prompts * self.prompt_tokens
@@ -263,7 +263,7 @@ class MemoryPlan:
             "logits": 16 * rows * model.vocabulary,  # with their log-softmax and its exponential
         }
 
-    def _engine(self) -> Parts:
+    def _engine(self) -> Breakdown:
         parts = {"weights": self._engine_weights, "runtime": 2 * RUNTIME[self._kind]}
         if not self.placement.on_gpus:
             return parts | {"KV cache": self.cpu_cache_bytes(self.policy)}
@@ -271,6 +271,6 @@ class MemoryPlan:
         return parts | {"KV cache": max(self._engine_token * self._sampled_length, left)}
 
 
-def _sum(*holdings: Parts) -> Parts:
+def _sum(*holdings: Breakdown) -> Breakdown:
     names = dict.fromkeys(name for parts in holdings for name in parts)
     return {name: sum(parts.get(name, 0) for parts in holdings) for name in names}

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from typing import Literal
 
 from rlkit.cluster.hardware import Node, best_precision, cuda_problem, find_device, free_memory, this_machine
-from rlkit.core.errors import ConfigError
+from rlkit.config.settings import LEAST_STAGE, ClusterSettings, Offload, Settings
+from rlkit.core.errors import ConfigError, counted
 from rlkit.core.hub import Unavailable
-from rlkit.core.settings import LEAST_STAGE, ClusterSettings, Offload, Settings
 from rlkit.model.spec import Precision
 
 Transport = Literal["rlkit_file", "nccl", "ipc"]  # by the names of vLLM's weight-transfer back ends
@@ -61,13 +61,13 @@ class Placement:
         if self.backend == "embedded":
             return f"embedded on {'1 GPU' if self.imagined else self.device}{reason}"
         gpus = self.learners + self.engines * self.tensor_parallel * (not self.colocated)
-        where = _counted(gpus, "GPU") if self.on_gpus else "the CPU"
+        where = counted(gpus, "GPU") if self.on_gpus else "the CPU"
         cluster = f" of the cluster at {self.address}" if self.address else "" if self.imagined else " of this machine"
         offload = {"none": "", "optimizer": " with the optimizer offloaded", "all": " with all offloaded"}[self.offload]
         parallel = f" at tensor parallel {self.tensor_parallel}" * (self.tensor_parallel > 1)
         return (
-            f"Ray on {where}{cluster}: {_counted(self.learners, 'DeepSpeed rank')} at ZeRO-{self.zero_stage}{offload}, "
-            f"{'colocated with' if self.colocated else 'and'} {_counted(self.engines, 'vLLM engine')}{parallel}{reason}"
+            f"Ray on {where}{cluster}: {counted(self.learners, 'DeepSpeed rank')} at ZeRO-{self.zero_stage}{offload}, "
+            f"{'colocated with' if self.colocated else 'and'} {counted(self.engines, 'vLLM engine')}{parallel}{reason}"
         )
 
 
@@ -81,7 +81,7 @@ def place(settings: Settings, unless_unavailable: Callable[[str], AbstractContex
     assumption = f"the hardware, so the plan is for GPUs of {cluster.gpu_gib or GPU_GIB:g} GiB"
     if described and not cluster.gpu_gib:
         with unless_unavailable(assumption):
-            raise Unavailable(f"This machine does not have {_counted(cluster.gpus or 0, 'GPU')}. Set cluster.gpu_gib.")
+            raise Unavailable(f"This machine does not have {counted(cluster.gpus or 0, 'GPU')}. Set cluster.gpu_gib.")
     if cluster.backend == "embedded":
         return _embedded(settings, "", described)
     reason = ""
@@ -102,7 +102,7 @@ def place(settings: Settings, unless_unavailable: Callable[[str], AbstractContex
                 "a checkout installs it, on a CPU too. Or use cluster=embedded."
             )
         if address:
-            from rlkit.cluster.joined_ray import survey
+            from rlkit.cluster.ray.joined import survey
 
             nodes = survey(address)
         else:
@@ -222,7 +222,7 @@ def _check_room(placement: Placement, nodes: list[Node], settings: Settings) -> 
         found, allowed = sum(node.gpus for node in nodes), settings.cluster.gpus
         if need > found:
             raise Unavailable(
-                f"cluster: {learners} learners and {whole} engines need {_counted(need, 'GPU')}, and {owner} has "
+                f"cluster: {learners} learners and {whole} engines need {counted(need, 'GPU')}, and {owner} has "
                 f"{found}{listing}. " + ("Ask for fewer." if found > 1 else cuda_problem() or "Use cluster=auto.")
             )
         if allowed and need > allowed:
@@ -246,7 +246,3 @@ def _imagined(cluster: ClusterSettings, usual: int) -> list[Node]:
     sizes = [min(NODE_GPUS, gpus - before) for before in range(0, gpus, NODE_GPUS)]
     memory = int((cluster.gpu_gib or GPU_GIB) * GIB)
     return [Node("a node", NODE_GPUS, 0 if cluster.device == "cpu" else size, memory) for size in sizes]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from rlkit.cluster.memory_plan import USABLE, MemoryPlan
-from rlkit.core.settings import Offload
+from rlkit.config.settings import Offload
 from rlkit.model.dimensions import Dimensions
 
 # ZeRO's stage and offload, from the fastest to the one that leaves a GPU the most room.
@@ -19,7 +19,7 @@ SUGGESTED_RANK = 32
 
 
 @dataclass(frozen=True)
-class Given:
+class UserSizes:
     """The user's settings. None is `auto`."""
 
     zero_stage: int | None = None
@@ -29,7 +29,7 @@ class Given:
     max_sequences: int | None = None
 
 
-def fit(plan: MemoryPlan, given: Given) -> MemoryPlan:
+def fit(plan: MemoryPlan, given: UserSizes) -> MemoryPlan:
     """The fastest choice that fits. If none does, the one that comes nearest."""
     # Where sampler and learner hold their memory at the same time, the learner must leave room for a useful batch.
     plan = replace(plan, max_sequences=given.max_sequences or FEWEST_SAMPLED)
@@ -47,7 +47,7 @@ def fit(plan: MemoryPlan, given: Given) -> MemoryPlan:
     return next(option for option in roomy if option.engine_tokens >= enough)
 
 
-def remedies(plan: MemoryPlan, given: Given) -> list[str]:
+def remedies(plan: MemoryPlan, given: UserSizes) -> list[str]:
     """A few of the smallest sets of overrides with which it would fit."""
     changes = dict(_changes(plan, given))
     for size in range(1, len(changes) + 1):
@@ -63,7 +63,7 @@ def remedies(plan: MemoryPlan, given: Given) -> list[str]:
     return []
 
 
-def _shardings(plan: MemoryPlan, given: Given) -> list[MemoryPlan]:
+def _shardings(plan: MemoryPlan, given: UserSizes) -> list[MemoryPlan]:
     placement = plan.placement
     if not placement.on_gpus:
         return [plan]
@@ -72,7 +72,7 @@ def _shardings(plan: MemoryPlan, given: Given) -> list[MemoryPlan]:
     return [replace(plan, placement=replace(placement, zero_stage=s, offload=offload)) for s, offload in pairs]
 
 
-def _size_training(plan: MemoryPlan, given: Given) -> MemoryPlan:
+def _size_training(plan: MemoryPlan, given: UserSizes) -> MemoryPlan:
     """The fewest checkpointed layers with which a micro-batch of a useful size fits, then the largest that does."""
     layers, on_cuda = plan.policy.layers, plan.placement.device.startswith("cuda")
     useful, most = (FEWEST_GPU_TOKENS, 16384) if on_cuda else (1, 1024)  # on a CPU, more saves no time
@@ -89,7 +89,7 @@ def _size_training(plan: MemoryPlan, given: Given) -> MemoryPlan:
     return _first_with_room([replace(plan, micro_batch_tokens=size) for size in sizes], "training")
 
 
-def _size_sampling(plan: MemoryPlan, given: Given) -> MemoryPlan:
+def _size_sampling(plan: MemoryPlan, given: UserSizes) -> MemoryPlan:
     if given.max_sequences:
         return replace(plan, max_sequences=given.max_sequences)
     most = 512 if plan.placement.device.startswith("cuda") else 128
@@ -113,10 +113,10 @@ def _has_room(plan: MemoryPlan, phase: str) -> bool:
     return sum(phases.get(phase, next(iter(phases.values()))).values()) <= USABLE * plan.placement.capacity
 
 
-Change = Callable[[MemoryPlan, Given], tuple[MemoryPlan, Given]]
+Change = Callable[[MemoryPlan, UserSizes], tuple[MemoryPlan, UserSizes]]
 
 
-def _changes(plan: MemoryPlan, given: Given) -> Iterator[tuple[str, Change]]:
+def _changes(plan: MemoryPlan, given: UserSizes) -> Iterator[tuple[str, Change]]:
     """Those that leave the experiment as it is come first."""
     placement, model = plan.placement, plan.policy
 

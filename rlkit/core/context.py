@@ -28,7 +28,7 @@ class Limits:
         return self.first_steps or self.steps
 
 
-class Stream(IntEnum):
+class RngStream(IntEnum):
     """Each use of randomness has a stream of its own, so that drawing from one never disturbs another."""
 
     DATA = 0
@@ -39,7 +39,7 @@ class Stream(IntEnum):
     AHEAD = 5  # the components, in a rollout that runs beside training
 
 
-def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:
+def seeded_rng(seed: int, stream: RngStream, index: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, index)))
 
 

@@ -1,4 +1,4 @@
-"""Failures that the user can act on. The command line prints them without a traceback."""
+"""Failures that the user can act on. A command prints them without a traceback. Also, words for messages."""
 
 import difflib
 import traceback
@@ -29,11 +29,11 @@ class OutOfMemory(RunError):
         self.sequences, self.size = sequences, size  # `size` is in the unit of the limit that made the chunk
 
 
-class Unsound(RunError):
+class CorruptWeights(RunError):
     """The weights cannot be trusted, so they must not displace a checkpoint."""
 
 
-class WorkerLost(Unsound):
+class WorkerLost(CorruptWeights):
     """A worker has died or stalled, and what it held is gone."""
 
 
@@ -48,6 +48,10 @@ class Interrupted(KeyboardInterrupt):
 def describe(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"raised {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

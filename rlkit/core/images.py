@@ -79,18 +79,18 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Placed:
+class ImageSpan:
     """tokens[start:stop] stand for the image: its placeholders, and whatever the model puts between them."""
 
     image: Image
     start: int
     stop: int
 
-    def moved(self, by: int) -> "Placed":
+    def moved(self, by: int) -> "ImageSpan":
         return replace(self, start=self.start + by, stop=self.stop + by)
 
 
-Images = tuple[Placed, ...]
+Images = tuple[ImageSpan, ...]
 
 
 def keyed(tokens: NDArray[np.int32], images: Images, numbers: Mapping[str, int] | None = None) -> NDArray[np.int32]:

@@ -12,7 +12,7 @@ _SIGNS = re.compile(
 )
 
 
-def lacks_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # PyTorch's, without its import
         return True
     return isinstance(error, RuntimeError) and bool(_SIGNS.search(str(error)))
@@ -23,12 +23,12 @@ def first_sentences(error: BaseException) -> str:
 
 
 @contextmanager
-def chunk_of(sequences: int, size: Callable[[], int] | None = None) -> Iterator[None]:
+def oom_guard(sequences: int, size: Callable[[], int] | None = None) -> Iterator[None]:
     """Turn a lack of memory into an `OutOfMemory` that says how large the chunk was."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not lacks_memory(error):
+        if not is_out_of_memory(error):
             raise
         error.__traceback__ = None  # its frames hold the tensors
         raise OutOfMemory(first_sentences(error), sequences, size() if size else sequences) from None

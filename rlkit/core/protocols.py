@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlkit.core.images import Images, keyed
+from rlkit.core.probes import Probe
 from rlkit.core.state import Stateful
 from rlkit.core.trace import Branch, Floats, Measure, Tokens
 
@@ -19,15 +19,22 @@ if TYPE_CHECKING:
 
 ModelName = str  # policy, reference, critic, or one of the frozen models that the learners hold
 Trained = Literal["policy", "critic"]
-MEASURES: tuple[Measure, ...] = ("logprobs", "entropy", "text_attention", "image_attention")
 
 
-class Detail(IntEnum):
-    """How many of `MEASURES` a scoring pass gives."""
+@dataclass(frozen=True)
+class Detail:
+    """What a scoring pass gives beside the log-probs. A probe needs `entropy`."""
 
-    LOGPROBS = 1
-    ENTROPY = 2
-    ATTENTION = 4
+    entropy: bool = False
+    probe: Probe | None = None
+
+    @property
+    def measures(self) -> tuple[Measure, ...]:
+        more = self.probe.measures if self.probe else ()
+        return ("logprobs", "entropy", *more) if self.entropy else ("logprobs",)
+
+
+LOGPROBS = Detail()
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,7 @@ class Sample:
         return keyed(self.tokens[: self.targets[-1]], self.images)
 
 
-def sequences_of(samples: list[Sample]) -> list[list[int]]:
+def indices_by_trace(samples: list[Sample]) -> list[list[int]]:
     """The indices of the samples, trace by trace."""
     found: dict[int, list[int]] = {}
     for index, sample in enumerate(samples):
@@ -135,7 +142,7 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class UpdateResult:
     totals: Totals
     grad_norm: float  # before clipping; if it is not finite, no weight has changed
     model: Trained = "policy"
@@ -143,7 +150,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Chunks:
+class BatchLimits:
     """How much work is done at once. It bears on memory and speed alone."""
 
     max_sequences: int
@@ -170,23 +177,23 @@ class Inference(Protocol):
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """A call with no requests ends any session."""
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = Detail.LOGPROBS) -> list[Floats]:
-        """For each sample its targets' log-probs, or the critic's values. With more detail, [targets, detail]."""
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+        """For each sample its targets' log-probs, or the critic's values. With more detail, [targets, measures]."""
 
-    async def resize(self, chunks: Chunks) -> None:
+    async def resize(self, limits: BatchLimits) -> None:
         """After `OutOfMemory` from any call, the same one can be made with smaller chunks."""
 
 
 class Cluster(Inference, Protocol):
     """All that the loop knows of hardware."""
 
-    async def update(self, update: Update) -> Outcome: ...
+    async def update(self, update: Update) -> UpdateResult: ...
 
-    async def publish(self) -> None:
+    async def sync_weights(self) -> None:
         """Make the sampler use the learner's present weights."""
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
         """Write the learner's state into a folder, in a form that any cluster can restore."""
 
     async def restore(self, folder: Path) -> None:
-        """Make that the learner's state. It reaches the sampler with `publish`."""
+        """Make that the learner's state. It reaches the sampler with `sync_weights`."""

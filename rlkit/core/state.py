@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -130,3 +131,29 @@ class Snapshot:
             **_COLLECTIONS,
         }
         return makers[tag](content)
+
+
+class GlobalRandomness:
+    """rlkit draws from none of these generators, but a plugin may."""
+
+    def seed(self, seed: int) -> None:
+        import torch
+
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        import torch
+
+        version, words, gauss = random.getstate()
+        python = version, np.array(words), gauss
+        return {"python": python, "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        import torch
+
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])

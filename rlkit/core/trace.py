@@ -1,6 +1,7 @@
 """The data model: a task, the episode played on it, and the credit that the episode earns."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,11 +16,9 @@ from rlkit.core.images import Image, Images
 Message = dict[str, Any]
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.floating]
-Stop = Literal["done", "length", "turns", "error"]
-# Of each sampled token, before the step's first update. `values` is the critic's, of the context before the token.
-Measure = Literal[
-    "logprobs", "reference_logprobs", "entropy", "values", "kl_penalty", "text_attention", "image_attention"
-]
+StopReason = Literal["done", "length", "turns", "error"]
+# One of `known_measures`, taken of each sampled token before the step's first update. `values` are the critic's.
+Measure = str
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,9 @@ class NamedModel:
         """In the same form, the critic's value before each sampled token."""
         raise ConfigError("A component asked for the values of a model that is not the critic.")
 
-    async def measure_attention(self, trace: "Trace") -> None:
-        """Add `text_attention` and `image_attention` to each branch's `measured`."""
-        raise ConfigError("A component asked for the attention of a model that is not the policy.")
+    async def measure(self, trace: "Trace", need: Measure) -> None:
+        """Add what a probe measures to each branch's `measured`."""
+        raise ConfigError(f"A component asked for the {need} of a model that is not the policy.")
 
     def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
         """A sequence classifier's logit of the label, for each conversation."""
@@ -109,7 +108,7 @@ class Trace:
     messages: list[Message]
     response: str  # the last reply
     branches: list[Branch]
-    stop: Stop
+    stop: StopReason
     actor: str = "policy"
     models: Mapping[str, NamedModel] = field(default_factory=dict, repr=False)
     scores: dict[str, float | None] = field(default_factory=dict)  # raw, by reward name
@@ -161,7 +160,7 @@ Group = list[Trace]
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalResult:
     """One evaluation set, played."""
 
     name: str
@@ -184,20 +183,21 @@ class Credit:
         return bool(self.advantages.any() or (self.ce_weights is not None and self.ce_weights.any()))
 
 
+@dataclass
+class Rollout:
+    """The groups of one step."""
+
+    sampled: list[Group] = field(default_factory=list)  # all of them, in launch order
+    kept: list[Group] = field(default_factory=list)  # the step's batch, less unscored and filtered traces, with replay
+    dropped: Counter[str] = field(default_factory=Counter)  # groups, by the filter that dropped them
+    refills: int = 0
+    prompts: list[tuple[int, int]] = field(default_factory=list)  # source and index of all that it took, played or not
+
+
 def accuracy(traces: list[Trace]) -> float | None:
     """Mean correctness, held to [0, 1] so that rewards of 0/1 and of -1/+1 both give the share of right answers."""
     scores = [trace.correctness for trace in traces if trace.correctness is not None]
     return float(np.clip(scores, 0, 1).mean()) if scores else None
-
-
-def attention_of(trace: Trace) -> tuple[float, float] | None:
-    """Its sampled tokens' mean attention on one text token and on one image token of the prompt, if measured."""
-    seeing = [b for b in trace.branches if b.images and b.mask.any() and "image_attention" in b.measured]
-    if not seeing:
-        return None
-    measures: tuple[Measure, ...] = ("text_attention", "image_attention")
-    text, image = (np.concatenate([b.measured[name][b.mask] for b in seeing]).mean(dtype=float) for name in measures)
-    return text, max(image, 1e-30)
 
 
 def is_flat(values: ArrayLike) -> bool:

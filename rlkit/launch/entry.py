@@ -20,9 +20,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlkit.config.plugins import config_folders
 from rlkit.core import secrets
 from rlkit.core.errors import ConfigError, Interrupted, RunError
-from rlkit.core.plugins import config_folders
 from rlkit.launch.concealing import concealed
 from rlkit.launch.job_folders import Flat, JobFolders, flat
 from rlkit.launch.loader import CONF, MISTAKE, Loader
@@ -30,7 +30,7 @@ from rlkit.launch.quoting import quoted
 from rlkit.launch.sweep import Sweep, check_sweeps_folder
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
-from rlkit.run import run
+from rlkit.run.entry import run
 
 _QUIET = ["hydra/job_logging=none", "hydra/hydra_logging=none"]  # Hydra leaves the process's logging alone
 

@@ -7,9 +7,10 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from rlkit.core import secrets, slots
+from rlkit.config import slots
+from rlkit.core import secrets
+from rlkit.records.checkpoint.experiment import is_about_evaluation, is_free, without_free_parameters
 from rlkit.records.folder import RunFolder
-from rlkit.recovery.experiment import is_about_evaluation, is_free, without_free_parameters
 
 Flat = dict[str, Any]  # a config as it is saved, by dotted key
 _PATHS = ("model.path", "task.train")  # files may move, and a resume checks their content

@@ -19,8 +19,9 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from rlkit.core.errors import ConfigError, suggest
-from rlkit.launch import merging, size_defaults
+from rlkit.launch import merging
 from rlkit.launch.concealing import protect
+from rlkit.run import size_defaults
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout

@@ -4,11 +4,10 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
-from rlkit.core import slots
+from rlkit.config import slots
+from rlkit.config.schedule import KINDS
+from rlkit.config.settings import SourceSettings
 from rlkit.core.errors import ConfigError
-from rlkit.core.schedule import KINDS
-from rlkit.core.settings import SourceSettings
-from rlkit.tasks.rewards.foreign import short_name
 
 SLOTS = slots.SINGLE + slots.MULTIPLE
 REWARDS = "task.rewards"
@@ -82,7 +81,7 @@ def reward_entry(config: DictConfig, name: str) -> str:
     entries = [str(entry) for entry in rewards] if isinstance(rewards, DictConfig) else []
     if name in entries:
         return name
-    return next((entry for entry in entries if short_name(entry) == name), name)
+    return next((entry for entry in entries if slots.short_name(entry) == name), name)
 
 
 def _open_source(config: DictConfig, key: str, field: str) -> None:

@@ -20,7 +20,7 @@ from rlkit.records.terminal import Terminal, print_error
 
 
 @dataclass
-class Job:
+class SweepJob:
     name: str  # of its folder
     overrides: dict[str, str]
     result: Result = field(default_factory=Result)
@@ -37,14 +37,14 @@ class Job:
 class Sweep:
     find_folder: Callable[[DictConfig], Path]
     run: Callable[[DictConfig, Path], Result]
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[SweepJob] = field(default_factory=list)
 
     def job(self, config: DictConfig) -> float:
         """Its final metric, for a sweeper that searches. Optuna's would end at a NaN, so a failure gives the worst."""
         hydra = HydraConfig.get()
         overrides = cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
         pairs = (override.lstrip("+").partition("=") for override in overrides)
-        self.jobs.append(job := Job(str(hydra.job.num), {key: value for key, _, value in pairs}))
+        self.jobs.append(job := SweepJob(str(hydra.job.num), {key: value for key, _, value in pairs}))
         try:
             try:
                 job.name = (folder := self.find_folder(config)).name

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from rlkit.model.device import upload
-from rlkit.model.kernels import Bounds, VarlenKernel
+from rlkit.model.gpu.kernels import Bounds, VarlenKernel
 from rlkit.model.packing import Indices, PrefixTree, Segment
 
 IMPLEMENTATION = "rlkit"

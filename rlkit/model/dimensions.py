@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlkit.model.processing import in_tower, sees
+from rlkit.model.vision.processing import in_tower, is_vlm
 
 LLAMA_STYLE = ("llama", "mistral", "qwen2", "qwen3")
 CHUNK_LOGITS = 1 << 23  # that the learner makes at once: 32 MiB in fp32
@@ -61,8 +61,8 @@ class Dimensions:
             vocabulary=model.get_input_embeddings().num_embeddings,
             llama_style=config.model_type in LLAMA_STYLE and config.hidden_act == "silu",
             tower=tower,
-            tower_frozen=not sees(model.config),
-            tower_activations=_tower_activations(model.config) if sees(model.config) else 0,
+            tower_frozen=not is_vlm(model.config),
+            tower_activations=_tower_activations(model.config) if is_vlm(model.config) else 0,
             checkpointable=bool(layers_of(model)),
         )
 

@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
 from rlkit.model import attention
+from rlkit.model.cpu.lean import LeanDecoder
+from rlkit.model.cpu.linear import use_fast_linears
 from rlkit.model.dimensions import Dimensions
-from rlkit.model.kernel_checks import choose_tree_kernel, fuse_layers
+from rlkit.model.gpu.kernel_checks import choose_tree_kernel, fuse_layers
 from rlkit.model.layers import checkpoint_activations, layers_of, streamed
-from rlkit.model.lean import LeanDecoder
-from rlkit.model.linear import use_fast_linears
 from rlkit.model.lora import add_adapters
 from rlkit.model.packing import pack
-from rlkit.model.policy import Layout, Policy
+from rlkit.model.policy import BatchLayout, Policy
 from rlkit.model.pretrained import sliding_window
-from rlkit.model.processing import Processor, in_tower, sees
 from rlkit.model.reading import load_model
 from rlkit.model.rope import always_use_long_factors, rope_switch
 from rlkit.model.spec import PolicySpec
-from rlkit.model.vision import Vision
+from rlkit.model.vision.embedding import Vision
+from rlkit.model.vision.processing import Processor, in_tower, is_vlm
 from rlkit.model.weight_files import has_adapter
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -58,7 +58,7 @@ def load_policy(
     if has_adapter(spec.folder):
         notes.append(f"{spec.key}: the adapter in {spec.folder} is merged into the weights beside it.")
     for name, parameter in model.named_parameters():
-        if in_tower(name) and (spec.freeze_vision or not sees(model.config)):
+        if in_tower(name) and (spec.freeze_vision or not is_vlm(model.config)):
             parameter.requires_grad = False
     kernel = None
     with streamed(model, device):
@@ -67,11 +67,11 @@ def load_policy(
             notes.append(f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}.")
         elif device.type == "cuda":
             kernel = choose_tree_kernel(Policy(model, layout, 1.0, torch.float32), dtype, notes.append)
-    if device.type == "cuda" and layout is Layout.PACKED and Dimensions.of(model).llama_style:
+    if device.type == "cuda" and layout is BatchLayout.PACKED and Dimensions.of(model).llama_style:
         fuse_layers(model.get_decoder(), kernel, device, base, dtype, notes.append)
     if spec.lora:
         add_adapters(model, spec.lora, spec.seed)
-    vision = _vision(model, spec, reason, alone=alone) if sees(model.config) else None
+    vision = _vision(model, spec, reason, alone=alone) if is_vlm(model.config) else None
     switch = rope_switch(model.config)
     if switch and not alone and spec.max_length > switch:
         always_use_long_factors(model, switch)
@@ -122,28 +122,30 @@ def stored_dtype(folder: Path) -> torch.dtype:
 
 
 @torch.no_grad()
-def _choose_layout(model: Any, max_length: int) -> tuple[Layout, str | None]:
+def _choose_layout(model: Any, max_length: int) -> tuple[BatchLayout, str | None]:
     samples = _probe(model.get_input_embeddings().num_embeddings)
     logits = torch.cat([model(torch.as_tensor(s.inputs, device=model.device).long()[None])[0][0] for s in samples])
     tokens = torch.as_tensor(np.concatenate([sample.tokens[1:] for sample in samples]), device=model.device).long()
     expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
     tolerance = TOLERANCE * logits.std(-1).mean().item()
 
-    decoder = model.get_decoder() if sees(model.config) else model  # a tower keeps its own attention
+    decoder = model.get_decoder() if is_vlm(model.config) else model  # a tower keeps its own attention
     stock_attention = decoder.config._attn_implementation
     if (reason := _beyond_the_probe(model.config.get_text_config(), max_length)) is None:
         decoder.set_attn_implementation(attention.IMPLEMENTATION)
-        if (reason := _mismatch(model, Layout.PACKED, samples, expected, tolerance)) is None:
-            return Layout.PACKED, None
+        if (reason := _mismatch(model, BatchLayout.PACKED, samples, expected, tolerance)) is None:
+            return BatchLayout.PACKED, None
         decoder.set_attn_implementation(stock_attention)
-    plain_head = not _transforms_logits(model) and not _mismatch(model, Layout.PADDED, samples, expected, tolerance)
-    return Layout.PADDED if plain_head else Layout.STOCK, reason
+    plain_head = not _transforms_logits(model) and not _mismatch(
+        model, BatchLayout.PADDED, samples, expected, tolerance
+    )
+    return BatchLayout.PADDED if plain_head else BatchLayout.STOCK, reason
 
 
 @torch.no_grad()
 def _make_lean(policy: Policy) -> None:
     """If the result is the stock code's, which another version of transformers may have changed."""
-    if policy.layout is Layout.PACKED and policy.dimensions.llama_style:
+    if policy.layout is BatchLayout.PACKED and policy.dimensions.llama_style:
         tree = pack([sample.tokens for sample in _probe(policy.dimensions.vocabulary)])
         attend = attention.tree_attention(tree, policy.device, policy.dtype)
         expected, policy.lean = policy.tree_hidden(tree, attend), LeanDecoder(policy.model.get_decoder())
@@ -167,7 +169,7 @@ def _beyond_the_probe(config: Any, max_length: int) -> str | None:
     return None
 
 
-def _mismatch(model: Any, layout: Layout, samples: list[Sample], expected: Tensor, tolerance: float) -> str | None:
+def _mismatch(model: Any, layout: BatchLayout, samples: list[Sample], expected: Tensor, tolerance: float) -> str | None:
     try:
         logprobs, _ = Policy(model, layout, 1.0, torch.float32)(samples)
     except torch.OutOfMemoryError:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkit.model.cpu.linear import accumulated, product
 from rlkit.model.dimensions import ACCELERATOR_FACTOR, CHUNK_LOGITS, KEPT_CHUNKS
-from rlkit.model.linear import accumulated, product
 
 CACHED_ROWS = 4
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkit.config.settings import LoraSettings
 from rlkit.core.errors import ConfigError
-from rlkit.core.settings import LoraSettings
-from rlkit.model.processing import TOWER, in_tower
+from rlkit.model.vision.processing import TOWER, in_tower
 
 ADAPTER = "default"
 

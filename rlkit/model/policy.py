@@ -10,22 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.core.images import Image, Images
+from rlkit.core.probes import Probe
 from rlkit.core.protocols import Sample
 from rlkit.core.trace import Tokens
 from rlkit.model.attention import Attend, tree_attention
+from rlkit.model.cpu.fused import look_up
+from rlkit.model.cpu.lean import LeanDecoder
 from rlkit.model.device import upload
 from rlkit.model.dimensions import Dimensions
-from rlkit.model.fused import look_up
-from rlkit.model.grounding import Watch
-from rlkit.model.kernels import VarlenKernel
-from rlkit.model.lean import LeanDecoder
+from rlkit.model.gpu.kernels import VarlenKernel
 from rlkit.model.logprobs import LogprobHead
 from rlkit.model.packing import Indices, PrefixTree, pack, packed_batches, padded_batches
 from rlkit.model.rope import short_then_long
-from rlkit.model.vision import Vision
+from rlkit.model.vision.embedding import Vision
 
 
-class Layout(Enum):
+class BatchLayout(Enum):
     """How a batch goes through the model, from the fastest way to the most general."""
 
     PACKED = "packed prefix trees"
@@ -37,7 +37,7 @@ class Policy(nn.Module):
     def __init__(
         self,
         model: Any,
-        layout: Layout,
+        layout: BatchLayout,
         temperature: float,
         dtype: torch.dtype,
         vision: Vision | None = None,
@@ -54,8 +54,9 @@ class Policy(nn.Module):
         self.vision, self.kernel = vision, kernel
         self.rope_switch = rope_switch  # contexts beyond this length must not share a call with those up to it
         self.lean: LeanDecoder | None = None
-        self._watches: list[Watch] | None = None
-        if layout is not Layout.STOCK:
+        self._probe: Probe | None = None
+        self._hooks: list[Any] = []
+        if layout is not BatchLayout.STOCK:
             self.head = LogprobHead(model.get_output_embeddings())
         self.eval()  # dropout would make the learner's log-probs differ from the sampler's
 
@@ -70,11 +71,11 @@ class Policy(nn.Module):
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def batches(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
-        return (packed_batches if self.layout is Layout.PACKED else padded_batches)(sequences, budget)
+        return (packed_batches if self.layout is BatchLayout.PACKED else padded_batches)(sequences, budget)
 
     def size(self, sequences: Sequence[Tokens]) -> int:
         """Of one batch, in the unit of the budget."""
-        if self.layout is Layout.PACKED:
+        if self.layout is BatchLayout.PACKED:
             return len(pack(sequences).tokens)
         return len(sequences) * max(map(len, sequences))
 
@@ -82,20 +83,19 @@ class Policy(nn.Module):
         """The log-prob and the entropy at every target, sample after sample. Both are [targets]."""
         states, rows = self._predictors(samples)
         tokens = self.tensor(np.concatenate([sample.tokens[sample.targets] for sample in samples]))
-        if self.layout is not Layout.STOCK:
+        if self.layout is not BatchLayout.STOCK:
             return self.head(states, rows, tokens, self.temperature, self.dtype, in_place=bool(self.lean))
         logprobs = (states.float() / self.temperature).log_softmax(-1)
         return logprobs[rows, tokens], -torch.linalg.vecdot(logprobs.exp(), logprobs)[rows]
 
     @contextmanager
-    def watching(self, wanted: bool) -> Iterator[list[Watch]]:
-        """If `wanted`, each pass within adds what its targets attended to."""
-        watches: list[Watch] = []
-        self._watches = watches if wanted else None
+    def probing(self, probe: Probe | None) -> Iterator[list[Any]]:
+        """Each pass within adds a hook of the probe's to the list."""
+        self._probe = probe
         try:
-            yield watches
+            yield self._hooks
         finally:
-            self._watches = None
+            self._probe, self._hooks = None, []
 
     def pack(self, sequences: Sequence[Tokens], images: Sequence[Images]) -> PrefixTree:
         return self.vision.pack(sequences, images) if self.vision else pack(sequences)
@@ -152,16 +152,16 @@ class Policy(nn.Module):
     def _states(self, samples: list[Sample]) -> tuple[Tensor, list[Indices]]:
         """Hidden states (or logits) as [places, width], and for each sample the places of its inputs."""
         sequences = [sample.tokens[: sample.targets[-1]] for sample in samples]
-        if self.layout is Layout.PACKED:
+        if self.layout is BatchLayout.PACKED:
             tree = self.pack(sequences, [sample.images for sample in samples])
             attend = tree_attention(tree, self.device, self.dtype, self.kernel)
-            if self._watches is not None:
-                self._watches.append(attend := Watch(attend, tree, samples, self.dimensions.layers))
+            if self._probe:
+                self._hooks.append(attend := self._probe.hook(attend, tree, samples, self.dimensions.layers))
             return self.tree_hidden(tree, attend), tree.paths
         lengths = np.array([len(sequence) for sequence in sequences])
         mask = np.arange(lengths.max()) < lengths[:, None]  # from the lengths: a pad id can also be a real token
         rows = np.zeros(mask.shape, dtype=np.int64)
         rows[mask] = np.concatenate(sequences)
-        module = self.model if self.layout is Layout.STOCK else self.model.base_model
+        module = self.model if self.layout is BatchLayout.STOCK else self.model.base_model
         states = module(input_ids=self.tensor(rows), attention_mask=self.tensor(mask), use_cache=False)[0]
         return states.flatten(0, 1), [row * mask.shape[1] + np.arange(length) for row, length in enumerate(lengths)]

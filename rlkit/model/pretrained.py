@@ -8,12 +8,12 @@ from typing import Any
 
 import xxhash
 
+from rlkit.config.settings import LoraSettings
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
-from rlkit.core.settings import LoraSettings
 from rlkit.model.dimensions import Dimensions
-from rlkit.model.processing import FILES, Processor, model_class, sees
-from rlkit.model.stop_tokens import declared_stop_ids, given_stop_ids, template_stop_ids
+from rlkit.model.generate.stop_tokens import declared_stop_ids, given_stop_ids, template_stop_ids
+from rlkit.model.vision.processing import FILES, Processor, is_vlm, model_class
 from rlkit.model.weight_files import ADAPTER_WEIGHTS, has_adapter, weight_files
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -60,7 +60,7 @@ class Pretrained:
             with torch.device("meta"):
                 dimensions = Dimensions.of(loader.from_config(config))
             stop_ids = declared_stop_ids(folder, config.get_text_config(), tokenizer)
-            processor = Processor(folder, config, processor_kwargs or {}, tokenizer) if sees(config) else None
+            processor = Processor(folder, config, processor_kwargs or {}, tokenizer) if is_vlm(config) else None
             if processor and (template := folder / "chat_template.json").is_file():  # the processor's comes first
                 tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         except ConfigError:
@@ -102,7 +102,7 @@ class Pretrained:
     def max_positions(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
 
-    def reach(self, max_length: int) -> int | None:
+    def exact_length(self, max_length: int) -> int | None:
         """The longest sequence that it reads exactly, once loaded for `max_length`: packing ignores a longer window."""
         window = sliding_window(self.config)
         return min(filter(None, [self.max_positions, window and window >= max_length and window]), default=None)

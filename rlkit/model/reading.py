@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig
 
 from rlkit.core.errors import ConfigError
-from rlkit.model.processing import model_class
+from rlkit.model.vision.processing import model_class
 from rlkit.model.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_adapter
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from rlkit.config.settings import LoraSettings
 from rlkit.core.protocols import Objective
-from rlkit.core.settings import LoraSettings
 
 Precision = Literal["fp32", "bf16"]
 

@@ -15,11 +15,11 @@ import yaml
 from rlkit.core import secrets
 from rlkit.core.errors import ConfigError
 from rlkit.core.files import read_json, sync, write_whole
-from rlkit.core.trace import Credit, Exam, Group, Trace
+from rlkit.core.trace import Credit, EvalResult, Group, Trace
 from rlkit.records.board import Board, cut_events
 from rlkit.records.exports import Export
 from rlkit.records.metrics import Metrics, has_evaluation
-from rlkit.records.rows import Row, exam_rows, rollout_rows
+from rlkit.records.rows import Row, evaluation_rows, rollout_rows
 
 FORMAT = 1
 THUMBNAIL_PIXELS = 256  # of the longer side
@@ -75,7 +75,7 @@ class RunFolder:
     def read_metrics(self) -> list[Metrics]:
         return _read_lines(self.path / METRICS)
 
-    def read_exams(self, step: int) -> list[Row]:
+    def read_evaluation(self, step: int) -> list[Row]:
         return _read_lines(self._log("eval", step))
 
     def logs(self, name: str) -> dict[int, Path]:
@@ -113,11 +113,11 @@ class RunFolder:
         _write_lines(self._log("rollouts", step), rollout_rows(groups, credits, self.with_tokens))
         self._board.sample(step, _ROLLOUT_SAMPLE, groups[0][0])
 
-    def write_exams(self, step: int, exams: list[Exam]) -> None:
-        self._write_thumbnails(group for exam in exams for group in exam.groups)
-        _write_lines(self._log("eval", step), exam_rows(exams, self.with_tokens))
-        for exam in exams:
-            self._board.sample(step, f"samples/eval/{exam.name}", exam.groups[0][0])
+    def write_evaluation(self, step: int, results: list[EvalResult]) -> None:
+        self._write_thumbnails(group for result in results for group in result.groups)
+        _write_lines(self._log("eval", step), evaluation_rows(results, self.with_tokens))
+        for result in results:
+            self._board.sample(step, f"samples/eval/{result.name}", result.groups[0][0])
 
     def sync(self) -> None:
         self._board.flush()

@@ -4,14 +4,14 @@ import ast
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
-from rlkit.core.components import Component
+from rlkit.config.components import Component
+from rlkit.config.settings import Settings
 from rlkit.core.errors import ConfigError, suggest
-from rlkit.core.settings import Settings
+from rlkit.core.probes import PROBES
 
 _OF_ANY_PART = (
     *("prompts", "unscored_traces", "accuracy", "accuracy_low", "accuracy_high", "reward/mean"),
     *("response/length_mean", "response/truncated_fraction"),
-    *("grounding/text_attention", "grounding/image_attention", "grounding/ratio"),
 )
 _LOGGED = (
     *("response/unanswered_fraction", "verifier/timeout_fraction", "tool/error_fraction"),
@@ -26,7 +26,7 @@ def check_evaluation_metric(
 ) -> None:
     """`sources` are the values of the data's `data_source` column, and `code` is the user's, which may log more."""
     samples, sets = settings.eval.samples, settings.task.eval
-    measured, logged = list(_OF_ANY_PART), list(_LOGGED)
+    measured, logged = [*_OF_ANY_PART, *(name for probe in PROBES for name in probe.metrics([]))], list(_LOGGED)
     if samples > 1:
         sizes = {samples, *(2**power for power in range(samples.bit_length()))}
         measured += [*(f"pass@{size}" for size in sizes), f"avg@{samples}", f"majority@{samples}"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.core import secrets
-from rlkit.core.trace import Credit, Exam, Group, Trace
+from rlkit.core.trace import Credit, EvalResult, Group, Trace
 
 Row = dict[str, Any]
 
@@ -18,12 +18,12 @@ def rollout_rows(groups: list[Group], credits: dict[Trace, list[Credit]], with_t
             yield _row(number, trace, credits.get(trace), with_tokens)
 
 
-def exam_rows(exams: list[Exam], with_tokens: bool) -> Iterator[Row]:
-    groups = [(exam, group) for exam in exams for group in exam.groups]
-    for number, (exam, group) in enumerate(groups):
+def evaluation_rows(results: list[EvalResult], with_tokens: bool) -> Iterator[Row]:
+    groups = [(result, group) for result in results for group in result.groups]
+    for number, (result, group) in enumerate(groups):
         for trace in group:
-            asked = {"set": exam.name, "question": secrets.hidden(trace.task.messages[-1]["content"])}
-            yield asked | _row(number, trace, None, with_tokens) | {"extracted": secrets.hidden(exam.votes[trace])}
+            asked = {"set": result.name, "question": secrets.hidden(trace.task.messages[-1]["content"])}
+            yield asked | _row(number, trace, None, with_tokens) | {"extracted": secrets.hidden(result.votes[trace])}
 
 
 def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bool) -> Row:

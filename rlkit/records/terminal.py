@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
 from rlkit.core import secrets
+from rlkit.core.errors import RunError
 from rlkit.records.metrics import Metrics, ratings_in
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,6 +32,16 @@ def plain(text: str, style: str = "") -> Text:
     encoding = sys.stdout.encoding or "utf-8"
     visible = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], secrets.hidden(text))
     return Text(visible.encode(encoding, "backslashreplace").decode(encoding), style=style)
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """How every command ends on an error that the user can act on: with its message and status, and no traceback."""
+    try:
+        yield
+    except RunError as error:
+        print_error(error)
+        sys.exit(error.exit_status)
 
 
 def print_error(error: Exception) -> None:

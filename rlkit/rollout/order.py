@@ -4,7 +4,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 
-from rlkit.core.context import Stream, generator
+from rlkit.core.context import RngStream, seeded_rng
 from rlkit.core.errors import ConfigError
 
 T_co = TypeVar("T_co", covariant=True)
@@ -53,7 +53,7 @@ class DataOrder(Generic[T_co]):
         for _ in range(MAX_SKIPS):
             epoch, offset = divmod(int(self.positions[source]), len(items))
             if epoch != self._orders[source][0]:
-                rng = generator(self.seed, Stream.DATA, epoch * len(self.sources) + source)
+                rng = seeded_rng(self.seed, RngStream.DATA, epoch * len(self.sources) + source)
                 self._orders[source] = epoch, rng.permutation(len(items))
             self.positions[source] += 1
             if (item := items[index := int(self._orders[source][1][offset])]) is not None:

@@ -1,50 +1,33 @@
 """Filling a step's batch with groups that the filters keep."""
 
 import math
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from rlkit.core.context import Context, Stream, generator
-from rlkit.core.trace import Group
-from rlkit.rollout.order import DataOrder, Key
+from rlkit.core.context import Context, RngStream, seeded_rng
+from rlkit.core.trace import Group, Rollout
+from rlkit.rollout.order import DataOrder
 
 P = TypeVar("P")
 UNSCORED = "having no score"
-
-
-@dataclass
-class Rollout:
-    sampled: list[Group] = field(default_factory=list)  # all of them, in launch order
-    kept: list[Group] = field(default_factory=list)  # the step's batch, less unscored and filtered traces, with replay
-    dropped: Counter[str] = field(default_factory=Counter)  # groups, by the filter that took them
-    refills: int = 0
-    prompts: list[Key] = field(default_factory=list)  # all that it has taken, played or not
 
 
 @dataclass(frozen=True)
 class GroupStream(Generic[P]):
     order: DataOrder[P]
     play: Callable[[Sequence[P], np.random.Generator, Context], Awaitable[list[Group]]]
-    judge: Callable[[Group, Context], Awaitable[str | None]]
-    top_up: Callable[[list[Group], Context], Awaitable[list[Group]]]
+    shape_and_filter: Callable[[Group, Context], Awaitable[str | None]]  # that of `Algorithm`
     max_refills: int
     seed: int
     surplus: bool = True  # whether a refill may be larger than the gap, at the price of groups that are not used
 
-    async def collect(self, context: Context) -> Rollout:
-        rollout = Rollout()
-        await self.fill(rollout, context)
-        rollout.kept = await self.top_up(rollout.kept, context)
-        return rollout
-
     async def fill(self, rollout: Rollout, context: Context) -> None:
         """Sample until the batch is full or the refills are spent, whichever comes first. A refill is not a step."""
         wanted, skipped = context.limits.prompts_per_step, 0
-        rng = generator(self.seed, Stream.ROLLOUT, context.step)
+        rng = seeded_rng(self.seed, RngStream.ROLLOUT, context.step)
         while True:
             size = _launch_size(rollout, wanted) if self.surplus else wanted - len(rollout.kept)
             before, prompts = self.order.skipped, self.order.take(size, rollout.prompts)
@@ -52,8 +35,9 @@ class GroupStream(Generic[P]):
             for group in await self.play(prompts, rng, context):
                 rollout.sampled.append(group)
                 scored = [trace for trace in group if trace.scored]
-                if reason := await self.judge(scored, context) if scored else UNSCORED:
-                    rollout.dropped[reason] += 1
+                dropped_by = await self.shape_and_filter(scored, context) if scored else UNSCORED
+                if dropped_by:
+                    rollout.dropped[dropped_by] += 1
                 elif len(rollout.kept) < wanted:
                     rollout.kept.append(scored)
             if len(rollout.kept) == wanted or rollout.refills == self.max_refills:

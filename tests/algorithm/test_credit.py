@@ -74,7 +74,10 @@ def test_weighters_multiply_in_turn():
 @pytest.mark.parametrize(("order", "reward"), [("[plus,doubled]", 4), ("[doubled,plus]", 3)])
 def test_shapers_apply_in_the_order_given(order, reward):
     trace = build.trace(1)
-    assert wait(build.algorithm(f"algorithm.shapers={order}").judge([trace], build.context())) == "dynamic_sampling"
+    assert (
+        wait(build.algorithm(f"algorithm.shapers={order}").shape_and_filter([trace], build.context()))
+        == "dynamic_sampling"
+    )
     assert trace.reward == reward
 
 
@@ -113,7 +116,7 @@ def test_a_bad_return_names_the_estimator(returned, message):
 
 def test_a_filter_that_returns_nothing_is_not_taken_for_a_no():
     with pytest.raises(rlkit.ConfigError, match="'forgetful' must return True or False"):
-        wait(build.algorithm("algorithm.filters=forgetful").judge([build.trace()], build.context()))
+        wait(build.algorithm("algorithm.filters=forgetful").shape_and_filter([build.trace()], build.context()))
 
 
 def test_a_loss_that_averages_is_refused():

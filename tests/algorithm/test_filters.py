@@ -41,11 +41,11 @@ def test_a_filter_enforces_or_only_counts(enforce, left):
     group, context = [build.trace() for _ in range(4)], build.context()
     group[1].stop = "error"
     algorithm = build.algorithm(f"algorithm.filters={{failed_episodes:{{enforce:{enforce}}}}}")
-    assert build.wait(algorithm.judge(group, context)) is None
+    assert build.wait(algorithm.shape_and_filter(group, context)) is None
     assert len(group) == left and context.metrics == {"filter/failed_episodes/flagged_fraction": 0.25}
 
 
 @pytest.mark.parametrize(("enforce", "reason"), [(True, "dynamic_sampling"), (False, None)])
 def test_a_dropped_group_is_put_down_to_its_filter(enforce, reason):
     algorithm = build.algorithm(f"algorithm.filters.dynamic_sampling.enforce={enforce}")
-    assert build.wait(algorithm.judge([build.trace(), build.trace()], build.context())) == reason
+    assert build.wait(algorithm.shape_and_filter([build.trace(), build.trace()], build.context())) == reason

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 import rlkit
-from rlkit.algorithm.measuring import Measurer
+from rlkit.algorithm.logprob_scorer import LogprobScorer
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.cluster.embedded import EmbeddedCluster
-from tests.support import build, naive, tiny
+from tests.support import build, naive
 from tests.support.build import wait
+from tests.support.models import tiny
 
-MEASURER = Measurer(None, True)
+MEASURER = LogprobScorer(None, True)
 
 
 def group(prompt, *scores):
@@ -70,14 +71,14 @@ def test_the_kl_of_a_replayed_trace_is_the_present_policys(llama):
     algorithm = replaying()
     step(algorithm, 1, [group(1, 1, 0)])
     ((trace, _),), _, _ = step(algorithm, 2, [])
-    wait(Measurer(EmbeddedCluster(build.spec(llama), "cpu"), True).fill([trace], ["logprobs"]))
+    wait(LogprobScorer(EmbeddedCluster(build.spec(llama), "cpu"), True).fill([trace], ["logprobs"]))
     (expected,) = naive.logprobs(tiny.load(llama), [naive.Row([1], [7, 8])])
     assert trace.sampled("logprobs") == pytest.approx(expected.tolist(), abs=1e-5)
 
 
 def test_shapers_apply_once_to_a_replayed_group():
     algorithm = replaying("algorithm.shapers={soft_overlong:{cache:300,factor:150}}")  # 1 off for 2 tokens
-    wait(algorithm.judge(first := group(1, 1, 0), build.context()))
+    wait(algorithm.shape_and_filter(first := group(1, 1, 0), build.context()))
     step(algorithm, 1, [first])
     for number in (2, 3):
         assert [trace.reward for trace in step(algorithm, number, [])[0][0]] == pytest.approx([0, -1])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rlkit
-from rlkit.algorithm.weighing import token_weights
+from rlkit.algorithm.weighters import token_weights
 from tests.support import build
 
 PLAIN = ["algorithm=rloo", "trainer.minibatches=1"]  # rewards of 1 and 0 give advantages of 1 and -1

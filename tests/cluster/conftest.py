@@ -4,9 +4,9 @@ from contextlib import AsyncExitStack, contextmanager
 
 import pytest
 
-from rlkit.cluster.local_ray import local_ray
 from rlkit.cluster.placement import Placement
 from rlkit.cluster.process import environment
+from rlkit.cluster.ray.local import local_ray
 from rlkit.cluster.restarts import Restarts
 from tests.support import build
 
@@ -21,9 +21,9 @@ def private_ray():
 @contextmanager
 def started(folder, learners, *, cores=0.01, deadline=120, restarts=3, spec=None, **placement):
     """It reserves next to no core, since several of these share the machine."""
-    from rlkit.cluster.ray_cluster import Layout, RayCluster
+    from rlkit.cluster.ray.cluster import RayCluster, RayOptions
 
-    layout = Layout(Placement("ray", "cpu", "fp32", None, learners, 3, **placement), deadline, cores=cores)
+    layout = RayOptions(Placement("ray", "cpu", "fp32", None, learners, 3, **placement), deadline, cores=cores)
     stack = AsyncExitStack()
     yield build.wait(
         stack.enter_async_context(RayCluster.start(spec or build.spec(folder), layout, Restarts(restarts, print)))

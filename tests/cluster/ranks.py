@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.support import build, gradients, tiny
+from tests.support import build, gradients
 from tests.support.build import wait
+from tests.support.models import tiny
 
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 

@@ -10,8 +10,9 @@ from rlkit.core.errors import ConfigError, RunError
 from rlkit.core.protocols import Sampling
 from tests.cluster.conftest import started
 from tests.cluster.ranks import on_ranks
-from tests.support import build, faint, naive
+from tests.support import build, naive
 from tests.support.build import wait
+from tests.support.models import faint
 
 pytestmark = pytest.mark.cluster
 
@@ -28,34 +29,34 @@ def cluster(private_ray, folder):
         yield cluster
 
 
-def publish(cluster, sign):
+def sync_weights(cluster, sign):
     on_ranks(cluster, lambda actor: faint.set_adapter(actor.learners.policy, sign))
-    wait(cluster.publish())
+    wait(cluster.sync_weights())
 
 
 def test_the_engine_samples_with_each_new_adapter_although_merging_would_round_it_away(cluster, folder):
     faint.assert_is_adapted(cluster, folder, 0)
     for sign in (1, -1):
-        publish(cluster, sign)
+        sync_weights(cluster, sign)
         faint.assert_is_adapted(cluster, folder, sign)
     assert len(list(cluster.scratch.glob("*/adapter"))) == 1
 
 
 def test_the_adapter_outlives_the_engines_sleep(cluster, folder):
-    publish(cluster, 1)
+    sync_weights(cluster, 1)
     wait(cluster.score("policy", [build.sample([5, 6, 7])]))
     assert cluster.pool.asleep
     faint.assert_is_adapted(cluster, folder, 1)
 
 
 def test_a_paused_generation_goes_on_with_the_new_adapter(cluster, folder):
-    publish(cluster, 1)
+    sync_weights(cluster, 1)
     on_ranks(cluster, lambda actor: faint.set_adapter(actor.learners.policy, -1))
 
     async def across():
         running = asyncio.create_task(cluster.generate([build.request([5, 6], range(8))], Sampling(250, 1.0)))
         await asyncio.sleep(0.3)
-        await cluster.publish()
+        await cluster.sync_weights()
         assert not running.done()
         return await running
 
@@ -77,7 +78,7 @@ def test_an_adapter_with_a_layer_that_vllm_would_pass_over_is_refused(cluster, t
 
 
 def test_an_engine_that_is_started_again_gets_the_adapter_unless_its_base_has_changed(cluster, folder, llama):
-    publish(cluster, -1)
+    sync_weights(cluster, -1)
     cluster.pool.engines[0].lose(None)
     faint.assert_is_adapted(cluster, folder, -1)
 

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit.core.protocols import Chunks
+from rlkit.core.protocols import BatchLimits
 from rlkit.model.packing import packed_batches
 from tests.cluster.ranks import STAGES, checker, masters, on_ranks, optimizer_state
-from tests.support import branching, build, gradients, naive, tiny
+from tests.support import branching, build, gradients, naive
 from tests.support.build import wait
+from tests.support.models import tiny
 
 pytestmark = pytest.mark.cluster
 
@@ -20,7 +21,7 @@ def test_the_gradient_is_the_naive_one_as_the_number_of_micro_batches_changes(re
     cluster = request.getfixturevalue(ranks)
     check = checker(cluster, request.getfixturevalue(model), stage, with_reference=model == "qwen")
     for seed, (aggregator, budget) in enumerate(zip(gradients.AGGREGATORS, (60, 4096, 1, 280), strict=True)):
-        wait(cluster.resize(Chunks(64, budget)))
+        wait(cluster.resize(BatchLimits(64, budget)))
         check.check(aggregator, seed=seed)
 
 
@@ -61,7 +62,7 @@ class Lopsided:
         shares = [sample for sample in update.samples if sample not in theirs], theirs
         assert len(packed_batches([sample.inputs for sample in shares[0]], 60)) >= 3
         calls = [
-            a.update.remote(replace(update, samples=s), Chunks(64, 60), [])
+            a.update.remote(replace(update, samples=s), BatchLimits(64, 60), [])
             for a, s in zip(self.cluster.learners, shares, strict=True)
         ]
         first, second = ray.get(calls, timeout=120)

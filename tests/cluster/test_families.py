@@ -7,8 +7,9 @@ import torch
 from rlkit.core.protocols import Sampling
 from tests.cluster.conftest import started
 from tests.cluster.ranks import on_ranks
-from tests.support import build, longrope, naive, tiny, towers
+from tests.support import build, naive
 from tests.support.build import wait
+from tests.support.models import longrope, tiny, towers
 
 pytestmark = pytest.mark.cluster
 
@@ -51,6 +52,6 @@ def test_an_engine_takes_new_weights_without_a_tower_that_gets_no_pictures(priva
         on_ranks(cluster, lambda actor: setattr(actor.learners.policy.policy, "vision", None))
         group = [build.trace(reward, [5, 6], [7 + reward, 9]) for reward in (0, 1)]
         wait(cluster.update(*build.updates(cluster, [group], "trainer.minibatches=1", "trainer.lr=0.01")))
-        wait(cluster.publish())
+        wait(cluster.sync_weights())
         wait(cluster.save(tmp_path))
         assert_sampler_and_learners_are(tiny.load(tmp_path), cluster, [[0, 5, 6], [0, 7]])

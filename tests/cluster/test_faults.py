@@ -12,13 +12,14 @@ import torch
 import rlkit
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.cluster.restarts import Restarts
-from rlkit.cluster.vllm_actor import VllmActor
+from rlkit.cluster.vllm.actor import VllmActor
 from rlkit.core.errors import WorkerLost
 from rlkit.core.protocols import Sampling
 from tests.cluster.conftest import started
 from tests.cluster.ranks import STAGES, checker, masters, on_ranks
-from tests.support import build, faults, gradients, naive, runs, tiny
+from tests.support import build, faults, gradients, naive, runs
 from tests.support.build import wait
+from tests.support.models import tiny
 
 pytestmark = pytest.mark.cluster
 EVEN = {"lengths": ((20, 25, 30, 17, 22, 24), (23, 23, 20, 19, 21, 22), (25, 21, 22, 23))}
@@ -120,7 +121,7 @@ def test_out_of_memory_on_any_rank_gives_the_undisturbed_gradient(two_ranks, lla
     for rank in ranks:
         inside(two_ranks.learners[rank], lambda actor: faults.fail_once(actor.learners.policy.policy, site, after))
     check.check("token_mean", seed=1, **EVEN)
-    assert len(warnings) == 1 and two_ranks.chunks.micro_batch_tokens <= 50
+    assert len(warnings) == 1 and two_ranks.limits.micro_batch_tokens <= 50
 
 
 @STAGES
@@ -146,7 +147,7 @@ def test_an_engine_that_cannot_wake_up_is_named_and_replaced(two_ranks, llama, m
     wait(two_ranks.pool.ready())
     monkeypatch.setattr(two_ranks.pool, "restarts", Restarts(1, (warnings := []).append))
     inside(two_ranks.pool.engines[0].actor, break_wake_up)
-    wait(two_ranks.publish())
+    wait(two_ranks.sync_weights())
     assert wait(two_ranks.generate([build.request([5, 6, 7], [0])], Sampling(4, 1.0)))
     (warning,) = warnings
     assert "The vLLM engine could not wake up" in warning and "out of memory" in warning
@@ -155,7 +156,7 @@ def test_an_engine_that_cannot_wake_up_is_named_and_replaced(two_ranks, llama, m
 def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, llama, tmp_path, monkeypatch):
     wait(two_ranks.load(build.spec(llama), 3))
     wait(two_ranks.update(replace(fixed_updates(llama)[0], lr=0.02)))
-    wait(two_ranks.publish())
+    wait(two_ranks.sync_weights())
     monkeypatch.setattr(two_ranks.pool, "restarts", Restarts(1, (warnings := []).append))
     cluster, requests = faults.backing_off(two_ranks, warnings, 4), [build.request([5, 6, 7], range(8))]
     (expected,) = wait(cluster.generate(requests, Sampling(40, 1.0)))
@@ -163,7 +164,7 @@ def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, 
     class CrampedActor(VllmActor):
         extension = "tests.cluster.failing_worker.Cramped"
 
-    monkeypatch.setattr("rlkit.cluster.vllm_engine.VllmActor", CrampedActor)
+    monkeypatch.setattr("rlkit.cluster.vllm.engine.VllmActor", CrampedActor)
     process = psutil.Process(inside(two_ranks.pool.engines[0].actor, lambda _: os.getpid()))
     family = process.children(recursive=True)
 
@@ -198,9 +199,9 @@ def test_a_stalled_rank_is_named_and_a_broadcast_does_not_wait_for_an_engine_tha
 
         async def killed_while_the_learners_are_stuck(actor):
             asyncio.get_running_loop().call_later(0.5, ray.kill, actor)
-            await cluster.publish()
+            await cluster.sync_weights()
 
-        monkeypatch.setattr("rlkit.cluster.ray_cluster.BROADCASTS", ("rlkit_file",))
+        monkeypatch.setattr("rlkit.cluster.ray.cluster.BROADCASTS", ("rlkit_file",))
         cluster.workers.deadline = 120
         with pytest.raises(WorkerLost, match="failed while weights were being broadcast"):
             wait(killed_while_the_learners_are_stuck(cluster.pool.engines[0].actor))

@@ -14,8 +14,9 @@ import torch
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.cluster.placement import Placement
 from rlkit.cluster.process import environment
-from rlkit.core.settings import LoraSettings
-from tests.support import build, tiny
+from rlkit.config.settings import LoraSettings
+from tests.support import build
+from tests.support.models import tiny
 
 pytestmark = pytest.mark.cluster
 
@@ -29,7 +30,7 @@ class Engine:
     def __getattr__(self, method):
         from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-        from rlkit.cluster.vllm_actor import VllmActor
+        from rlkit.cluster.vllm.actor import VllmActor
 
         def remote(*arguments):
             create_autospec(getattr(VllmActor, method))(None, *arguments).close()
@@ -41,19 +42,19 @@ class Engine:
 @pytest.fixture
 def send(llama, monkeypatch):
     """Sends a bf16 policy to two engines of two workers, and returns their calls."""
-    from rlkit.cluster.gpu_transfer import gpu_sender
-    from rlkit.cluster.transfer import Client, Weights
+    from rlkit.cluster.vllm.gpu_transfer import gpu_sender
+    from rlkit.cluster.vllm.weight_sync import EngineClient, PolicyWeights
 
     policy = EmbeddedCluster(build.spec(llama, precision="bf16"), "cpu").learners.policy.policy
     monkeypatch.setattr("ray.get", lambda result: result)
-    monkeypatch.setattr("rlkit.cluster.gpu_transfer.get_open_port", lambda: 29500)
+    monkeypatch.setattr("rlkit.cluster.vllm.gpu_transfer.get_open_port", lambda: 29500)
 
     def sent(transport, rank=0):
         from vllm.distributed.weight_transfer.base import VLLMWeightSyncClient
 
-        client = Client([Engine(), Engine()], 2)
+        client = EngineClient([Engine(), Engine()], 2)
         assert isinstance(client, VLLMWeightSyncClient)
-        gpu_sender(transport, Weights(policy, lambda _: nullcontext()), client, rank, "127.0.0.1").send_weights()
+        gpu_sender(transport, PolicyWeights(policy, lambda _: nullcontext()), client, rank, "127.0.0.1").send_weights()
         return [engine.calls for engine in client.engines]
 
     return sent
@@ -91,7 +92,7 @@ def test_by_ipc_the_handles_reach_the_workers(send, llama, monkeypatch):
     from vllm.distributed.weight_transfer import ipc_engine as ipc
     from vllm.distributed.weight_transfer.packed_tensor import PackedIpcChunk
 
-    from rlkit.cluster.vllm_actor import EngineOptions, engine_environment
+    from rlkit.cluster.vllm.actor import EngineOptions, engine_environment
 
     streamed, handle = {}, {"uuid": (torch.Tensor, torch.Size([4]), torch.uint8)}
 
@@ -127,7 +128,7 @@ def test_vllm_takes_the_arguments_of_an_engine_on_gpus(llama, colocated):
     from vllm import envs
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
-    from rlkit.cluster.vllm_actor import EngineOptions, VllmActor, engine_arguments, engine_environment
+    from rlkit.cluster.vllm.actor import EngineOptions, VllmActor, engine_arguments, engine_environment
 
     transport = Placement("ray", "cuda", "bf16", colocated=colocated).transport
     options = EngineOptions(True, 2, transport, colocated, 0.6)
@@ -145,8 +146,8 @@ def test_vllm_takes_the_arguments_of_an_engine_on_gpus(llama, colocated):
 def test_an_engine_on_gpus_makes_room_for_an_adapter_in_bf16_and_keeps_its_weights_asleep(llama):
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    from rlkit.cluster.vllm_actor import EngineOptions, VllmActor, engine_arguments
-    from rlkit.cluster.vllm_adapter import AdapterShape
+    from rlkit.cluster.vllm.actor import EngineOptions, VllmActor, engine_arguments
+    from rlkit.cluster.vllm.adapter import AdapterShape
 
     lora = LoraSettings(rank=24, alpha=None, targets=["q_proj", "down_proj"])
     assert AdapterShape.of(build.spec(llama, lora=lora)) is None
@@ -173,7 +174,7 @@ def test_the_gpu_runner_holds_adapters_as_the_cpu_runner_does():
 def test_the_gpu_worker_has_the_methods_that_the_extension_wraps():
     from vllm.v1.worker.gpu_worker import Worker
 
-    from rlkit.cluster.vllm_transfer import WorkerExtension
+    from rlkit.cluster.vllm.worker_extension import WorkerExtension
 
     worker = create_autospec(Worker, instance=True)
     WorkerExtension.report_lack_of_memory(worker, "unused")
@@ -193,7 +194,7 @@ def test_deepspeed_takes_the_config_of_learners_on_gpus(two_ranks, llama):
     def parsed(actor):
         from deepspeed.runtime.config import DeepSpeedConfig
 
-        from rlkit.cluster.deepspeed_engine import DeepSpeedHost
+        from rlkit.cluster.deepspeed.engine import DeepSpeedHost
 
         placement = Placement("ray", "cuda", "bf16", zero_stage=3, offload="all")
         found = DeepSpeedConfig(DeepSpeedHost(spec, placement, None).config(actor.learners.policy.policy))

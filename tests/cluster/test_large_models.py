@@ -9,8 +9,9 @@ import torch
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.core.protocols import Sampling
 from tests.cluster.ranks import STAGES, checker, masters, on_ranks, optimizer_state
-from tests.support import build, faults, gradients, naive, tiny
+from tests.support import build, faults, gradients, naive
 from tests.support.build import wait
+from tests.support.models import tiny
 
 pytestmark = pytest.mark.cluster
 
@@ -26,7 +27,7 @@ def test_lora_under_checkpointing_has_the_naive_gradient_and_reaches_the_engine(
     for seed in range(2):
         assert check.check("token_mean", seed=seed).totals.kl > 1
 
-    wait(two_ranks.publish())
+    wait(two_ranks.sync_weights())
     ((completion,),) = wait(two_ranks.generate([build.request([5, 6, 7], [0])], Sampling(8, 1.0)))
     row = naive.Row([5, 6, 7], completion.tokens.tolist())
     assert completion.logprobs == pytest.approx(naive.logprobs(check.model, [row])[0].tolist(), abs=2e-4)
@@ -86,7 +87,7 @@ def test_at_stage_3_no_rank_ever_holds_more_than_one_whole_layer_of_its_own(two_
         """As each layer is sharded, count the parameters that are neither sharded nor still mapped from the file."""
         import psutil
 
-        from rlkit.cluster.deepspeed_engine import DeepSpeedHost
+        from rlkit.cluster.deepspeed.engine import DeepSpeedHost
         from rlkit.model import reading
 
         shard, load, actor.held, models = DeepSpeedHost._shard, reading.load_weights, [], []

@@ -57,6 +57,6 @@ def test_the_maths_verifier_works_inside_an_actor(two_ranks):
 def test_asking_for_too_much_fails_at_once_with_both_numbers(job, private_ray, llama, monkeypatch):
     with pytest.raises(rlkit.ConfigError, match=f"need 4096 CPU cores, and this machine has {usable_cores()}"):
         rlkit.train([*job, "cluster=ray_cpu", "cluster.learners=4096"])
-    monkeypatch.setattr("rlkit.cluster.seats.WAIT_SECONDS", 0.5)
+    monkeypatch.setattr("rlkit.cluster.ray.placement_group.WAIT_SECONDS", 0.5)
     with pytest.raises(rlkit.ConfigError, match=r"needs 4096 CPU cores and 0 GPUs.*Ray has [\d.]+ and 0 free"):
         started(llama, 4096, cores=1).__enter__()

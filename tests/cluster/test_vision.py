@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 
 from rlkit.core.errors import RunError
-from rlkit.core.protocols import Chunks, Request, Sampling
+from rlkit.core.protocols import BatchLimits, Request, Sampling
 from tests.cluster.ranks import checker
-from tests.support import build, sight
+from tests.support import build
 from tests.support.build import wait
+from tests.support.models import sight
 
 pytestmark = pytest.mark.cluster
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.cluster
 @pytest.mark.parametrize(("family", "stage"), [("idefics3", 3), ("qwen3_vl", 3), ("qwen2_5_vl", 2)])
 def test_ranks_of_which_only_one_has_pictures_have_the_naive_gradient(two_ranks, tmp_path, family, stage):
     check = checker(two_ranks, sight.make_model(tmp_path, family), stage)
-    wait(two_ranks.resize(Chunks(64, 40)))
+    wait(two_ranks.resize(BatchLimits(64, 40)))
     sight.assert_naive_gradient(check, tmp_path, [sight.TASKS[2], sight.task("a long text " * 12)])
     sight.assert_naive_gradient(check, tmp_path)
 
@@ -40,7 +41,7 @@ def seeing(private_ray, seer):
 def test_vllm_samples_as_the_learner_sees_before_and_after_the_tower_is_trained(seeing, seer, tmp_path):
     before = sight.assert_samples_as(seeing, seer)
     wait(seeing.update(*build.updates(None, sight.groups(seer), "trainer.minibatches=1", "trainer.lr=0.02")))
-    wait(seeing.publish())
+    wait(seeing.sync_weights())
     wait(seeing.save(tmp_path, weights_only=True))
     assert sight.assert_samples_as(seeing, seer, tmp_path) != before
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from rlkit.core.protocols import Sampling
-from rlkit.model.shards import BUCKET_ELEMENTS
+from rlkit.model.train.shards import BUCKET_ELEMENTS
 from tests.cluster.ranks import on_ranks
-from tests.support import build, gradients, naive, tiny
+from tests.support import build, gradients, naive
 from tests.support.build import wait
+from tests.support.models import tiny
 from tests.support.sampler_contract import SamplerContract
 
 pytestmark = pytest.mark.cluster
@@ -24,19 +25,21 @@ class TestVllm(SamplerContract):
     def cluster(self, folder, llama, two_ranks, one_rank):
         cluster = two_ranks if folder == llama else one_rank
         wait(cluster.load(build.spec(folder), 3))
-        wait(cluster.publish())
+        wait(cluster.sync_weights())
         return cluster
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_weights_arrive_in_many_buckets_from_every_stage(two_ranks, llama, tmp_path, stage, request):
     def bucket_elements(count):
-        on_ranks(two_ranks, lambda _: setattr(importlib.import_module("rlkit.model.shards"), "BUCKET_ELEMENTS", count))
+        on_ranks(
+            two_ranks, lambda _: setattr(importlib.import_module("rlkit.model.train.shards"), "BUCKET_ELEMENTS", count)
+        )
 
     wait(two_ranks.load(build.spec(llama), stage))
     request.addfinalizer(lambda: bucket_elements(BUCKET_ELEMENTS))
     bucket_elements(1)
-    wait(two_ranks.publish())
+    wait(two_ranks.sync_weights())
     SamplerContract().test_after_a_large_update_a_cached_prompt_is_sampled_with_the_new_weights(
         two_ranks, llama, tmp_path
     )
@@ -52,7 +55,7 @@ def test_an_engine_has_no_seed_of_its_own(two_ranks, llama):
 
 def test_a_generation_pauses_across_an_update_and_goes_on_with_the_new_weights(two_ranks, llama, tmp_path):
     wait(two_ranks.load(build.spec(llama), 3))
-    wait(two_ranks.publish())
+    wait(two_ranks.sync_weights())
     groups = gradients.hard_batch(tiny.load(llama))[0]
     wait(two_ranks.update(replace(gradients.off_policy_update(None, groups), lr=0.01)))
     wait(two_ranks.save(tmp_path, weights_only=True))
@@ -60,7 +63,7 @@ def test_a_generation_pauses_across_an_update_and_goes_on_with_the_new_weights(t
     async def across():
         running = asyncio.create_task(two_ranks.generate([build.request([5, 6], range(8))], Sampling(600, 0.2)))
         await asyncio.sleep(0.2)
-        await two_ranks.publish()
+        await two_ranks.sync_weights()
         assert not running.done()
         return await running
 

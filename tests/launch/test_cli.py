@@ -69,7 +69,7 @@ def test_a_grid_grows_by_values_and_by_keys(job, tmp_path, capsys):
 
 
 def test_a_sweep_of_runs_that_were_stored_without_todays_keys_resumes_in_any_order(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/recovery/stored/format_1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(runs.ROOT / "tests/records/checkpoint/stored/format_1", tmp_path / "copy"))
     for number, dtype in enumerate(["bf16", "fp32"]):
         config = shutil.copytree("run", Path(f"sweep/{number}")) / "config.yaml"
         config.write_text(config.read_text().replace("dtype: auto", f"dtype: {dtype}"))

@@ -5,7 +5,8 @@ import pytest
 
 import rlkit
 from rlkit.launch.loader import CONF
-from rlkit.tasks.rewards.scoring import Scorer
+from rlkit.rewards.auto import with_reward_chosen
+from rlkit.rewards.scoring import Scorer
 from tests.support import build
 
 GROUPS = {group.name: sorted(file.stem for file in group.iterdir()) for group in CONF.iterdir() if group.is_dir()}
@@ -37,7 +38,7 @@ def algorithm(*overrides):
 def test_every_shipped_file_builds_and_takes_every_public_key(choice):
     settings = build.settings(choice, "task.train=x")
     build.algorithm(choice, "task.train=x")
-    Scorer.build(settings.task, build.LIMITS, print)
+    Scorer.build(with_reward_chosen(settings)[0].task, build.LIMITS, print)
     overridden = build.settings(choice, *PUBLIC_KEYS.split())
     assert (overridden.trainer.lr, overridden.trainer.minibatches, overridden.model.path) == (1e-5, 3, "x")
 

@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlkit.model import linear, logprobs
+from rlkit.model import logprobs
+from rlkit.model.cpu import linear
 
 
 class PeakElements(TorchDispatchMode):

@@ -5,11 +5,12 @@ import torch
 
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.core.protocols import Sampling
-from rlkit.model.policy import Layout
-from tests.support import build, gradients, longrope, naive, tiny
+from rlkit.model.policy import BatchLayout
+from tests.support import build, gradients, naive
 from tests.support.build import wait
+from tests.support.models import longrope, tiny
 
-LAYOUTS = {Layout.PACKED: {}, Layout.PADDED: {"sliding_window": 30}}
+LAYOUTS = {BatchLayout.PACKED: {}, BatchLayout.PADDED: {"sliding_window": 30}}
 
 
 @pytest.fixture(params=LAYOUTS)

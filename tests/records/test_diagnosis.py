@@ -19,14 +19,14 @@ HEALTHY = {
 }
 
 
-def exam(accuracy):
+def result(accuracy):
     return {"eval/prompts": 200, "eval/accuracy": accuracy, "eval/accuracy_high": accuracy + 0.07}
 
 
 def found(change):
     """In ten healthy steps, and ten with this change."""
     lines = [
-        {"step": 0} | exam(0.5),
+        {"step": 0} | result(0.5),
         *({"step": step} | HEALTHY | (change if step > 10 else {}) for step in range(1, 21)),
     ]
     return list(Diagnosis.of(lines).findings.values())
@@ -52,7 +52,7 @@ PROVOKING = [
     ({"updates": 1}, "cannot bind", "one update", "trainer.minibatches"),
     ({"entropy": 0.02}, "entropy", "from 1 to 0.02", "algorithm.clip_high"),
     ({"sampler/logprob_gap": 0.05}, "drifted", "0.012 at first", "rollout.max_staleness"),
-    ({"reward/mean": 0.9} | exam(0.3), "held-out", "from 50% to 30%", "task.rewards"),
+    ({"reward/mean": 0.9} | result(0.3), "held-out", "from 50% to 30%", "task.rewards"),
     ({"response/length_mean": 210, "response/truncated_fraction": 0.4}, "running away", "100 to 210", "soft_overlong"),
 ]
 
@@ -70,7 +70,7 @@ def test_each_rule_is_provoked_alone_and_gives_its_evidence_and_a_key(change, na
         {},
         {"entropy": 0.02, "accuracy": 0.95, "rollout/flat_fraction": 0.85},
         {"response/length_mean": 300, "response/truncated_fraction": 0.3, "accuracy": 0.6},
-        {"reward/mean": 0.9} | exam(0.45),
+        {"reward/mean": 0.9} | result(0.45),
         {"response/truncated_fraction": 1, "accuracy": 0.8},
         {"updates": 1, "rollout/flat_fraction": 0.75},
         {"weighter/top_entropy/masked_fraction": 0.95},

@@ -5,9 +5,9 @@ import pytest
 
 import rlkit
 from rlkit.core.ratings import Ratings
-from rlkit.core.trace import Exam
+from rlkit.core.trace import EvalResult
 from rlkit.records.metrics import evaluation_metrics
-from rlkit.report.__main__ import main as report
+from rlkit.report import main as report
 from tests.support import build, runs
 
 
@@ -31,7 +31,7 @@ def test_a_reward_from_1_to_5_has_a_mean_score_and_no_accuracy(job, digits, tmp_
         r"step 1/2 .* stars \d", shown
     )
     assert not re.search(r"accuracy|correct|pass@|majority@", shown.replace(str(tmp_path), "") + str(result.metrics))
-    assert report([str(result.output_dir)]) == 0
+    report([str(result.output_dir)])
     data = (result.output_dir / "report.html").read_text().partition('type="application/json">')[2]
     (setting,) = json.loads(data.partition("</script>")[0])["settings"]
     assert (setting["metric"], setting["finals"]) == ("eval/rating/stars", [3.5])
@@ -53,5 +53,5 @@ def test_beside_a_rating_the_accuracy_is_that_of_the_other_rewards_rows():
     for index, trace in enumerate(traces):
         trace.scores = dict.fromkeys(["math", "judge"]) | {"judge" if index > 2 else "math": trace.correctness}
     (ratings := Ratings()).observe(traces)
-    metrics = evaluation_metrics([Exam("set", [[trace] for trace in traces], dict.fromkeys(traces), {})], ratings)
+    metrics = evaluation_metrics([EvalResult("set", [[trace] for trace in traces], dict.fromkeys(traces), {})], ratings)
     assert (metrics["eval/accuracy"], metrics["eval/prompts"], metrics["eval/rating/judge"]) == (0.5, 3, 2.5)

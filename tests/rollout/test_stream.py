@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+from rlkit.core.trace import Rollout
 from rlkit.rollout.order import DataOrder
 from rlkit.rollout.stream import GroupStream
 from tests.support import build
@@ -18,11 +19,9 @@ def collect(verdicts, max_refills=3, scores=(0.0, 1.0)):
     async def judge(group, context):
         return None if next(remaining) == "y" else "picky"
 
-    async def as_it_is(groups, context):
-        return groups
-
-    stream = GroupStream(DataOrder([range(100)], 0), play, judge, as_it_is, max_refills, 0)
-    return build.wait(stream.collect(CONTEXT)), rounds
+    stream = GroupStream(DataOrder([range(100)], 0), play, judge, max_refills, 0)
+    build.wait(stream.fill(rollout := Rollout(), CONTEXT))
+    return rollout, rounds
 
 
 def test_a_full_batch_needs_no_refill():

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 import rlkit
-from rlkit.algorithm.measuring import Measurer
+from rlkit.algorithm.logprob_scorer import LogprobScorer
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.algorithm.updates import UpdatePlanner
+from rlkit.config.settings import Settings
+from rlkit.config.validation import validate
 from rlkit.core.protocols import Request, Sample
-from rlkit.core.settings import Settings
-from rlkit.core.validation import validate
 from rlkit.launch.entry import compose
 from rlkit.model.spec import PolicySpec
-from tests.support.tiny import END, EOS
+from tests.support.models.tiny import END, EOS
 
 LIMITS = rlkit.Limits(
     steps=10, prompts_per_step=2, group_size=4, max_prompt_tokens=400, max_response_tokens=300, vocabulary=100
@@ -79,7 +79,7 @@ def measured(made, **measures):
 
 
 def credits(groups, *overrides, logged=None):
-    return wait(algorithm(*overrides).credit(groups, logged or context(), Measurer(None, True)))
+    return wait(algorithm(*overrides).credit(groups, logged or context(), LogprobScorer(None, True)))
 
 
 def advantages(groups, *overrides, logged=None):
@@ -92,6 +92,6 @@ def updates(cluster, groups, *overrides, reuse_sampler_logprobs=True):
     """The updates that a step with these scored groups makes."""
     config = settings(*overrides)
     built = Algorithm.build(config.algorithm, LIMITS)
-    measurer = Measurer(cluster, reuse_sampler_logprobs)
-    credits = wait(built.credit(groups, context(), measurer))
-    return wait(UpdatePlanner(config.trainer, built, measurer, 0).plan(groups, credits, context()))
+    logprob_scorer = LogprobScorer(cluster, reuse_sampler_logprobs)
+    credits = wait(built.credit(groups, context(), logprob_scorer))
+    return wait(UpdatePlanner(config.trainer, built, logprob_scorer, 0).plan(groups, credits, context()))

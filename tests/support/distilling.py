@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support import naive, runs, tiny
+from tests.support import naive, runs
+from tests.support.models import tiny
 
 
 def logprobs(model, tokens, temperature=1.0):

@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 
 import rlkit
-from rlkit.core.plugins import load_plugins
+from rlkit.config.plugins import load_plugins
 from rlkit.core.protocols import Completion, Sampling
-from rlkit.tasks.episodes.player import Player
-from rlkit.tasks.episodes.setting import Setting
-from rlkit.tasks.named import Reach
-from rlkit.tasks.rewards.scoring import Scorer
-from rlkit.tasks.wording import Wording
-from tests.support import build, runs, tiny
+from rlkit.data.templating.prompt_template import PromptTemplate
+from rlkit.envs.spec import EnvSpec
+from rlkit.rewards.scoring import Scorer
+from rlkit.rollout.named_models import ModelLimits
+from rlkit.rollout.runner import RolloutRunner
+from tests.support import build, runs
+from tests.support.models import tiny
 
 
 def qwen_tokenizer(template="qwen3"):
@@ -51,12 +52,12 @@ class Scripted:
 def play(sampler, tokenizer, *overrides, questions=("q",), samples=1, context=None):
     load_plugins([str(runs.PLUGINS)])
     settings = build.settings("task.rewards=checksum", "rollout.max_response_tokens=400", *overrides)
-    setting, rollout = Setting.build(settings, build.LIMITS), settings.rollout
-    rules = setting.rules(tokenizer, Wording(), None)
+    env, rollout = EnvSpec.build(settings, build.LIMITS), settings.rollout
+    config = env.episode_config(tokenizer, PromptTemplate(), None)
     scorer = Scorer.build(settings.task, build.LIMITS, print)
     sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
-    player = Player(
-        "policy", sampler, setting.environment, rules, scorer, sampling, samples, {}, Reach(10**6, None), 64, None
+    runner = RolloutRunner(
+        "policy", sampler, env.environment, config, scorer, sampling, samples, {}, ModelLimits(10**6, None), 64, None
     )
-    prompts = [rules.renderer.prompt(rlkit.Task([{"role": "user", "content": text}], "1")) for text in questions]
-    return build.wait(player.play(prompts, np.random.default_rng(0), context or build.context()))
+    prompts = [config.renderer.prompt(rlkit.Task([{"role": "user", "content": text}], "1")) for text in questions]
+    return build.wait(runner.play(prompts, np.random.default_rng(0), context or build.context()))

@@ -2,14 +2,14 @@
 
 import torch
 
-from rlkit.core.protocols import Chunks
-from rlkit.recovery.backoff import BackingOff
+from rlkit.cluster.oom_retry import OomRetry
+from rlkit.core.protocols import BatchLimits
 
 SITES = ["forward", "backward"]
 
 
 def backing_off(cluster, warnings, max_sequences=64, micro_batch_tokens=4096):
-    return BackingOff(cluster, Chunks(max_sequences, micro_batch_tokens), "here", warnings.append)
+    return OomRetry(cluster, BatchLimits(max_sequences, micro_batch_tokens), "here", warnings.append)
 
 
 def run_out(*_):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from rlkit.cluster.embedded import EmbeddedCluster
-from rlkit.core.settings import LoraSettings
-from tests.support import build, naive, runs, tiny
+from rlkit.config.settings import LoraSettings
+from tests.support import build, naive, runs
+from tests.support.models import tiny
 
 AGGREGATORS = ["token_mean", "sequence_mean", "constant", "sequence_sum"]
 TEMPERATURE = 0.7

@@ -8,9 +8,9 @@ import sys
 import ray
 
 import rlkit
-from rlkit.cluster import joined_ray
 from rlkit.cluster.placement import Placement
-from rlkit.cluster.seats import reserved
+from rlkit.cluster.ray import joined
+from rlkit.cluster.ray.placement_group import reserved
 
 
 def refusal(*overrides):
@@ -36,7 +36,7 @@ if __name__ == "__main__":
     address, *job = sys.argv[1:]
     found = {"cores": refusal(f"cluster.address={address}", "cluster.learners=3")}
     os.environ.update(RAY_ADDRESS=address, RAY_JOB_CONFIG_JSON_ENV_VAR="{}")  # as `ray job submit` does
-    with joined_ray.joined_ray(address):
+    with joined.joined_ray(address):
         found["gpus"] = refusal("cluster=ray_split", "cluster.device=cuda", "cluster.engines=4")
         found["unshared"] = refusal("output_dir=/proc/self/cwd/own")  # which is another folder in each process
         found["colocated"] = asyncio.run(seated(learners=4, engines=2, tensor_parallel=2, colocated=True))

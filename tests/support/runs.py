@@ -15,7 +15,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support import naive, tiny
+from tests.support import naive
+from tests.support.models import tiny
 
 ROOT = Path(__file__).resolve().parents[2]
 PLUGINS = ROOT / "tests/support/plugins.py"
@@ -116,7 +117,7 @@ def assert_equals_naive_training(
 EXAMPLE_PLUGIN = [
     f"plugins=[{ROOT / 'examples/plugin.py'},{PLUGINS}]",
     "task.rewards=brief",
-    "task.rewards.brief.limit=6",
+    "task.rewards.brief.limit=12",
     "algorithm.advantage=above_median",
     "algorithm.advantage.above_median.scale=2",
     "log.tokens=true",
@@ -126,7 +127,7 @@ EXAMPLE_PLUGIN = [
 def assert_example_plugin_applied(folder):
     rows = rollouts(folder, 1)
     assert all(
-        row["scores"] == {"brief": row["answer"] in row["response"] and len(row["response"]) <= 6} for row in rows
+        row["scores"] == {"brief": row["answer"] in row["response"] and len(row["response"]) <= 12} for row in rows
     )
     kept = groups(row for row in rows if row["kept"])
     assert kept

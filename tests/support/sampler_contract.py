@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from rlkit.core.protocols import Sampling
-from tests.support import build, naive, tiny
+from tests.support import build, naive
 from tests.support.build import wait
+from tests.support.models import tiny
 
 PROMPTS = [[0, 20, tiny.EOS, 21, 22], [0, 20, tiny.EOS, *range(30, 100)], [7]]  # the pad id is inside two of them
 
@@ -65,7 +66,7 @@ class SamplerContract:
         (group,) = self.sample(cluster, Sampling(6, 1.0), prompts=[prompt])
         traces = [build.trace(i, prompt, each.tokens, each.logprobs) for i, each in enumerate(group)]
         wait(cluster.update(*build.updates(cluster, [traces], "trainer.minibatches=1", "trainer.lr=0.05")))
-        wait(cluster.publish())
+        wait(cluster.sync_weights())
         wait(cluster.save(tmp_path, weights_only=True))
 
         (group,) = self.sample(cluster, Sampling(6, 1.0), prompts=[prompt])

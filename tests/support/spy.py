@@ -5,8 +5,8 @@ from pathlib import Path
 
 import ray
 
-from rlkit.cluster.ray_cluster import RayCluster
-from rlkit.cluster.vllm_engine import VllmEngine
+from rlkit.cluster.ray.cluster import RayCluster
+from rlkit.cluster.vllm.engine import VllmEngine
 
 call, update = VllmEngine.call, RayCluster.update
 

@@ -28,7 +28,7 @@ SECONDS = 465  # for all parts together
 LEAST_SECONDS = 40  # with which a part is still started
 LOG_CHARACTERS = 6000  # of the output of a part that failed
 # Only these folders are collected, since other tests import packages that a GPU machine may lack.
-PYTEST = ["-m", "pytest", "-v", "--tb=short", "-m", "gpu", "tests/model", "tests/test_on_gpus.py"]
+PYTEST = ["-m", "pytest", "-v", "--tb=short", "-m", "gpu", "tests/model", "tests/run/test_on_gpus.py"]
 
 Report = dict[str, Any]
 

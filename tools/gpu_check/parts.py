@@ -26,14 +26,14 @@ from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.cluster.hardware import cuda_problem
 from rlkit.cluster.memory_plan import MemoryPlan
 from rlkit.cluster.placement import GIB
+from rlkit.config.settings import Settings
+from rlkit.config.validation import validate
 from rlkit.core.context import Limits
 from rlkit.core.memory import first_sentences
-from rlkit.core.protocols import Chunks, Completion, Request, Sample, Sampling, Update
-from rlkit.core.settings import Settings
+from rlkit.core.protocols import BatchLimits, Completion, Request, Sample, Sampling, Update
 from rlkit.core.trace import Branch
-from rlkit.core.validation import validate
 from rlkit.launch.entry import compose
-from rlkit.model.linear import matrix_rate
+from rlkit.model.cpu.linear import matrix_rate
 from rlkit.model.spec import PolicySpec
 from tools.bench_trainers import GROUP_SIZE, LR, Job, peak_bytes, started
 from tools.gpu_check import MARK
@@ -104,7 +104,7 @@ def rlkit_part(folder: Path) -> Part:
 
 
 def _rlkit_step(cluster: EmbeddedCluster, workload: Workload, plan: MemoryPlan) -> Figures:
-    asyncio.run(cluster.resize(Chunks(plan.max_sequences, plan.micro_batch_tokens)))
+    asyncio.run(cluster.resize(BatchLimits(plan.max_sequences, plan.micro_batch_tokens)))
     cluster.sampler.stop_ids = frozenset(workload.stop_ids(plan.policy.vocabulary))
     prompts = enumerate(workload.prompt_ids(plan.policy.vocabulary))
     requests = [Request(ids, list(range(n * GROUP_SIZE, (n + 1) * GROUP_SIZE))) for n, ids in prompts]

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from rlkit.cluster.hardware import best_precision, find_device, free_memory
 from rlkit.cluster.memory_plan import MemoryPlan
 from rlkit.cluster.placement import Placement
-from rlkit.cluster.sizing import Given, fit
+from rlkit.cluster.sizing import UserSizes, fit
 from rlkit.core.trace import Tokens
 from rlkit.model.dimensions import Dimensions
 from tools.bench_trainers import GROUP_SIZE
@@ -81,7 +81,7 @@ def plans(config: Any) -> dict[str, MemoryPlan]:
                 most_samples=own.prompts * GROUP_SIZE,
                 most_prompts=own.prompts,
             ),
-            Given(),
+            UserSizes(),
         )
         for name, own in workloads().items()
     }

@@ -1,0 +1,56 @@
+"""The passes over a step's traces that come before its updates. None is made twice, or unless something needs it."""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlkit.core.errors import CorruptWeights
+from rlkit.core.probes import needed_probes
+from rlkit.core.protocols import LOGPROBS, Cluster, Detail, ModelName, Sample
+from rlkit.core.trace import Branch, Floats, Measure, Trace
+
+
+@dataclass(frozen=True)
+class LogprobScorer:
+    cluster: Cluster
+    exact_sampler: bool  # its log-probs are the learner's, so those need no pass
+    reference: Callable[[list[Sample]], Awaitable[list[Floats]]] | None = None  # if it is not the cluster's
+    logged: tuple[Measure, ...] = ()  # wanted of every batch, for the metrics
+
+    async def fill(self, traces: Collection[Trace], needs: Iterable[Measure]) -> None:
+        needs, branches = set(needs), [branch for trace in traces for branch in trace.branches]
+        for trace in traces:
+            for branch in trace.branches if self.exact_sampler and not trace.off_policy else ():
+                branch.measured.setdefault("logprobs", branch.logprobs)
+        for probe in needed_probes(needs):
+            await self._pass("policy", [branch for branch in branches if branch.images], Detail(True, probe))
+            for branch in (branch for branch in branches if not branch.images):
+                branch.measured.update({name: np.zeros(len(branch.mask)) for name in probe.measures})
+        if needs & {"entropy", "logprobs"}:
+            await self._pass("policy", branches, Detail(entropy="entropy" in needs))
+        if "reference_logprobs" in needs:
+            await self._pass("reference", branches)
+        if "values" in needs:
+            await self._pass("critic", branches)
+
+    async def _pass(self, model: ModelName, branches: list[Branch], detail: Detail = LOGPROBS) -> None:
+        measures = {"reference": ("reference_logprobs",), "critic": ("values",)}.get(model, detail.measures)
+        wanted = [branch for branch in branches if measures[-1] not in branch.measured]
+        samples = [Sample.of(branch) for branch in wanted if branch.mask.any()]
+        found = iter(await self._score(model, samples, detail) if samples else [])
+        for branch in wanted:
+            columns = np.zeros((len(branch.tokens), len(measures)), dtype=np.float32)
+            if branch.mask.any():
+                columns[branch.mask] = next(found).reshape(-1, len(measures))
+            if not np.isfinite(columns).all():
+                raise CorruptWeights(
+                    f"The {model}'s outputs are not finite: it has diverged, or its weights are damaged."
+                )
+            for measure, column in zip(measures, columns.T, strict=True):
+                branch.measured.setdefault(measure, column)
+
+    async def _score(self, model: ModelName, samples: list[Sample], detail: Detail) -> list[Floats]:
+        if model == "reference" and self.reference:
+            return await self.reference(samples)
+        return await self.cluster.score(model, samples, detail)

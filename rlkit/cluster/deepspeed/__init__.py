@@ -1,0 +1,1 @@
+"""The learner, sharded over ranks by DeepSpeed."""

@@ -1,0 +1,121 @@
+"""Running out of memory: halve the chunk and try again. Neither size has any bearing on samples or gradients."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlkit.core.errors import OutOfMemory, RunError
+from rlkit.core.protocols import (
+    LOGPROBS,
+    BatchLimits,
+    Cluster,
+    Completion,
+    Detail,
+    Inference,
+    ModelName,
+    Request,
+    Sample,
+    Sampling,
+    Update,
+    UpdateResult,
+)
+from rlkit.core.stopwatch import Stopwatch
+from rlkit.core.trace import Floats
+
+T = TypeVar("T")
+_KEYS = {"max_sequences": "rollout.max_sequences", "micro_batch_tokens": "trainer.micro_batch_tokens"}
+_ADVICE = (
+    "Lower rollout.max_response_tokens or rollout.max_prompt_tokens, set model.dtype=bf16 or "
+    "trainer.activation_checkpointing=true, or use a smaller model or more memory."
+)
+
+
+class Retrying:
+    """An `Inference` around another. It gives the learner one call at a time, and the sampler any number."""
+
+    def __init__(self, inference: Inference, limits: BatchLimits, warn: Callable[[str], None]) -> None:
+        self.inference, self.limits, self.warn = inference, limits, warn
+        self.busy = {"sampler": Stopwatch(), "learner": Stopwatch()}
+        self.may_checkpoint = False  # whether more layers may be checkpointed, when one sequence is too much
+        self._turn = asyncio.Lock()
+
+    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        with self.busy["sampler"]:
+            return await self._retrying(
+                "generation", "max_sequences", lambda: self.inference.generate(requests, sampling)
+            )
+
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+        return await self._in_turn("scoring", lambda: self.inference.score(model, samples, detail))
+
+    async def resize(self, limits: BatchLimits) -> None:
+        self.limits = limits
+
+    async def _in_turn(self, site: str, work: Callable[[], Awaitable[T]]) -> T:
+        async with self._turn:
+            with self.busy["learner"]:
+                return await self._retrying(site, "micro_batch_tokens", work)
+
+    async def _retrying(self, site: str, size: str, work: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            tried = getattr(self.limits, size)
+            try:
+                await self.inference.resize(self.limits)
+                return await work()
+            except OutOfMemory as error:
+                if error.sequences == 1 and site == "training" and self.may_checkpoint:
+                    self.may_checkpoint, self.limits = False, replace(self.limits, checkpoint_all_layers=True)
+                    self.warn(f"Out of memory in {site}. Going on with every layer checkpointed. ({error})")
+                    continue
+                if error.sequences == 1:
+                    raise RunError(
+                        f"Out of memory in {site}, with one sequence at a time. {_ADVICE} ({error})"
+                    ) from None
+                # Half of what failed, which may have been far below the limit. Another call may have got there first.
+                if getattr(self.limits, size) == tried:
+                    half: Any = max(1, min(error.size, tried) // 2)
+                    self.limits = replace(self.limits, **{size: half})
+                    self.warn(
+                        f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})"
+                    )
+
+
+class OomRetry(Retrying):
+    """A `Cluster` around another. The sizes that it arrives at are state, for as long as `setting` is the same."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        limits: BatchLimits,
+        hardware: str,
+        warn: Callable[[str], None],
+        *,
+        may_checkpoint: bool = False,
+    ) -> None:
+        super().__init__(cluster, limits, warn)
+        self.cluster, self.may_checkpoint = cluster, may_checkpoint
+        self.updates = 0  # that may have changed the weights
+        self._setting = {"hardware": hardware, **{size: getattr(limits, size) for size in _KEYS}}
+
+    async def update(self, update: Update) -> UpdateResult:
+        outcome = await self._in_turn("training", lambda: self.cluster.update(update))
+        self.updates += 1
+        return outcome
+
+    async def sync_weights(self) -> None:
+        await self.cluster.sync_weights()
+
+    async def save(self, folder: Path, *, weights_only: bool = False) -> None:
+        await self.cluster.save(folder, weights_only=weights_only)
+
+    async def restore(self, folder: Path) -> None:
+        await self.cluster.restore(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"setting": self._setting, "chunks": asdict(self.limits)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["setting"] == self._setting:
+            self.limits = BatchLimits(**state["chunks"])

@@ -1,0 +1,276 @@
+"""The back end on Ray: DeepSpeed ranks that learn, and vLLM engines that sample.
+
+A dead learner raises `WorkerLost`.
+"""
+
+import asyncio
+import shutil
+import tempfile
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlkit.cluster.deepspeed.learner_actor import LearnerActor
+from rlkit.cluster.placement import Placement
+from rlkit.cluster.process import usable_cores
+from rlkit.cluster.ray.placement_group import Reservation, reserved
+from rlkit.cluster.ray.shipping import pickle_with_code
+from rlkit.cluster.ray.workers import START_SECONDS, Workers
+from rlkit.cluster.restarts import Restarts
+from rlkit.cluster.vllm.actor import EngineOptions
+from rlkit.cluster.vllm.adapter import AdapterShape
+from rlkit.cluster.vllm.engine import EngineGone, VllmEngine
+from rlkit.cluster.vllm.pool import EnginePool
+from rlkit.core.batching import all_of
+from rlkit.core.errors import WorkerLost
+from rlkit.core.memory import first_sentences
+from rlkit.core.protocols import (
+    LOGPROBS,
+    BatchLimits,
+    Completion,
+    Detail,
+    ModelName,
+    Request,
+    Sample,
+    Sampling,
+    Totals,
+    Update,
+    UpdateResult,
+    indices_by_trace,
+)
+from rlkit.core.trace import Floats
+from rlkit.model.packing import share_out
+from rlkit.model.spec import PolicySpec, SamplerSpec
+from rlkit.model.train.export import write_adapter, write_merged_copy
+from rlkit.model.weight_files import has_adapter, weights_digest
+
+BROADCASTS = ("nccl",)
+
+
+@dataclass(frozen=True)
+class RayOptions:
+    placement: Placement
+    deadline: float
+    engine_share: float = EngineOptions.memory_share  # of a GPU's memory, for the policy's engines
+    shared: Path | None = None  # a scratch folder that every node sees, where there are several
+    cores: float = 1  # that each learner reserves
+
+
+@dataclass
+class RayCluster:
+    placement: Placement
+    workers: Workers
+    scratch: Path
+    learners: list[Any]
+    pool: EnginePool = field(init=False)
+    named: dict[str, EnginePool] = field(default_factory=dict)  # further models, whose weights never change
+    limits: BatchLimits = field(init=False)
+    notes: list[str] = field(default_factory=list)
+    _engines: list[VllmEngine] = field(default_factory=list)
+    _attention_cost: float = 0.0
+    _adapter_folder: Path | None = None  # of the last one that the engines were sent
+
+    @classmethod
+    @asynccontextmanager
+    async def start(
+        cls, spec: PolicySpec, layout: RayOptions, restarts: Restarts, named: dict[str, SamplerSpec] | None = None
+    ) -> AsyncIterator["RayCluster"]:
+        """Start the actors on the running Ray, and end them afterwards."""
+        placement, workers = layout.placement, Workers(layout.deadline)
+        async with reserved(placement, len(named or {}), layout.cores) as reservation:
+            with _scratch(layout.shared) as scratch:
+                learners = [
+                    workers.spawn(LearnerActor, f"Learner rank {n}", s) for n, s in enumerate(reservation.learners)
+                ]
+                cluster = cls(placement, workers, scratch, learners)
+                try:
+                    await cluster._launch_engines(spec, named or {}, layout, reservation, restarts)
+                    await cluster._join(layout)
+                    await cluster.load(spec, placement.zero_stage)
+                    for pool in (cluster.pool, *cluster.named.values()):
+                        await pool.start()
+                    if cluster.pool.engines[0].options.adapter:  # so that one which vLLM cannot apply is refused now
+                        await cluster.sync_weights()
+                    yield cluster
+                finally:
+                    for engine in cluster._engines:
+                        engine.end()
+                    for actor in learners:
+                        workers.kill(actor)
+
+    async def load(self, spec: PolicySpec, zero_stage: int) -> None:
+        await self.resize(BatchLimits(spec.max_sequences, spec.micro_batch_tokens))
+        cargo, placement = pickle_with_code(spec, spec.objective.module), replace(self.placement, zero_stage=zero_stage)
+        (self.notes, self._attention_cost), *_ = await self._on_all("load", cargo, placement, starting=True)
+
+    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        return await self.pool.generate(requests, sampling)
+
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+        shares, sizes = self._share_out(samples)
+        calls = [
+            (model, [samples[i] for i in share], detail, self.limits, own)
+            for share, own in zip(shares, sizes, strict=True)
+        ]
+        parts = await self._on_each("score", calls)
+        found = {i: x for share, part in zip(shares, parts, strict=True) for i, x in zip(share, part, strict=True)}
+        return [found[index] for index in range(len(samples))]
+
+    async def update(self, update: Update) -> UpdateResult:
+        shares, sizes = self._share_out(update.samples)
+        updates = [replace(update, samples=[update.samples[index] for index in share]) for share in shares]
+        calls = [(part, self.limits, own) for part, own in zip(updates, sizes, strict=True)]
+        results = await self._on_each("update", calls)
+        totals, seconds = sum((own.totals for own in results), Totals()), sum(own.ideal_seconds for own in results)
+        return replace(results[0], totals=totals, ideal_seconds=seconds / len(results))
+
+    async def sync_weights(self) -> None:
+        await self.pool.sync_weights()
+
+    async def resize(self, limits: BatchLimits) -> None:
+        self.limits = limits
+        await self.pool.resize(limits)
+
+    async def save(self, folder: Path, *, weights_only: bool = False) -> None:
+        await self._on_all("save", folder.absolute(), weights_only)
+
+    async def restore(self, folder: Path) -> None:
+        await self._on_all("restore", folder.absolute())
+
+    def _share_out(self, samples: list[Sample]) -> tuple[list[list[int]], list[list[int]]]:
+        """For each rank the indices of its samples, and how many of them go into each of its micro-batches."""
+        traces = indices_by_trace(samples)
+        longest = [max((samples[index].inputs for index in own), key=len) for own in traces]
+        by_rank = share_out(longest, len(self.learners), self.limits.micro_batch_tokens, self._attention_cost)
+        batches = [[[index for trace in batch for index in traces[trace]] for batch in own] for own in by_rank]
+        return [list(chain(*own)) for own in batches], [list(map(len, own)) for own in batches]
+
+    async def _launch_engines(
+        self,
+        spec: PolicySpec,
+        named: dict[str, SamplerSpec],
+        layout: RayOptions,
+        reservation: Reservation,
+        restarts: Restarts,
+    ) -> None:
+        placement, parallel = self.placement, self.placement.tensor_parallel
+        plain = EngineOptions(
+            placement.on_gpus, parallel, threads=max(1, usable_cores() // placement.engines // parallel)
+        )
+        own = replace(
+            plain, transport=placement.transport, sleeps=placement.colocated, memory_share=layout.engine_share
+        )
+        own = replace(own, adapter=AdapterShape.of(spec))
+        asking = {actor: actor.gpu.remote() for actor in self.learners if own.transport == "ipc"}
+        gpus = await self.workers.results(asking, starting=True)
+
+        def launched(name: str, model: SamplerSpec, options: EngineOptions, *, overwritten: bool) -> VllmEngine:
+            actor_options = reservation.engines[len(self._engines)]
+            digest = None if overwritten else weights_digest(model.folder, name)
+            engine = VllmEngine(name, model, options, actor_options, self.workers, self.scratch, digest=digest)
+            self._engines.append(engine)
+            engine.launch()
+            return engine
+
+        names = [f"vLLM engine {n}" for n in range(placement.engines)] if placement.engines > 1 else ["The vLLM engine"]
+        shares = (tuple(gpus[n * parallel : (n + 1) * parallel]) for n in range(placement.engines))
+        policy = self._readable(spec.for_sampler())
+        engines = [
+            launched(name, policy, replace(own, gpus=share), overwritten=not own.adapter)
+            for name, share in zip(names, shares, strict=True)
+        ]
+        feed = self._send_adapter if own.adapter else self._send_weights
+        self.pool = EnginePool(engines, restarts, feed, self._make_room)
+        for name, model in named.items():
+            engine = launched(f"The engine of '{name}'", self._readable(model), plain, overwritten=False)
+            self.named[name] = EnginePool([engine], restarts)
+
+    def _readable(self, spec: SamplerSpec) -> SamplerSpec:
+        if not has_adapter(spec.folder):
+            return spec
+        write_merged_copy(spec.folder, merged := self.scratch / uuid.uuid4().hex)
+        return replace(spec, folder=merged)
+
+    async def _join(self, layout: RayOptions) -> None:
+        await all_of(map(self.workers.adopt, self.learners))
+        first, rendezvous = self.learners[0], self.scratch / "rendezvous"
+        if self.placement.address:
+            (rendezvous,) = await self.workers.results({first: first.listen.remote()}, starting=True)
+        timeout = timedelta(seconds=2 * max(layout.deadline, START_SECONDS))  # the driver's comes first, and names one
+        ranks = range(len(self.learners))
+        await self._on_each("join", [(rendezvous, rank, self.placement, timeout) for rank in ranks], starting=True)
+
+    async def _send_weights(self) -> None:
+        """Colocated, the engines take their weights back first, and their cache only once the buckets are gone."""
+        engines = self.pool.engines
+        await self._make_room()
+        await all_of(engine.call("before_update") for engine in engines)
+        if not all(actors := [engine.actor for engine in engines]):
+            raise EngineGone
+        sending = asyncio.ensure_future(self._call("send_weights", actors, self.scratch))
+        (failures, *_), _ = await all_of([sending, self._watch(sending)])
+        for number, error in failures.items():
+            if engines[number].actor is actors[number]:
+                engines[number].lose(
+                    WorkerLost(f"{engines[number].name} did not take its weights ({first_sentences(error)})")
+                )
+        await self._make_room()
+        await all_of(engine.call("after_update") for engine in engines if engine.actor)
+
+    async def _send_adapter(self) -> None:
+        """Through a new folder each time, since a network file system may serve an old file under a known name."""
+        engines, folder = self.pool.engines, self.scratch / uuid.uuid4().hex
+        folder.mkdir()
+        await self._call("save", folder, True)
+        write_adapter(folder, folder / "adapter", torch.bfloat16)
+        await self._make_room()
+        await all_of(engine.call("before_update") for engine in engines)
+        await all_of(engine.call("replace_adapter", folder / "adapter") for engine in engines)
+        await all_of(engine.call("after_update") for engine in engines)
+        if self._adapter_folder:
+            shutil.rmtree(self._adapter_folder, ignore_errors=True)
+        self._adapter_folder = folder
+
+    async def _watch(self, sending: asyncio.Future[Any]) -> Any:
+        """A broadcast waits for ever for an engine that has failed, so then the learners are lost with it."""
+        while self.placement.transport in BROADCASTS and (await asyncio.wait([sending], timeout=1))[1]:
+            try:
+                await all_of(engine.call("check") for engine in self.pool.engines)
+            except EngineGone:
+                raise WorkerLost("A vLLM engine failed while weights were being broadcast") from None
+
+    async def _make_room(self) -> None:
+        if self.placement.colocated:
+            await self._call("make_room")
+
+    async def _on_all(self, method: str, *arguments: Any, starting: bool = False) -> list[Any]:
+        return await self._on_each(method, [arguments] * len(self.learners), starting=starting)
+
+    async def _on_each(self, method: str, arguments: list[Any], *, starting: bool = False) -> list[Any]:
+        """Work that needs the learners' memory, so engines that share it go to sleep first."""
+        if self.placement.colocated:
+            await self.pool.sleep()
+        calls = {a: getattr(a, method).remote(*own) for a, own in zip(self.learners, arguments, strict=True)}
+        return await self.workers.results(calls, starting=starting)
+
+    async def _call(self, method: str, *arguments: Any) -> list[Any]:
+        """Of every learner, whatever the engines are doing."""
+        calls = {actor: getattr(actor, method).remote(*arguments) for actor in self.learners}
+        return await self.workers.results(calls)
+
+
+@contextmanager
+def _scratch(shared: Path | None) -> Iterator[Path]:
+    folder = shared or Path(tempfile.mkdtemp(prefix="rlkit-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Sampling with vLLM, and bringing it the learner's weights."""

@@ -1,0 +1,49 @@
+"""Giving vLLM the policy's LoRA adapter. Merged into bf16 weights, most of what it adds would be rounded away."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+from transformers import AutoConfig
+
+from rlkit.core.errors import ConfigError
+from rlkit.model.lora import target_names
+from rlkit.model.spec import PolicySpec
+from rlkit.model.vision.processing import model_class
+
+ADAPTER_ID = 1  # of every version, so that a paused request goes on with the next one
+LEAST_RANK = 8  # to make room for; a smaller adapter is padded with zeros
+REMEDY = "Use model.dtype=fp32, in which vLLM gets merged weights, or cluster=embedded."
+
+
+@dataclass(frozen=True)
+class AdapterShape:
+    """What an engine makes room for."""
+
+    rank: int
+    targets: tuple[str, ...]
+
+    @classmethod
+    def of(cls, spec: PolicySpec) -> "AdapterShape | None":
+        """None if the engines get whole weights: merging in fp32 is exact, and vLLM is faster without an adapter."""
+        if not spec.lora or spec.precision == "fp32":
+            return None
+        config = AutoConfig.from_pretrained(spec.folder)
+        with torch.device("meta"):
+            model = model_class(config).from_config(config)
+        return cls(spec.lora.rank, tuple(target_names(model, spec.lora)))
+
+    def engine_arguments(self) -> dict[str, Any]:
+        from vllm.config.lora import MaxLoRARanks
+
+        ranks = get_args(MaxLoRARanks)
+        if self.rank > max(ranks):
+            raise ConfigError(f"model.lora.rank: vLLM takes adapters up to a rank of {max(ranks)}. {REMEDY}")
+        room = min(rank for rank in ranks if rank >= max(self.rank, LEAST_RANK))
+        return {"enable_lora": True, "max_lora_rank": room, "lora_target_modules": list(self.targets)}
+
+
+def lora_request(path: str, *, replacing: bool = False) -> Any:
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest("policy", ADAPTER_ID, path, load_inplace=replacing)

@@ -1,0 +1,149 @@
+"""The vLLM engines of one model: sharing work out among them, and keeping them alive, awake and up to date."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from rlkit.cluster.restarts import Restarts
+from rlkit.cluster.vllm.engine import EngineGone, VllmEngine
+from rlkit.core.batching import all_of
+from rlkit.core.errors import OutOfMemory
+from rlkit.core.protocols import LOGPROBS, BatchLimits, Completion, Detail, ModelName, Request, Sample, Sampling
+from rlkit.core.trace import Floats
+
+Step = Callable[[], Awaitable[None]]
+
+
+class EnginePool:
+    """`feed` sends the present weights to all the engines, for a model whose weights change.
+
+    `make_room` comes before an engine is started again.
+    """
+
+    def __init__(
+        self, engines: list[VllmEngine], restarts: Restarts, feed: Step | None = None, make_room: Step | None = None
+    ) -> None:
+        self.engines, self.restarts, self.feed, self.make_room = engines, restarts, feed, make_room
+        self.cap, self.asleep = 0, False
+        self._is_current = True
+        self._homes: dict[tuple[int, int], VllmEngine] = {}  # by session and group
+        self._changing, self._queue, self._freed = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
+        self._limit(engines[0].spec.max_sequences)
+
+    async def start(self) -> None:
+        """Launched engines have the weights of their files, which are the learners' too."""
+        with suppress(EngineGone):
+            await all_of(engine.loaded() for engine in self.engines)
+        await self.ready()
+
+    async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        """A group stays on one engine, in all its turns, since that one has its prefix in the cache."""
+
+        async def answered(request: Request) -> list[Completion]:
+            own = replace(sampling, max_tokens=request.limit(sampling))
+            home = (request.session, request.group) if request.session else None
+            calls = [("generate", request.prompt, seed, own, request.images) for seed in request.seeds]
+            return await self._on_one(calls, home)
+
+        if not requests:
+            self._homes.clear()
+        return await all_of(map(answered, requests))
+
+    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+        """At a temperature of 1."""
+        return [found for (found,) in await all_of(self._on_one([("score", sample)]) for sample in samples)]
+
+    async def resize(self, limits: BatchLimits) -> None:
+        if limits.max_sequences != self.cap:
+            self._limit(limits.max_sequences)
+
+    async def sync_weights(self) -> None:
+        """If one is found dead, that waits until they are next needed, so the step can end first."""
+        async with self._changing:
+            self._is_current = False
+            with suppress(EngineGone):
+                await self._refresh()
+
+    async def sleep(self) -> None:
+        async with self._changing:
+            if not self.asleep:
+                self.asleep, self._is_current = True, False
+                await all_of(map(_put_to_sleep, self.engines))
+
+    async def ready(self) -> None:
+        async with self._changing:
+            while not (self._is_current and all(engine.actor for engine in self.engines)):
+                self._is_current = False
+                for engine in (engine for engine in self.engines if not engine.actor):
+                    if engine.loss:
+                        self.restarts.spend(engine.loss, "Starting another, with the present weights")
+                        engine.loss = None
+                    if self.make_room:
+                        await self.make_room()
+                    engine.launch()
+                with suppress(EngineGone):
+                    await self._refresh()
+
+    async def _refresh(self) -> None:
+        await all_of(engine.loaded() for engine in self.engines)
+        if not all(engine.actor for engine in self.engines):
+            raise EngineGone
+        if self.feed:
+            self.asleep = False  # some may wake, even if this fails
+            await self.feed()
+        self._is_current = True
+
+    async def _on_one(self, calls: list[tuple[Any, ...]], home: tuple[int, int] | None = None) -> list[Any]:
+        engine = await self._choose(len(calls), home)
+        owed = len(calls)
+
+        def release(count: int) -> None:
+            nonlocal owed
+            engine.load, owed = engine.load - count, owed - count
+            self._freed.set()
+
+        async def answered(call: tuple[Any, ...]) -> Any:
+            async with engine.places:
+                result = await self._answer(engine, call)
+            release(1)
+            return result
+
+        try:
+            return await all_of(map(answered, calls))
+        finally:
+            release(owed)
+
+    async def _choose(self, count: int, home: tuple[int, int] | None) -> VllmEngine:
+        """The least busy, and not before it has room: nobody knows which will finish first."""
+        if home not in self._homes:
+            async with self._queue:
+                while home not in self._homes and min(engine.load for engine in self.engines) >= self.cap:
+                    self._freed.clear()
+                    await self._freed.wait()
+        engine = min(self.engines, key=lambda engine: engine.load)
+        engine = self._homes.setdefault(home, engine) if home else engine
+        engine.load += count
+        return engine
+
+    async def _answer(self, engine: VllmEngine, call: tuple[Any, ...]) -> Any:
+        while True:
+            await self.ready()
+            try:
+                with suppress(EngineGone):
+                    return await engine.call(*call)
+            except OutOfMemory as error:
+                error.sequences = error.size = min(self.cap, engine.load)
+                raise
+
+    def _limit(self, cap: int) -> None:
+        self.cap = cap
+        for engine in self.engines:
+            engine.places = asyncio.Semaphore(cap)
+
+
+async def _put_to_sleep(engine: VllmEngine) -> None:
+    with suppress(EngineGone):
+        await engine.loaded()
+        await engine.call("sleep")

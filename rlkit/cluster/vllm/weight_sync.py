@@ -1,0 +1,110 @@
+"""The learners' side of a weight update. All ranks gather one bucket after another, and rank 0 drives the engines.
+
+On GPUs vLLM's own trainer engines do the sending, by NCCL or CUDA IPC. On a CPU `FileSender` takes their place. It
+reads the same source and makes the same calls, and keeps vLLM out of the learner's process.
+"""
+
+import base64
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ray
+from torch import Tensor, nn
+
+from rlkit.model.lora import weights_of
+from rlkit.model.policy import Policy
+from rlkit.model.train.shards import buckets, write_tensors
+from rlkit.model.vision.processing import in_tower
+
+
+class PolicyWeights:
+    """The policy as an engine has it: whole, in the arithmetic's precision, and with any adapters merged.
+
+    A tower that gets no pictures is left out.
+    """
+
+    def __init__(self, policy: Policy, gathered: Callable[[list[nn.Parameter]], AbstractContextManager[None]]) -> None:
+        self.dtype, self._gathered = policy.dtype, gathered
+        self._weights = {n: own for n, own in weights_of(policy.model).items() if policy.vision or not in_tower(n)}
+        shapes = {parameter: policy.shapes[name] for name, parameter in policy.model.named_parameters()}
+        self.shapes = {name: shapes[weight.parts[0]] for name, weight in self._weights.items()}
+
+    def buckets(self, *, wanted: bool = True) -> Iterator[dict[str, Tensor]]:
+        """All ranks go through them together. They are empty for one that only takes part in the gathering."""
+        for names in buckets(self.shapes):
+            with self._gathered([part for name in names for part in self._weights[name].parts]):
+                bucket = {name: self._weights[name].merged(self.dtype) for name in names if wanted}
+            yield bucket
+
+
+@dataclass
+class EngineClient:
+    """vLLM's `VLLMWeightSyncClient` for several engines.
+
+    One that fails is left out from then on, since raising here would leave the other ranks waiting.
+    """
+
+    engines: list[Any]
+    tensor_parallel: int
+    failures: dict[int, Exception] = field(default_factory=dict)
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        """Each engine counts its workers from 0, so in NCCL's group each needs an offset of its own."""
+
+        def own(number: int) -> list[Any]:
+            if "rank_offset" not in init_info:
+                return [init_info]
+            return [init_info | {"rank_offset": init_info["rank_offset"] + number * self.tensor_parallel}]
+
+        self._call("init_weight_transfer_engine", own)
+
+    def start_weight_update(self) -> None:
+        self._call("start_weight_update", lambda _: [])
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        if (handles := update_info.get("ipc_handles")) is not None:  # vLLM's own messages cannot carry them
+            pickled = base64.b64encode(pickle.dumps(handles)).decode()
+            update_info = update_info | {"ipc_handles": None, "ipc_handles_pickled": pickled}
+        self._call("update_weights", lambda _: [update_info])
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        self._call("finish_weight_update", lambda _: [])
+
+    def _call(self, method: str, arguments: Callable[[int], list[Any]]) -> None:
+        live = {number: engine for number, engine in enumerate(self.engines) if number not in self.failures}
+        calls = {number: getattr(engine, method).remote(*arguments(number)) for number, engine in live.items()}
+        for number, call in calls.items():
+            try:
+                ray.get(call)
+            except ray.exceptions.RayError as error:
+                self.failures[number] = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+
+
+@dataclass
+class FileSender:
+    weights: PolicyWeights
+    client: EngineClient | None  # rank 0's
+    folder: Path
+
+    def __post_init__(self) -> None:
+        if self.client:
+            self.client.init_weight_transfer_engine({})
+
+    def send_weights(self) -> None:
+        if self.client:
+            self.client.start_weight_update()
+        for number, bucket in enumerate(self.weights.buckets(wanted=bool(self.client))):
+            if self.client:
+                # vLLM may hold a bucket's tensors, mapped from its file, until the rest of their layer arrives.
+                write_tensors(bucket, path := self.folder / f"bucket-{number}.safetensors")
+                self.client.update_weights({"path": str(path)})
+                path.unlink()
+        if self.client:
+            self.client.finish_weight_update()
+
+    def shutdown(self) -> None:
+        """Files need no connection."""

@@ -1,0 +1,61 @@
+"""Groups as plain data, so that a checkpoint holds exactly what an unbroken run does."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from rlkit.core.images import Image, ImageSpan
+from rlkit.core.trace import Branch, Group, Task, Trace
+
+Stored = dict[str, Any]
+_TRACE = (
+    "prompt",
+    "messages",
+    "response",
+    "stop",
+    "actor",
+    "scores",
+    "correctness",
+    "reward",
+    "weights",
+    "info",
+    "turns",
+    "forked_tokens",
+)
+_BRANCH = ("tokens", "mask", "roles", "logprobs", "observed")
+
+
+def serialize_group(group: Group) -> Stored:
+    task = group[0].task
+
+    def arrays(branch: Branch) -> Stored:
+        places = [[task.images.index(placed.image), placed.start, placed.stop] for placed in branch.images]
+        return {name: getattr(branch, name) for name in _BRANCH} | {"images": places}
+
+    traces = [
+        {"fields": {name: _plain(getattr(trace, name)) for name in _TRACE}, "branches": [*map(arrays, trace.branches)]}
+        for trace in group
+    ]
+    files = [np.frombuffer(image.data, np.uint8) for image in task.images]
+    return {"task": _plain(vars(task) | {"images": []}), "images": files, "traces": traces}
+
+
+def deserialize_group(group: Stored, **fields: Any) -> Group:
+    images = tuple(Image(file.tobytes()) for file in group.get("images", ()))
+    tuples = {name: tuple(group["task"].get(name, ())) for name in ("options", "tools")}
+    task = Task(**group["task"] | tuples | {"images": images})
+
+    def branch(arrays: Stored) -> Branch:
+        placed = tuple(ImageSpan(images[index], start, stop) for index, start, stop in arrays.get("images", ()))
+        return Branch(**{name: arrays[name] for name in _BRANCH if name in arrays}, images=placed)
+
+    return [
+        Trace(task, **_plain(own["fields"]), branches=[*map(branch, own["branches"])], **fields)
+        for own in group["traces"]
+    ]
+
+
+def _plain(value: Any) -> Any:
+    """A copy, in which what JSON lacks (a date in a data file, say) has become text."""
+    return json.loads(json.dumps(value, default=str, skipkeys=True))

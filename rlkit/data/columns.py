@@ -1,0 +1,97 @@
+"""Which columns hold what: the names that are known, and the user's choices."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rlkit.core.errors import suggest
+from rlkit.data.image_sources import ImageLimits
+from rlkit.data.readers.rows import Row, RowError, canonical
+
+# A name in an earlier rank wins: beside `answer`, `solution` is the working, as in MATH.
+PROMPTS = (
+    ("prompt", "question", "problem", "input", "context_messages", "messages", "query", "instruction"),
+    ("conversations", "conversation"),
+)
+ANSWERS = (
+    ("reward_model.ground_truth",),
+    ("answer", "ground_truth", "label", "target", "gold", "final_answer", "expected_answer", "answerkey"),
+    ("solution",),
+    ("correct_answer", "correct", "output"),  # only where a reward needs an answer
+)
+CONTEXTS = ("context", "passage", "body", "story", "article", "paragraph", "document")
+SYSTEMS = ("system", "system_prompt", "system_message")
+TOOLS = "tools"
+OPTIONS = ("options", "choices")
+ABSENT = object()
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The user's choices of how to read a source. None leaves one to the data."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    context: tuple[str, ...] | None = None
+    image: str | Literal[False] | None = None
+    templated: frozenset[str] = frozenset()  # the columns that the user's prompt template already places
+    encoding: str | None = None
+    choice_answers: str | None = None
+    decimal_comma: bool | None = None
+    worked_solutions: bool = True  # are cut to their final answers
+    needs_answer: bool = True
+    skip_unreadable: bool = False
+    allowed: ImageLimits = ImageLimits()  # noqa: RUF009  (it is frozen)
+
+    def count_roles(self, columns: list[str]) -> int:
+        prompts = [canonical(self.prompt)] if self.prompt else [name for rank in PROMPTS for name in rank]
+        answers = [canonical(self.answer)] if self.answer else [name for rank in ANSWERS for name in rank]
+        return any(name in columns for name in prompts) + any(name in columns for name in answers)
+
+
+def find(row: Any, name: str) -> Any:
+    """The cell, or ABSENT. A dotted name reaches into a nested column."""
+    if not isinstance(row, dict):
+        return ABSENT
+    if name in row:
+        return row[name]
+    head, dot, rest = name.partition(".")
+    if dot and head in row:
+        return find(row[head], rest)
+    by_name = {canonical(key): value for key, value in row.items()}
+    if canonical(name) in by_name or not dot:
+        return by_name.get(canonical(name), ABSENT)
+    return find(by_name.get(canonical(head)), rest)
+
+
+def present(row: Row, ranks: tuple[tuple[str, ...], ...], taken: str | None) -> list[str]:
+    """The row's columns of the first rank that it has any of."""
+    found = ([name for name in rank if name != taken and find(row, name) is not ABSENT] for rank in ranks)
+    return next(filter(None, found), [])
+
+
+def require(row: Row, name: str, key: str) -> str:
+    if find(row, name) is ABSENT:
+        raise RowError(f"there is no column '{name}', which task.{key} names. {suggest(name, _names(row))}")
+    return name
+
+
+def choose(row: Row, role: str, given: str | None, candidates: list[str]) -> list[str]:
+    """The column for a role, followed by any others that hold the same."""
+    if given is not None:
+        return [require(row, given, f"{role}_key")]
+    if not candidates:
+        raise RowError(f"none of the columns ({', '.join(_names(row))}) is known as the {role}. Set task.{role}_key.")
+    check_alike(row, role, candidates)
+    return candidates
+
+
+def check_alike(row: Row, role: str, columns: list[str]) -> None:
+    cells = [cell for name in columns if (cell := find(row, name)) is not ABSENT]
+    if len({str(cell).strip() for cell in cells}) > 1:
+        both = " or ".join(f"'{name}'" for name in columns)
+        raise RowError(f"the {role} could be in {both}. Choose with task.{role}_key.")
+
+
+def _names(row: Row) -> list[str]:
+    nested = [f"{key}.{inner}" for key, value in row.items() if isinstance(value, dict) for inner in value]
+    return [*row, *nested][:30]

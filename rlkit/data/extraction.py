@@ -1,0 +1,187 @@
+"""Finding the final answer in a response. Every pattern here runs in time linear in the text."""
+
+import re
+from dataclasses import dataclass
+
+from rlkit.data import hedges
+
+MAX_ANSWER_CHARACTERS = 1000
+
+_MARKER = re.compile(
+    r"(?P<box>\\(?:boxed|fbox)\b)|(?P<tag><answer>)|(?P<hashes>(?<!#)####(?!#))"
+    r"|(?<![a-z])answer[*_`]{0,3} ?[:\uff1a]|(?P<short>(?<![^\n])[ *_`]{0,4}(?-i:A)[*_`]{0,3}:)",
+    re.IGNORECASE,
+)
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_WRAPPERS = (("$$", "$$"), ("$", "$"), (r"\(", r"\)"), (r"\[", r"\]"), ('"', '"'))
+_NUMBER_FIRST = re.compile(r"[\s*$\\-]*\d+(?![\d.)]*[.)] )")  # "#### 18 eggs", but not "#### 1. Count the eggs"
+_HARMONY_CHANNEL = re.compile(
+    r"(?:<\|start\|>assistant[^<]{0,80})?<\|channel\|>((?:[^<]|<\|constrain\|>){0,80})(?:<\|message\|>)?"
+)
+_HARMONY_END = re.compile(r"<\|(?:end|return|call)\|>")
+_OPENED_THINKING = re.compile(r"(?:<think>|<\|channel>thought|<\|channel\|>analysis<\|message\|>)$")
+
+
+@dataclass(frozen=True)
+class _Found:
+    start: int
+    end: int
+    text: str | None  # None if it was left unfinished
+    enclosed: bool = False
+
+
+def with_opening(context: str, reply: str) -> str:
+    """The reply, with the opening of its thinking block put back if the chat template wrote that."""
+    opening = _OPENED_THINKING.search(context.rstrip()[-100:])
+    return opening[0] + reply if opening else reply
+
+
+def with_think_tags(response: str) -> str:
+    """The response with gpt-oss's and Gemma 4's reasoning channels written as `<think>` blocks."""
+    first, *channels = _HARMONY_CHANNEL.split(response)
+    pieces = [first]
+    for index in range(0, len(channels), 2):
+        header, (message, *after) = channels[index], _HARMONY_END.split(channels[index + 1], maxsplit=1)
+        if header.startswith("final") or (header.startswith("commentary") and "to=" in header):  # or a tool call
+            pieces.append(message)
+        else:
+            is_closed = bool(after) or index + 2 < len(channels)
+            pieces += ["<think>", message.replace("</think>", ""), "</think>" if is_closed else "", *after]
+    return re.sub(r"<\|channel>(?:thought)?", "<think>", "".join(pieces)).replace("<channel|>", "</think>")
+
+
+def outside_thinking(response: str) -> str:
+    """What follows the last thinking block. A model that has not left its last one has said nothing yet."""
+    text = with_think_tags(response).rpartition("</think>")[2]
+    return "" if "<think>" in text else text
+
+
+def final_answer(response: str) -> str | None:
+    """The last box, `####`, `Answer:`, `A:` or `<answer>` outside any thinking block, or None.
+
+    Answers that stand side by side come back as one list, so that a hedge equals no single gold.
+    """
+    return ", ".join(final_answers(response)) or None
+
+
+def final_answers(response: str, *, lettered: bool = False) -> list[str]:
+    """The final answer, and any that are offered beside it. Where options are `lettered`, `A:` is no marker."""
+    text = outside_thinking(response)
+    found = _marked(text, lettered=lettered)
+    if found and found[-1].enclosed and hedges.is_denied(text[: found[-1].start]):
+        return []
+    answers = _side_by_side(text, found, hedges.IN_A_REPLY)
+    return answers[:1] if len(set(answers)) == 1 else answers
+
+
+def after_the_box(response: str) -> str:
+    """The rest of the line that a final box is on, where its unit may stand."""
+    text = outside_thinking(response)
+    found = _marked(text)
+    return text[found[-1].end :][:80].partition("\n")[0] if found and found[-1].enclosed else ""
+
+
+def has_ended_its_answer(response: str) -> bool:
+    """Whether the response marks a final answer that would be the same if the response went on."""
+    text = outside_thinking(response)
+    if not (found := _marked(text)):
+        return False
+    after = text[found[-1].end :]
+    is_closed = found[-1].enclosed and text[: found[-1].end].endswith(("}", "</answer>"))
+    return (is_closed or bool(after)) and not hedges.leads_on(after)
+
+
+def gold_answer(text: str) -> str:
+    """A gold as typed, or the final answer if it is a worked solution, as GSM8K's and MATH's are."""
+    if not ("####" in text or "\\boxed" in text or "\\fbox" in text or "\nA:" in text):
+        return text.strip()
+    solution = outside_thinking(text)
+    answers = _side_by_side(solution, _marked(solution), hedges.IN_A_SOLUTION)
+    return ", ".join(dict.fromkeys(answers)) or text.strip()
+
+
+def undressed(answer: str) -> str:
+    """Without the Markdown, maths delimiters and full stop around it."""
+    for _ in range(4):
+        answer = answer.strip().strip("*_`").strip()
+        if not re.search(r"\.\d{3,30}\.{3}$", answer[-40:]):  # the dots of 0.333... are part of it
+            answer = answer.removesuffix(".")
+        for opening, closing in _WRAPPERS:
+            inner = answer[len(opening) : -len(closing)]
+            if inner and answer == opening + inner + closing and opening not in inner.replace("\\$", ""):
+                answer = inner
+    return answer.strip()
+
+
+def _marked(text: str, *, lettered: bool = False) -> list[_Found]:
+    found: list[_Found] = []
+    for marker in list(_MARKER.finditer(text))[-32:]:
+        if not (lettered and marker["short"]) and (each := _read(text, marker, found)):
+            found.append(each)
+    return found
+
+
+def _side_by_side(text: str, found: list[_Found], rule: hedges.Rule) -> list[str]:
+    """The last answer, with the marked answers and bare values that the rule puts beside it."""
+    if not found or not (last := found[-1]).text:
+        return []
+    answers = [last.text]
+    if last.enclosed and (after := rule.value_after.match(text, last.end)):
+        answers.append((after["value"] or after["listed"]).rstrip("."))
+    on_a_marked_line = len(found) > 1 and found[-2].end > last.start
+    lead = rule.value_before.search(text[max(0, last.start - 100) : last.start])
+    if last.enclosed and lead and (on_a_marked_line or not lead["comma"]):
+        answers.insert(0, lead["value"])
+    for earlier in reversed(found[:-1]):
+        if earlier.end > last.start:  # the last one lies on its line, as in "Answer: 3 Answer: 4"
+            if not (earlier.enclosed or last.enclosed) and re.search(r"\d", own := text[earlier.start : last.start]):
+                answers.insert(0, undressed(own.partition(":")[2].strip(" ,;")))
+            break
+        if not (earlier.text and rule.joins(text[earlier.end : last.start], earlier.enclosed and last.enclosed)):
+            break
+        answers.insert(0, earlier.text)
+        last = earlier
+    return list(filter(None, answers))
+
+
+def _read(text: str, marker: re.Match[str], earlier: list[_Found]) -> _Found | None:
+    """What a marker marks, or None if it turns out not to be one."""
+    start, rest = marker.start(), text[marker.end() : marker.end() + MAX_ANSWER_CHARACTERS]
+    if marker["box"]:
+        length, inner = _boxed(rest)
+        return _Found(start, marker.end() + length, inner and undressed(inner), enclosed=True)
+    if marker["tag"]:
+        inner, closed, _ = rest.partition("</answer>")
+        return _Found(start, marker.end() + len(inner + closed), undressed(inner) if closed else None, enclosed=True)
+    lead = text[max(0, start - 12) : start].rpartition("\n")[2]
+    if (
+        marker[0].startswith("answer")
+        and lead.strip(" *_#`")
+        and "final" not in lead.lower()
+        and any(f.enclosed for f in earlier)
+    ):
+        return None  # after a box, "to check the answer: ..." is prose
+    end, window = marker.end(), rest.partition("</answer>")[0]
+    for number, line in enumerate(window.split("\n")):  # the answer may be below its marker
+        end += len(line)
+        if line.strip(" \t\r*_`$\\[]"):
+            is_wordy = re.search(r"(?<![\\a-z])[A-Za-z]{3}", line) and not _NUMBER_FIRST.match(line)
+            if marker["hashes"] and is_wordy and (earlier or text[end : end + 100].strip()):
+                return None  # a Markdown heading
+            is_cut = len(window) == MAX_ANSWER_CHARACTERS and end == marker.end() + len(window)
+            return _Found(start, end, None if is_cut else undressed(line.removeprefix("- ") if number else line))
+        end += 1
+    return _Found(start, end, None)
+
+
+def _boxed(rest: str) -> tuple[int, str | None]:
+    """The length and content of a box's argument."""
+    if bare := re.match(r" +([^\s${]+)", rest):  # \boxed 7
+        return bare.end(), bare[1]
+    if rest.lstrip().startswith("{"):
+        depth = 0
+        for brace in _BRACE.finditer(rest):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                return brace.end(), rest[rest.index("{") + 1 : brace.start()]
+    return len(rest), None

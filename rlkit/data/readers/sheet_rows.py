@@ -1,0 +1,100 @@
+"""The rows of an Excel workbook. Each cell becomes the text that its author typed."""
+
+import datetime
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import islice
+from typing import Any
+
+from rlkit.core.errors import ConfigError, suggest
+from rlkit.data.answers import PartialDate, plain_digits
+from rlkit.data.readers.grid import HEADER_WITHIN, CountRoles, grid_rows, header_merit, note_title
+from rlkit.data.readers.rows import Note, Numbered
+
+_LITERALS = re.compile(r'"[^"]*"|\[[^]]*]|[\\_*].')  # the parts of a number format that are not about the value
+
+
+def data_sheets(workbook: Any, count_roles: CountRoles) -> dict[str, Any]:
+    """By title, the visible sheets whose headers name the most roles. Notes beside the data name none."""
+    visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
+    roles = {
+        sheet: max((header_merit(cells, count_roles)[0] for cells in _head(sheet)), default=0) for sheet in visible
+    }
+    return {sheet.title: sheet for sheet in visible if roles[sheet] == max(roles.values()) > 0}
+
+
+def choose_sheet(workbook: Any, name: str, count_roles: CountRoles, splits: list[str], subset: str | None) -> Any:
+    if subset is not None:
+        if subset not in workbook.sheetnames:
+            raise ConfigError(f"{name} has no sheet '{subset}'. {suggest(subset, workbook.sheetnames)}")
+        return workbook[subset]
+    sheets = data_sheets(workbook, count_roles)
+    if len(sheets) < 2:
+        return next(iter(sheets.values()), workbook.worksheets[0])
+    by_split = {title.strip().lower().removesuffix("ing"): sheet for title, sheet in sheets.items()}
+    if named := [by_split[split] for split in splits if split in by_split]:
+        return named[0]
+    raise ConfigError(
+        f"{name} has data in the sheets {', '.join(map(repr, sheets))}. Name one as the source's `subset`, "
+        "as in task.train.subset=NAME."
+    )
+
+
+def sheet_rows(sheet: Any, name: str, count_roles: CountRoles, note: Note) -> Numbered:
+    head = _head(sheet)
+    if not any(map(any, head)):
+        return iter(())
+    filled = [index for index, cells in enumerate(head) if any(cells)]
+    start = max(filled, key=lambda index: header_merit(head[index], count_roles))
+    note_title(name, "row", [" ".join(cells).strip() for cells in head[:start]], note)
+    width = len(head[start])  # a cell beyond the header is a remark in the margin
+    lines = ((number, (cells + [""] * width)[:width]) for number, cells in enumerate(_lines(sheet), 1))
+    return grid_rows(islice(lines, start, None), f"{name}, row", note)
+
+
+def _head(sheet: Any) -> list[list[str]]:
+    return list(islice(_lines(sheet), HEADER_WITHIN))
+
+
+def _lines(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # some programs write a wrong size, and rows beyond it would be lost
+    for row in sheet.iter_rows():
+        cells = [_text(cell) for cell in row]
+        while cells and not cells[-1]:
+            cells.pop()
+        yield cells
+
+
+def _text(cell: Any) -> str:
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if value is None or isinstance(value, str):
+        return unescape(value or "").replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    shown = _LITERALS.sub("", cell.number_format).partition(";")[0].lower()
+    return _number(value, shown) if isinstance(value, int | float) else _moment(value, shown)
+
+
+def _number(value: float, shown: str) -> str:
+    """With the 15 digits that Excel keeps, so that a formula's 0.1 + 0.2 is 0.3."""
+    if "%" in shown:
+        return plain_digits(f"{value * 100:.15g}") + "%"
+    if "/" in shown and abs((fraction := Fraction(value).limit_denominator(1000)) - value) < 1e-12:
+        return str(fraction)
+    digits = str(value) if isinstance(value, int) else plain_digits(f"{value:.15g}")
+    return digits.zfill(len(shown)) if set(shown) == {"0"} else digits
+
+
+def _moment(value: Any, shown: str) -> str:
+    if isinstance(value, datetime.datetime):
+        text = value.isoformat(" ").removesuffix(" 00:00:00")
+        return text if "y" in shown and "d" in shown else PartialDate(text)
+    if isinstance(value, datetime.time):
+        value = datetime.timedelta(hours=value.hour, minutes=value.minute, seconds=value.second)
+    if not isinstance(value, datetime.timedelta):
+        return str(value)
+    minutes, seconds = divmod(round(value.total_seconds()), 60)
+    return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if seconds else "")

@@ -1,0 +1,233 @@
+"""Finding a source's rows: in a file, a folder, a glob, or a data set that `datasets` reads."""
+
+import glob
+import gzip
+import re
+import shutil
+import tempfile
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
+
+from rlkit.core.errors import ConfigError, suggest
+from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
+from rlkit.data.columns import ReadOptions
+from rlkit.data.readers.csv_rows import csv_rows
+from rlkit.data.readers.json_rows import json_rows
+from rlkit.data.readers.rows import Note, Numbered, Rows
+from rlkit.data.readers.sheet_rows import choose_sheet, data_sheets, sheet_rows
+from rlkit.data.readers.text import open_bytes, open_text
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
+EVAL_SPLITS = ("test", "validation", "val", "valid", "dev", "eval")
+BATCH_ROWS = 1024
+
+
+def exists(source: str) -> bool:
+    """As far as can be told without the network."""
+    return bool(_matches(source)) or is_hub_name(source)
+
+
+def source_rows(source: str, wanted: list[str], subset: str | None, keys: ReadOptions, note: Note) -> Iterator[Rows]:
+    """`wanted` lists splits in order of preference. It matters where a folder or data set has several."""
+    paths = _matches(source)
+    if not paths and not is_hub_name(source):
+        raise ConfigError(f"there is no file {source} (looked from {Path.cwd()}).")
+    if not paths or (len(paths) == 1 and _is_data_set(paths[0])):
+        yield _data_set_rows(source, paths[0] if paths else None, wanted, subset, note)
+        return
+    for path in paths:
+        for file in _folder_files(path, wanted, note) if path.is_dir() else [path]:
+            with _read_errors(file, keys.encoding), ExitStack() as opened:
+                kind = _format(file)
+                if kind == "workbook":
+                    rows = _workbook_rows(file, wanted, subset, keys, note, opened, optional=path.is_dir())
+                elif kind == "parquet":
+                    rows = Rows(str(file), "row", _parquet_rows(file), file.absolute().parent, arrow=True)
+                else:
+                    rows = _text_rows(file, kind, keys, note, opened)
+                yield replace(rows, numbered=_guarded(rows.numbered, file, keys.encoding))
+
+
+def _matches(source: str) -> list[Path]:
+    if (path := Path(source).expanduser()).exists():
+        return [path] if source else []
+    return [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+
+
+def _folder_files(folder: Path, wanted: list[str], note: Note) -> list[Path]:
+    def is_data(file: Path) -> bool:
+        hidden = any(part.startswith((".", "_", "~$")) for part in file.relative_to(folder).parts)
+        return file.is_file() and not hidden and file.name.lower().removesuffix(".gz").endswith(SUFFIXES)
+
+    files = sorted(filter(is_data, folder.rglob("*")))
+    exported = {file.with_suffix(".xlsx") for file in files if file.suffix != ".xlsx"}
+    files = [file for file in files if file not in exported]  # a workbook beside its own CSV would count twice
+    if not files:
+        raise ConfigError(f"the folder {folder} holds no {', '.join(SUFFIXES)} file.")
+    splits = {file: _splits_in(file.relative_to(folder)) for file in files}
+    # A folder of train.jsonl and test.jsonl must not be trained on whole, nor evaluated on its training file.
+    named = (own for split in wanted if (own := [file for file in files if split in splits[file]]))
+    unnamed = [file for file in files if not splits[file] & {"train", *EVAL_SPLITS}]
+    chosen = next(named, unnamed or (files if len(files) == 1 else []))
+    if not chosen:
+        raise ConfigError(f"the folder {folder} has files of other splits, and none of '{wanted[0]}'. Name the files.")
+    if others := [file.name for file in files if file not in chosen]:
+        note(f"{folder}: {', '.join(others[:5])} was not read as part of the split '{wanted[0]}'. A glob reads all.")
+    return chosen
+
+
+def _splits_in(file: Path) -> set[str]:
+    return {word.removesuffix("ing") for word in re.split(r"[^a-z]+", str(file).lower())}
+
+
+def _format(path: Path) -> str:
+    with open_bytes(path) as file:
+        head = file.read(4)
+    name = path.name.lower().removesuffix(".gz")
+    if head == b"PAR1" or name.endswith(".parquet"):
+        return "parquet"
+    if head == b"\xd0\xcf\x11\xe0":
+        raise ConfigError(f"{path} is an old Excel file, or has a password. Save it as .xlsx without one.")
+    if head == b"PK\x03\x04" or name.endswith(".xlsx"):
+        return "workbook"
+    return "csv" if name.endswith((".csv", ".tsv")) else "json" if name.endswith(SUFFIXES) else "unknown"
+
+
+def _text_rows(path: Path, kind: str, keys: ReadOptions, note: Note, opened: ExitStack) -> Rows:
+    file = opened.enter_context(open_text(path, keys.encoding))
+    if kind == "unknown":
+        kind = "json" if file.read(4096).lstrip().startswith(("{", "[")) else "csv"
+        file.seek(0)
+    if kind == "json":
+        return Rows(str(path), "line", json_rows(file, str(path)), path.absolute().parent)
+    numbered, delimiter = csv_rows(file, str(path), keys.count_roles, note)
+    return Rows(str(path), "line", numbered, path.absolute().parent, semicolons=delimiter == ";")
+
+
+def _workbook_rows(
+    path: Path,
+    wanted: list[str],
+    subset: str | None,
+    keys: ReadOptions,
+    note: Note,
+    opened: ExitStack,
+    *,
+    optional: bool,
+) -> Rows:
+    """An `optional` workbook, which merely lies in the folder, has no rows unless it holds data."""
+    import openpyxl
+
+    file = opened.enter_context(open_bytes(path))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    except Exception as error:  # openpyxl raises its own, and those of the zip and XML parsers
+        raise ConfigError(f"{path} cannot be read as an Excel workbook ({error}). Save it as .xlsx or CSV.") from None
+    if optional and not data_sheets(workbook, keys.count_roles):
+        return Rows(str(path), "row", iter(()), path.absolute().parent)
+    sheet = choose_sheet(workbook, str(path), keys.count_roles, wanted, subset)
+    name = f"{path} [{sheet.title}]" if len(workbook.sheetnames) > 1 else str(path)
+    return Rows(name, "row", sheet_rows(sheet, name, keys.count_roles, note), path.absolute().parent)
+
+
+def _parquet_rows(path: Path) -> Numbered:
+    import pyarrow
+    import pyarrow.parquet
+
+    with open_bytes(path) as file, tempfile.TemporaryFile() as unpacked:
+        if isinstance(file, gzip.GzipFile):  # Parquet is read from its end, and gzip cannot seek
+            shutil.copyfileobj(file, unpacked)
+        try:
+            seekable = unpacked if isinstance(file, gzip.GzipFile) else file
+            # With a buffer, a column is read page by page, however large its row group is.
+            table = pyarrow.parquet.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
+            yield from _numbered(table.iter_batches(_batch_rows(table.schema_arrow.names), use_threads=False))
+        except pyarrow.ArrowException as error:
+            raise ConfigError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _batch_rows(columns: list[str]) -> int:
+    return 16 if any("image" in name.lower() for name in columns) else BATCH_ROWS
+
+
+def _numbered(batches: Any) -> Numbered:
+    return zip(count(1), (row for batch in batches for row in batch.to_pylist()), strict=False)
+
+
+def _guarded(numbered: Numbered, path: Path, encoding: str | None) -> Numbered:
+    with _read_errors(path, encoding):
+        yield from numbered
+
+
+@contextmanager
+def _read_errors(path: Path, encoding: str | None) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 5]
+        raise ConfigError(
+            f"{path} is not {encoding or 'Unicode'} text: it has the bytes {near!r}. Save it as UTF-8, or name its "
+            "encoding with task.encoding, such as cp1252 (Western European), cp1251, gbk, big5, cp932 or cp949."
+        ) from None
+    except (OSError, EOFError, zlib.error, UnicodeError, BadZipFile, ParseError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}") from None
+
+
+def _is_data_set(path: Path) -> bool:
+    """Whether `datasets` saved this folder, or its card says which files make up the splits."""
+    card = path / "README.md"
+    return _is_saved(path) or (card.is_file() and bool(re.search(rb"^configs:", card.read_bytes(), re.MULTILINE)))
+
+
+def _is_saved(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or all(
+        (path / f).is_file() for f in ("state.json", "dataset_info.json")
+    )
+
+
+def _data_set_rows(source: str, folder: Path | None, wanted: list[str], subset: str | None, note: Note) -> Rows:
+    image_folders = None if folder else _download_folders(source)
+    problem = None if folder else hub_problem(source, ".gitattributes", "dataset")
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load, of a local folder too, to a server
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = was_offline or problem is not None  # then only its cache is tried
+    try:
+        saved = folder and _is_saved(folder)
+        loaded = datasets.load_from_disk(str(folder)) if saved else datasets.load_dataset(str(folder or source), subset)
+    except Exception as error:  # `datasets` raises its own, its builders' and its HTTP client's
+        if problem:
+            raise Unavailable(f"cannot fetch the data set {source}: {problem}. Give a local file instead.") from None
+        raise ConfigError(f"`datasets` cannot load {source}: {error}") from None
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+    if isinstance(loaded, dict):
+        split = next((name for name in wanted if name in loaded), None)
+        if split is None and len(loaded) > 1:
+            raise ConfigError(f"{source} has no split '{wanted[0]}'. {suggest(wanted[0], loaded)} Set it with `split`.")
+        if split is None:
+            note(f"{source} has no split '{wanted[0]}', so its only one was read: '{(split := next(iter(loaded)))}'.")
+        source, loaded = f"{source} [{split}]", loaded[split]
+    batches = loaded.with_format("arrow").iter(_batch_rows(loaded.column_names))
+    return Rows(
+        source, "row", _numbered(batches), (folder or Path()).absolute(), arrow=True, image_folders=image_folders
+    )
+
+
+def _download_folders(name: str) -> tuple[Path, ...]:
+    """Where `datasets` puts the files of a data set from the hub, whose rows then hold their paths."""
+    import datasets
+    from huggingface_hub import constants
+
+    own = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
+    return own, Path(datasets.config.DOWNLOADED_DATASETS_PATH)

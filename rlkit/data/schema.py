@@ -1,0 +1,222 @@
+"""From a row to a task, by the layout that a file's first row shows."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import takewhile
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any, NamedTuple
+
+from rlkit.core.images import Image
+from rlkit.core.trace import Message, Task
+from rlkit.data import columns, image_sources
+from rlkit.data.answers import UnreadableAnswer, as_text
+from rlkit.data.columns import ABSENT, ReadOptions, find
+from rlkit.data.extraction import gold_answer
+from rlkit.data.messages import as_listed, is_image, read_messages, read_tools
+from rlkit.data.options import Options, read_options
+from rlkit.data.readers.rows import Row, RowError, canonical
+
+_OPTION_COLUMN = re.compile(r"(?P<stem>(?:option|choice|answer|opt|op)_?|)(?P<first>[a01])")
+_LAST_LINE_IS_A_NUMBER = re.compile(r"\nA:[^\n\w]*\d[^\n]*\s*\Z")
+
+
+class RowParts(NamedTuple):
+    messages: list[Message]
+    answer: str
+    options: Options
+    tools: tuple[dict[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Schema:
+    keys: ReadOptions
+    prompts: list[str]  # the prompt's column, and any that must hold the same text
+    answers: list[str]  # likewise; it may be empty
+    before: tuple[str, ...]  # the columns that go before the question, where a row has them
+    after: tuple[str, ...]
+    option_columns: tuple[str, ...]  # where each option has its own
+    images: tuple[str, ...]  # the columns in which a row may have some
+    arrow: bool
+
+    @classmethod
+    def detect(cls, row: Row, keys: ReadOptions, *, arrow: bool) -> "Schema":
+        prompts = columns.present(row, columns.PROMPTS, keys.answer)
+        if chats := [name for name in prompts if isinstance(find(row, name), list)]:
+            prompts = chats  # beside a list of messages, a text column is what it was made from
+        before: tuple[str, ...] = (*columns.SYSTEMS, columns.TOOLS, *columns.CONTEXTS)
+        after: tuple[str, ...] = ()
+        if not keys.prompt and prompts == ["input", "instruction"]:  # Alpaca's, in which an input may be empty
+            prompts, after = ["instruction"], ("input",)
+        elif not keys.prompt and len(prompts) > 1 and "instruction" in prompts:
+            prompts, before = prompts[:-1], ("instruction", *before)
+        if keys.context is not None:
+            before, after = tuple(columns.require(row, name, "context_keys") for name in keys.context), ()
+        prompts = columns.choose(row, "prompt", keys.prompt, prompts)
+
+        answers = columns.present(row, columns.ANSWERS[: None if keys.needs_answer else -1], prompts[0])
+        if keys.needs_answer or keys.answer:
+            answers = columns.choose(row, "answer", keys.answer, answers)
+        elif len(answers) > 1:
+            answers = []
+        placed = keys.templated | {canonical(name) for name in (*prompts, *answers)}
+        before, after = (tuple(name for name in own if canonical(name) not in placed) for own in (before, after))
+        options = _option_columns(row, answers)
+        images = image_sources.COLUMNS if keys.image is None else (keys.image,) if keys.image else ()
+        return cls(keys, prompts, answers, before, after, () if placed & set(options) else options, images, arrow)
+
+    def parts(self, row: Row) -> RowParts:
+        for role, names in (("prompt", self.prompts), ("answer", self.answers)):
+            if len(names) > 1:
+                columns.check_alike(row, role, names)
+        messages = _read(row, self.prompts[0], read_messages)
+        cells = {
+            name: cell for name in _among(self.before + self.after, tuple(row)) if _is_filled(cell := find(row, name))
+        }
+        tools = _read(row, columns.TOOLS, read_tools) if cells.pop(columns.TOOLS, None) else ()
+        if cells:
+            messages = self._with_context(
+                messages, cells, is_chat=isinstance(as_listed(find(row, self.prompts[0])), list)
+            )
+        answer, options = self._answer(row), self._options(row)
+        return RowParts(messages, _as_letter(answer, row) if options else answer, options, tools)
+
+    def sources(self, row: Row) -> list[image_sources.ImageSource]:
+        """Of its images: those in the messages' parts, or else in the first column that has any."""
+        if not self.images:
+            return []
+        prompt = as_listed(find(row, self.prompts[0]))
+        contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
+        parts = [part for content in contents if isinstance(content, list) for part in content if is_image(part)]
+        cells = [parts, *(find(row, name) for name in _among(self.images, tuple(row)))]
+        filled = (image_sources.sources_in(cell) for cell in cells if cell is not ABSENT)
+        found: list[image_sources.ImageSource] = next(filter(None, filled), [])
+        if parts and not found:
+            raise RowError("a message has an image part, and the row has no image. Check task.image_key.")
+        return found
+
+    def task(self, row: Row, place: str, images: tuple[Image, ...]) -> Task:
+        messages, answer, options, tools = self.parts(row)
+        if images:
+            row = _without_images(row, self.images)
+        used = {canonical(name) for name in (self.prompts[0], *self.answers[:1])}
+        info = {key: value for key, value in row.items() if canonical(key) not in used}
+        return Task(messages, answer, info, options, row=row, place=place, images=images, tools=tools)
+
+    def _with_context(self, messages: list[Message], cells: Row, *, is_chat: bool) -> list[Message]:
+        """Text that the prompt already holds is not added again."""
+        named = self.keys.context is not None
+        texts = {name: text for name, cell in cells.items() if (text := _context_text(cell, named))}
+        system = [texts.pop(name) for name in list(texts) if canonical(name) in columns.SYSTEMS]
+        *earlier, last = messages
+        if named or not is_chat:
+            before = [text for name, text in texts.items() if name in self.before and text not in last["content"]]
+            after = [text for name, text in texts.items() if name in self.after and text != last["content"].strip()]
+            last = {**last, "content": "\n\n".join([*before, last["content"], *after])}
+        if system and not any(message["role"] in ("system", "developer") for message in earlier):
+            earlier = [{"role": "system", "content": system[0]}, *earlier]
+        return [*earlier, last]
+
+    def _answer(self, row: Row) -> str:
+        if not self.answers or not (self.keys.needs_answer or _is_filled(find(row, self.answers[0]))):
+            return ""
+        return _read(row, self.answers[0], self._gold, UnreadableAnswer)
+
+    def _gold(self, cell: Any) -> str:
+        if isinstance(cell, list) and len(cell) == 1:
+            cell = cell[0]
+        text = as_text(cell, arrow=self.arrow)
+        return gold_answer(text) if self.keys.worked_solutions and isinstance(cell, str) and is_worked(text) else text
+
+    def _options(self, row: Row) -> Options:
+        read = partial(read_options, arrow=self.arrow)
+        if column := next((key for key in row if _is_options(key, row[key])), None):
+            return _read(row, column, read)
+        cells = [find(row, name) for name in self.option_columns]
+        filled = list(takewhile(_is_filled, cells))
+        if any(map(_is_filled, cells[len(filled) :])):
+            raise RowError(f"the option '{self.option_columns[len(filled)]}' is empty, and a later one is not.")
+        return _read({"options": filled}, "options", read) if filled else ()
+
+
+def is_worked(answer: str) -> bool:
+    """Whether it is a worked solution that marks its final answer."""
+    marked = "####" in answer or "\\boxed" in answer or "\\fbox" in answer
+    return marked or ("\nA:" in answer and bool(_LAST_LINE_IS_A_NUMBER.search(answer)))
+
+
+@lru_cache(maxsize=256)
+def _among(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, ...]:
+    """The names that a row with these keys may have. Most rows of a file have the same keys."""
+    known = {canonical(key) for key in keys}
+    return tuple(name for name in names if known & {canonical(name), canonical(name.partition(".")[0])})
+
+
+def _is_filled(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(cell) and not cell.isspace()
+    return cell is not None and cell is not ABSENT and cell != [] and cell == cell  # pandas writes a gap as NaN
+
+
+def _read(row: Row, column: str, convert: Callable[[Any], Any], gap: type[RowError] = RowError) -> Any:
+    """`gap` is raised for a cell that is missing or empty."""
+    cell = find(row, column)
+    if cell is ABSENT:
+        raise gap(f"there is no column '{column}', which the first row has.")
+    if not _is_filled(cell) and not isinstance(cell, float):
+        raise gap(f"'{column}' is empty.")
+    try:
+        return convert(cell)
+    except RowError as error:
+        raise type(error)(f"'{column}' {error}") from None
+
+
+def _context_text(cell: Any, named: bool) -> str | None:
+    """A column that the user has not named counts only if it is text."""
+    if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
+        return "\n\n".join(cell).strip()
+    if isinstance(cell, str):
+        return cell.strip()
+    return as_text(cell) if named else None
+
+
+def _option_columns(row: Row, answers: list[str]) -> tuple[str, ...]:
+    """Such as `A, B, C` or `option_1, option_2`. Bare letters may be a sum's terms, so the answer must point at one."""
+    names = {canonical(key) for key in row}
+    for found in filter(None, map(_OPTION_COLUMN.fullmatch, sorted(names))):
+        labels = ascii_lowercase if found["first"] == "a" else map(str, range(int(found["first"]), 26))
+        run = tuple(takewhile(names.__contains__, (found["stem"] + label for label in labels)))
+        answer = str(find(row, answers[0])).strip() if answers else ""
+        by_letter = answer.strip("().").lower()[:2].rstrip("). ") in run
+        texts = [str(find(row, name)).strip() for name in run]
+        is_wordy = any(character.isalpha() for text in texts for character in text)
+        points = by_letter or ((is_wordy or len(run) > 3) and (answer in texts or answer in tuple("012345")))
+        if len(run) > 1 and (found["stem"].startswith(("op", "choice")) or (found["first"] == "a" and points)):
+            return run
+    return ()
+
+
+def _is_options(key: str, cell: Any) -> bool:
+    if key.strip().lower() not in columns.OPTIONS or not _is_filled(cell):
+        return False
+    return not isinstance(cell, dict) or "text" in cell or all(len(label) == 1 for label in cell)
+
+
+def _as_letter(answer: str, row: Row) -> str:
+    """In ARC, some rows label their options 1, 2, ... and the rest A, B, ..."""
+    cells = (cell for key, cell in row.items() if isinstance(cell, dict) and _is_options(key, cell))
+    labels = next(cells, {}).get("label")
+    return ascii_uppercase[labels.index(answer)] if isinstance(labels, list) and answer in labels[:26] else answer
+
+
+def _without_images(value: Any, names: tuple[str, ...]) -> Any:
+    """The task holds them, so that their bytes do not go into checkpoints as text."""
+    if is_image(value):
+        return {"type": "image"}
+    if isinstance(value, dict):
+        known = {canonical(name) for name in names}
+        kept = {key: item for key, item in value.items() if canonical(key) not in known}
+        below = {key: tuple(c.partition(".")[2] for c in known if c.startswith(f"{canonical(key)}.")) for key in kept}
+        return {key: _without_images(item, below[key]) for key, item in kept.items()}
+    return [_without_images(item, ()) for item in value] if isinstance(value, list) else value

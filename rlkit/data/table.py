@@ -1,0 +1,262 @@
+"""Tasks in compressed blocks that spill to disk, so that a large file costs a few bytes of memory for each row."""
+
+import bisect
+import copy
+import io
+import json
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.images import MARKER, Image
+from rlkit.core.trace import Task
+from rlkit.data import image_sources
+from rlkit.data.answers import DecimalMark, UnreadableAnswer, with_decimal_point
+from rlkit.data.columns import ReadOptions
+from rlkit.data.options import ChoiceReading
+from rlkit.data.readers.rows import MAX_ROW_CHARACTERS, Row, RowError, Rows, too_large
+from rlkit.data.schema import RowParts, Schema
+
+BLOCK_ROWS = 256
+BLOCK_IMAGE_BYTES = 1 << 20
+IN_MEMORY_BYTES = 64 << 20
+
+
+class _Origin:
+    """A file, with what holds for all of its rows."""
+
+    def __init__(self, rows: Rows, schema: Schema) -> None:
+        self.name, self.unit, self.folder, self.schema = rows.name, rows.unit, rows.folder, schema
+        self.choices = ChoiceReading(schema.keys.choice_answers)
+        self.decimals = DecimalMark(rows.semicolons)
+
+    def see(self, number: int, parts: RowParts) -> None:
+        if parts.options and parts.answer:
+            self.choices.see(parts.answer, parts.options)
+        elif self.schema.keys.decimal_comma is None:
+            self.decimals.see(number, parts.answer)
+
+    def check(self) -> None:
+        """Refuse golds that could be read in two ways."""
+        if doubt := self.choices.doubt():
+            raise ConfigError(f"{self.name}: {doubt}")
+        if gold := self.decimals.doubt():
+            raise ConfigError(
+                f"{self.name}, {self.unit} {gold[0]}: the file does not show whether the decimal mark of the answer "
+                f"{gold[1]!r} is a comma or a point. Set task.decimal_comma to true or false."
+            )
+
+    @property
+    def has_decimal_comma(self) -> bool:
+        return bool(self.schema.keys.decimal_comma or self.decimals.comma)
+
+    def task(self, number: int, row: Row, *seen: tuple[str, bytes | None]) -> Task:
+        """`seen` has each picture's digest, and its bytes if they were fetched. A file is read again."""
+        place, sources = f"{self.name}, {self.unit} {number}", self.schema.sources(row) if seen else []
+        try:
+            images = [
+                image_sources.read(kept or own, self.folder) for (_, kept), own in zip(seen, sources, strict=True)
+            ]
+        except RowError as error:
+            raise ConfigError(f"{place}: {error}") from None
+        if [image.digest for image in images] != [digest for digest, _ in seen]:
+            raise ConfigError(f"{place}: an image's file has changed since the data were loaded.")
+        task = self.schema.task(row, place, tuple(images))
+        if task.options and task.answer:
+            return replace(task, answer=self.choices.option(task.answer, task.options))
+        return replace(task, answer=with_decimal_point(task.answer)) if self.has_decimal_comma else task
+
+
+class TaskTable(Sequence[Task]):
+    """Each row is checked as it is added, and becomes a `Task` when it is read."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []  # whatever was passed over or inferred
+        self.most_images = 0  # in one task
+        self.empty_places = 0  # tasks with a marker and no picture
+        self._store = _Store()
+        self._blocks: list[tuple[_Origin | None, int, int, int]] = []  # origin, offset, stored size, full size
+        self._starts = [0]
+        self._facts = array("Q")  # three for each row: the digests of its prompt and its answer, and its bytes
+        self._rows = xxh3_64()  # of every column of the files' rows
+        self._chosen: NDArray[np.intp] | None = None
+        self._cached: tuple[int, list[Any]] = (-1, [])
+
+    @classmethod
+    def of(cls, tasks: Sequence[Task], name: str) -> "TaskTable":
+        table = cls()
+        for start in range(0, len(tasks), BLOCK_ROWS):
+            block = list(enumerate(tasks[start : start + BLOCK_ROWS], start + 1))
+            table._write(None, [replace(task, place=task.place or f"{name}, task {n}") for n, task in block])
+            for number, task in block:
+                try:
+                    table._describe(RowParts(task.messages, task.answer, task.options, task.tools), task.images)
+                except RowError as error:
+                    raise ConfigError(f"{name}, task {number}: {error}") from None
+        return table
+
+    def add(self, rows: Rows, keys: ReadOptions) -> None:
+        origin, before, held = None, len(self), 0
+        skipped, first_skipped = 0, ""
+        block: list[tuple[Any, ...]] = []
+        for number, row in rows.numbered:
+            try:
+                origin = origin or _Origin(rows, Schema.detect(row, keys, arrow=rows.arrow))
+                origin.see(number, parts := origin.schema.parts(row))
+                sources = origin.schema.sources(row)
+                images = [image_sources.checked(source, rows, keys.allowed) for source in sources]
+                size = self._describe(parts, images)
+            except RowError as error:
+                problem, may_skip = f"{rows.name}, {rows.unit} {number}: {error}", isinstance(error, UnreadableAnswer)
+                if not (may_skip and keys.skip_unreadable):
+                    remedy = " To leave such rows out, set task.unreadable_answers=skip." if may_skip else ""
+                    raise ConfigError(problem + remedy) from None
+                skipped, first_skipped = skipped + 1, first_skipped or problem
+                continue
+            if size + len(parts.answer) > MAX_ROW_CHARACTERS:
+                raise too_large(f"{rows.name}, {rows.unit} {number}")
+            pairs = zip(images, sources, strict=True)
+            block.append((number, row, *((i.digest, None if image_sources.is_local(s) else i.data) for i, s in pairs)))
+            held += sum(len(image.data) for image in images)
+            if len(block) == BLOCK_ROWS or held > BLOCK_IMAGE_BYTES:
+                self._write(origin, block)
+                block, held = [], 0
+        if block:
+            self._write(origin, block)
+        if skipped:
+            total = len(self) - before + skipped
+            self.notes.append(
+                f"{skipped:,} of {total:,} rows were skipped for their answers. The first is {first_skipped}"
+            )
+        if origin:
+            self._conclude(origin)
+        else:
+            self.notes.append(f"{rows.name} has no rows.")
+
+    def _conclude(self, origin: _Origin) -> None:
+        """How the golds are read is known only at a file's end. Unless it is the plainest way, it is in the digest."""
+        origin.check()
+        choices = origin.choices
+        if choices.used and choices.chosen != "text" and not choices.given:
+            self.notes.append(f"{origin.name}: each answer was read as its option's {choices.in_words}.")
+        if choices.used and choices.chosen != choices.fitting[0]:
+            self._rows.update(choices.chosen.encode())
+        if origin.decimals.comma:
+            self.notes.append(f"{origin.name}: answers such as {origin.decimals.comma[1]!r} have a decimal comma.")
+        if origin.has_decimal_comma:
+            self._rows.update(b"decimal comma")
+
+    @property
+    def prompt_digests(self) -> NDArray[np.int64]:
+        """Equal for equal prompts."""
+        return self._fact(0)
+
+    @property
+    def answer_digests(self) -> NDArray[np.int64]:
+        return self._fact(1)
+
+    def first_of_each_answer(self) -> list[int]:
+        return np.sort(np.unique(self.answer_digests, return_index=True)[1]).tolist()
+
+    @property
+    def prompt_bytes(self) -> NDArray[np.int64]:
+        return self._fact(2)
+
+    def fingerprint(self) -> str:
+        """Checkpoints hold it, so the same data must give the same one in every release."""
+        digests = np.concatenate([self.prompt_digests, self.answer_digests]).astype("<i8")
+        return xxh3_64(digests.tobytes() + self._rows.digest()).hexdigest()
+
+    def select(self, indices: Any) -> "TaskTable":
+        """A view of these rows."""
+        view = copy.copy(self)
+        view._chosen = (np.arange(len(self)) if self._chosen is None else self._chosen)[indices]
+        return view
+
+    def __len__(self) -> int:
+        return self._starts[-1] if self._chosen is None else len(self._chosen)
+
+    def __iter__(self) -> Iterator[Task]:
+        return (self[index] for index in range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(self) == len(other) and all(map(Task.__eq__, self, other))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} tasks>"
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> "TaskTable": ...
+    def __getitem__(self, index: int | slice) -> "Task | TaskTable":
+        if isinstance(index, slice):
+            return self.select(index)
+        row = range(len(self))[index] if self._chosen is None else int(self._chosen[index])
+        block = bisect.bisect_right(self._starts, row) - 1
+        origin, *extent = self._blocks[block]
+        if self._cached[0] != block:
+            self._cached = block, self._store.read(*extent)
+        item = self._cached[1][row - self._starts[block]]
+        return origin.task(*item) if origin else item
+
+    def _fact(self, column: int) -> NDArray[np.int64]:
+        values = np.frombuffer(self._facts[column::3], dtype=np.int64)
+        return values if self._chosen is None else values[self._chosen]
+
+    def _describe(self, parts: RowParts, images: Sequence[Image]) -> int:
+        messages, answer, options, tools = parts
+        text = "\n".join([*(f"{message['role']}\n{message['content']}" for message in messages), *options])
+        if tools or any("tool_calls" in message for message in messages):
+            text += json.dumps([tools, [message.get("tool_calls") for message in messages]], default=str)
+        if images:
+            if (marks := sum(message["content"].count(MARKER) for message in messages)) not in (0, len(images)):
+                raise RowError(f"the prompt has {marks} places for an image ({MARKER}), and the row has {len(images)}.")
+            text += "".join(image.digest for image in images)
+            self.most_images = max(self.most_images, len(images))
+        else:
+            self.empty_places += MARKER in text
+        try:
+            prompt = text.encode()
+        except UnicodeEncodeError:
+            raise RowError("the prompt holds half of a surrogate pair, which is not text.") from None
+        gold = xxh3_64_intdigest(answer.encode(errors="surrogatepass"), seed=bool(options))
+        self._facts.extend((xxh3_64_intdigest(prompt), gold, len(prompt)))
+        return len(text)
+
+    def _write(self, origin: _Origin | None, block: list[Any]) -> None:
+        pickler = pickle.Pickler(buffer := io.BytesIO(), 5)
+        pickler.fast = origin is not None  # without a memo, equal rows give equal bytes
+        pickler.dump(block)
+        if origin:
+            self._rows.update(buffer.getvalue())
+        self._blocks.append((origin, *self._store.write(buffer.getvalue())))
+        self._starts.append(self._starts[-1] + len(block))
+
+
+class _Store:
+    """Its file is nameless and this process's alone, so nobody else can choose what is unpickled from it."""
+
+    def __init__(self) -> None:
+        import pyarrow
+
+        self.codec = pyarrow.Codec("lz4")
+        self.file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def write(self, data: bytes) -> tuple[int, int, int]:
+        offset = self.file.seek(0, 2)
+        return offset, self.file.write(self.codec.compress(data, asbytes=True)), len(data)
+
+    def read(self, offset: int, stored: int, size: int) -> list[Any]:
+        self.file.seek(offset)
+        return pickle.loads(self.codec.decompress(self.file.read(stored), size, asbytes=True))

@@ -1,0 +1,1 @@
+"""From a task's messages to the tokens of its prompt."""

@@ -1,0 +1,1 @@
+"""All that is tuned to a processor."""

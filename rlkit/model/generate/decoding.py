@@ -1,0 +1,193 @@
+"""Continuous batching: replies are decoded side by side, and a waiting one takes the row of one that has finished."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlkit.core.protocols import Request, Sampling
+from rlkit.model.generate import draws
+from rlkit.model.generate.cache import KvStore, StepAttention, StepInputs
+from rlkit.model.generate.draws import SamplingState
+from rlkit.model.generate.prefill import PromptCache
+from rlkit.model.gpu.graphs import Eager
+from rlkit.model.gpu.kernels import SlotKernel, plain_slots
+
+GROWTH_TOKENS = 256  # the least by which the replies' room grows: most end long before the limit
+FEWEST_ROWS = 8  # of a fixed shape
+
+
+@dataclass(frozen=True)
+class DecodeMethod:
+    """With a `burst` of 1 the host sees every token, so replies share a row for as long as they agree.
+
+    Otherwise the device draws that many tokens between two transfers. Each reply then has a row to itself, and the
+    steps have a few fixed shapes.
+    """
+
+    burst: int = 1
+    kernel: SlotKernel = plain_slots
+    runner: Callable[[], Eager] = Eager
+
+
+Row = list[SamplingState]  # those of one request that have the same tokens so far
+
+
+class Decoding:
+    """Of one call's replies, at most `max_sequences` at a time, in the order given."""
+
+    def __init__(
+        self,
+        cache: PromptCache,
+        method: DecodeMethod,
+        replies: list[SamplingState],
+        sampling: Sampling,
+        max_sequences: int,
+    ) -> None:
+        self.cache, self.method, self.sampling, self.max_sequences = cache, method, sampling, max_sequences
+        self.policy, self.store, self.runner = cache.policy, KvStore(), method.runner()
+        self.waiting = deque(replies)
+        self.rows: list[Row] = []
+        self.hidden: list[Tensor] = []  # the state that predicts each row's next token, in pieces
+        requests = dict.fromkeys(reply.request for reply in replies)
+        self.most_prompts = min(len(requests), max_sequences + 1)  # one may have only replies that wait
+        self.longest_prompt = max(len(request.prompt) for request in requests)
+        self.longest_reply = max(reply.limit for reply in replies)
+        self.largest_group = max(len(request.seeds) for request in requests)
+
+    def run(self) -> Iterator[None]:
+        """It yields wherever other work may have a turn."""
+        while self.waiting or self.rows:
+            yield from self._admit()
+            self._draw()
+            self._retire()
+            yield
+            if self.rows:
+                tokens = self.policy.tensor([row[0].tokens[-1] for row in self.rows])
+                self.hidden = [self._stepper(-1, 1)(0, tokens)]
+
+    def _admit(self) -> Iterator[None]:
+        free = self.max_sequences - sum(map(len, self.rows))
+        if not (admitted := [self.waiting.popleft() for _ in range(min(free, len(self.waiting)))]):
+            return
+        by_request: dict[Request, Row] = {}
+        for reply in admitted:
+            by_request.setdefault(reply.request, []).append(reply)
+        slots = self._prompt_slots()
+        new = [request for request in by_request if request not in slots]
+        if (needed := len(slots) + len(new)) > self.cache.store.slots:
+            self.runner.forget()
+            self.cache.store.resize(min(_power_of_two(needed), self.most_prompts), self.longest_prompt)
+        yield from self.cache.add(new)
+        rows = list(by_request.values()) if self.method.burst == 1 else [[reply] for reply in admitted]
+        slots = self._prompt_slots()
+        self.rows += rows
+        self.hidden.append(torch.stack([self.cache.prompts[slots[row[0].request]].hidden for row in rows]))
+
+    def _draw(self) -> None:
+        replies, count = [reply for row in self.rows for reply in row], self._burst()
+        sources = self.policy.tensor([number for number, row in enumerate(self.rows) for _ in row])
+        uniforms, head = (
+            draws.next_uniforms(replies, count, self.policy.device),
+            self.policy.model.get_output_embeddings(),
+        )
+        drawn = [draws.draw(head(torch.cat(self.hidden)), sources, uniforms[0], self.sampling)]
+        if count > 1:
+            step = self._stepper(0, count - 1)
+            for tick in range(count - 1):
+                drawn.append(draws.draw(head(step(tick, drawn[-1][0])), sources, uniforms[tick + 1], self.sampling))
+        draws.record(replies, drawn)
+        self.hidden = []
+
+    def _burst(self) -> int:
+        """The last one takes in what would be too short for a burst of its own."""
+        left = max(row[0].limit - len(row[0].tokens) for row in self.rows)
+        return left if self.method.burst > 1 and left < 2 * self.method.burst else self.method.burst
+
+    def _retire(self) -> None:
+        """Take out the finished replies and their prompts, and divide each row whose replies have parted."""
+        entries = []
+        for slot, row in enumerate(self.rows):
+            by_token: dict[int, Row] = {}
+            for reply in row:
+                if not reply.finished:
+                    by_token.setdefault(reply.tokens[-1], []).append(reply)
+                elif self.cache.prefix_cache.session:
+                    self._remember(reply, slot)
+            entries += [(slot, len(part[0].tokens) - 1, part) for part in by_token.values()]
+        self.rows = self.store.compact(entries)
+        next_in_line = {self.waiting[0].request} if self.waiting else set()
+        self.cache.keep_only({row[0].request for row in self.rows} | next_in_line)
+
+    def _remember(self, reply: SamplingState, slot: int) -> None:
+        """For the episode's next turn. Its last token has not been through the model."""
+        owner = self._prompt_slots()[reply.request]
+        prompt = self.cache.prompts[owner].tokens
+        own = self.store.view(slot, len(reply.tokens) - 1) if len(reply.tokens) > 1 else {}
+        found = {
+            layer: [torch.cat([x, *own.get(layer, [])[which : which + 1]], dim=1) for which, x in enumerate(pair)]
+            for layer, pair in self.cache.store.view(owner, len(prompt)).items()
+        }
+        tokens = np.concatenate([prompt, np.array(reply.tokens[:-1], prompt.dtype)])
+        self.cache.prefix_cache.keep(tokens, found, 2 * self.max_sequences)
+
+    def _stepper(self, offset: int, count: int) -> Callable[[int, Tensor], Tensor]:
+        """For `count` steps of the present rows: (tick, the rows' tokens) -> their hidden states.
+
+        At tick 0, a row's token has the index in its reply of the reply's length plus `offset`.
+        """
+        slots, firsts = self._prompt_slots(), [row[0] for row in self.rows]
+        owners = [slots[reply.request] for reply in firsts]
+        lengths = np.arange(count)[:, None] + [len(reply.tokens) + offset for reply in firsts]
+        # A row that has reached its limit goes on to the end of the burst, in a place that nothing else needs.
+        lengths = np.minimum(lengths, [reply.limit - 1 for reply in firsts])
+        # Its position stays that of its last token, since a later one could change LongRoPE's factors for all rows.
+        positions = np.minimum(lengths, [reply.limit - 2 for reply in firsts])
+        positions += [self.cache.prompts[owner].end for owner in owners]
+        self._make_room(int(lengths.max()) + 1)
+
+        counters = [itertools.count() for _ in slots]
+        places = [next(counters[owner]) for owner in owners]
+        prompt_lengths = [len(prompt.tokens) for prompt in self.cache.prompts]
+        if self.method.burst == 1:
+            rows, prompts, width = len(firsts), len(slots), max(places) + 1
+            extents = max(prompt_lengths), int(lengths.max()) + 1
+        else:
+            rows = min(max(_power_of_two(len(firsts)), FEWEST_ROWS), self.store.slots)
+            prompts, width = min(rows + 1, self.cache.store.slots), min(rows, self.largest_group)
+            extents = self.cache.store.room, self.store.room
+        group_rows = np.zeros((prompts, width), dtype=np.int64)
+        group_rows[owners, places] = np.arange(len(owners))
+        padding = rows - len(firsts)
+        table = self.policy.tensor(np.pad(np.vstack([positions, lengths, owners, places]), ((0, 0), (0, padding))))
+        prompt_lengths += [1] * (prompts - len(slots))
+        indices = table[-2], table[-1], self.policy.tensor(group_rows), self.policy.tensor(prompt_lengths)
+
+        def forward(inputs: StepInputs) -> Tensor:
+            attend = StepAttention(self.cache.store, self.store, inputs, extents, self.method.kernel)
+            return self.policy.hidden(inputs.tokens[:, None], inputs.positions[:, None], attend)[:, 0]
+
+        def step(tick: int, tokens: Tensor) -> Tensor:
+            inputs = StepInputs(F.pad(tokens, (0, padding)), table[tick], table[count + tick], *indices)
+            return self.runner(forward, inputs)[: len(tokens)]
+
+        return step
+
+    def _make_room(self, tokens: int) -> None:
+        if tokens > self.store.room:
+            self.runner.forget()
+            room = max(tokens, self.store.room + GROWTH_TOKENS, self.store.room * 3 // 2)
+            unfinished = sum(map(len, self.rows)) + len(self.waiting)
+            self.store.resize(min(unfinished, self.max_sequences), min(room, self.longest_reply))
+
+    def _prompt_slots(self) -> dict[Request, int]:
+        return {prompt.request: slot for slot, prompt in enumerate(self.cache.prompts)}
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,1 @@
+"""Kernels, compiled functions and CUDA graphs."""

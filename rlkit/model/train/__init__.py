@@ -1,0 +1,1 @@
+"""The learner: gradients, the optimizer, and saving what was trained."""

@@ -1,0 +1,125 @@
+"""The learner that every back end runs: it sums weight x loss over micro-batches, and takes one step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.core.errors import ComponentError, CorruptWeights, describe
+from rlkit.core.memory import first_sentences, is_out_of_memory, oom_guard
+from rlkit.core.protocols import (
+    Detail,
+    ModelName,
+    Objective,
+    Sample,
+    Totals,
+    Update,
+    UpdateResult,
+    indices_by_trace,
+)
+from rlkit.core.state import Snapshot
+from rlkit.core.trace import Floats
+from rlkit.model.cpu.linear import matrix_rate
+from rlkit.model.policy import BatchLayout, Policy
+from rlkit.model.train.engine import TrainEngine
+
+_FILLER = Sample.unweighted(np.zeros(2, dtype=np.int32))
+
+
+@dataclass
+class Learner:
+    """After a failure, the gradient of the micro-batches before it is still in the engine."""
+
+    policy: Policy
+    reference: Callable[[list[Sample]], tuple[Tensor, Tensor]] | None
+    engine: TrainEngine
+    objective: Objective
+    micro_batch_tokens: int
+    peak_tflops: float | None = None
+
+    def update(self, update: Update, sizes: Sequence[int] = ()) -> UpdateResult:
+        totals, before = Totals(), Snapshot.of(self.objective.stateful)
+        self.policy.flops = 0
+        try:
+            for _, samples in self._micro_batches(update.samples, sizes):
+                with self._chunk(samples):
+                    totals += self._accumulate(replace(update, samples=samples))
+            self.engine.all_reduce_max(0)  # no rank changes a weight unless all have their gradients
+        except Exception:
+            before.load_into(self.objective.stateful)
+            raise
+        rate = self.peak_tflops * 1e12 if self.peak_tflops else matrix_rate(self.policy.device, self.policy.dtype)
+        try:
+            return UpdateResult(totals, self.engine.step(update.lr), update.model, self.policy.flops / rate)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise CorruptWeights(
+                "Out of memory in the optimizer's step, which no smaller batch would help. Use a smaller model or "
+                f"more memory; on Ray, more learners or a higher cluster.zero_stage. ({first_sentences(error)})"
+            ) from None
+
+    @torch.no_grad()
+    def score(self, model: ModelName, samples: list[Sample], detail: Detail, sizes: Sequence[int] = ()) -> list[Floats]:
+        forward = self.reference if model == "reference" else self.engine.forward
+        assert forward is not None, "no reference model was loaded"
+        found: dict[int, Floats] = {}
+        for indices, batch in self._micro_batches(samples, sizes):
+            with self._chunk(batch):
+                with self.policy.probing(detail.probe) as hooks:
+                    outputs = torch.stack(forward(batch), 1).cpu()
+                outputs = torch.cat([outputs, *(hook.found for hook in hooks)], 1)
+                outputs = outputs if detail.entropy else outputs[:, 0].contiguous()
+                parts = outputs.split([len(sample.targets) for sample in batch])
+            found.update((index, parts[place].numpy()) for place, index in enumerate(indices))
+        return [found[index] for index in range(len(samples))]
+
+    def _accumulate(self, update: Update) -> Totals:
+        loss, totals = self.objective(*self.engine.forward(update.samples), update)
+        try:
+            self.engine.backward(loss)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            raise ComponentError(f"The backward pass {describe(error)} Check algorithm.loss.") from error
+        return totals
+
+    def _chunk(self, samples: list[Sample]) -> AbstractContextManager[None]:
+        return oom_guard(
+            len(indices_by_trace(samples)), lambda: self.policy.size([sample.inputs for sample in samples])
+        )
+
+    def _micro_batches(self, samples: list[Sample], sizes: Sequence[int]) -> Iterator[tuple[list[int], list[Sample]]]:
+        """Every rank makes the same number of passes, since ZeRO communicates in each; fillers make up the count.
+
+        `sizes` are of the runs of samples that the driver has cut, if it has. It goes by trees of one branch for each
+        trace, so any other samples are cut here.
+        """
+        if self.policy.layout is not BatchLayout.PACKED or len(indices_by_trace(samples)) < len(samples):
+            sizes = ()
+        runs = pairwise([0, *accumulate(sizes or [len(samples)])])
+        batches = [[start + i for i in batch] for start, stop in runs for batch in self._batches(samples[start:stop])]
+        batches += [[]] * (self.engine.all_reduce_max(len(batches)) - len(batches))
+        for indices in batches:
+            yield indices, [samples[index] for index in indices] or [_FILLER]
+
+    def _batches(self, samples: list[Sample]) -> list[list[int]]:
+        """A trace's branches stay together, whatever their size, so that a loss may take it for one sequence."""
+        inputs, traces, budget = (
+            [sample.inputs for sample in samples],
+            indices_by_trace(samples),
+            self.micro_batch_tokens,
+        )
+        if len(traces) == len(samples):
+            return self.policy.batches(inputs, budget)
+        batches: list[list[int]] = []
+        for trace in sorted(traces, key=lambda own: inputs[own[0]].tobytes()):
+            if batches and self.policy.size([inputs[index] for index in batches[-1] + trace]) <= budget:
+                batches[-1] += trace
+            else:
+                batches.append(trace)
+        return batches

@@ -1,0 +1,147 @@
+"""The models of one learner process: the policy, a critic if there is one, and those that only score."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.core.errors import ConfigError
+from rlkit.core.protocols import BatchLimits, Detail, ModelName, Sample, Trained, Update, UpdateResult
+from rlkit.core.state import Snapshot
+from rlkit.core.trace import Floats
+from rlkit.model.layers import checkpoint_activations
+from rlkit.model.loading import frozen_copy, load_policy, stored_dtype
+from rlkit.model.lora import adapters_off
+from rlkit.model.policy import Policy
+from rlkit.model.reading import load_model
+from rlkit.model.spec import PolicySpec
+from rlkit.model.train.adapter_records import record_base, recorded_base, wrong_base
+from rlkit.model.train.critic import Critic
+from rlkit.model.train.engine import TorchEngine, TrainEngine
+from rlkit.model.train.learner import Learner
+from rlkit.model.train.shards import read_shards, write_shards, write_tensors
+from rlkit.model.weight_files import INDEX, UNUSED, unused_tensors, weights_digest
+
+
+class Host(Protocol):
+    """What runs the models. All ranks make the same calls."""
+
+    casts: bool  # its engines keep their own fp32 copy of the weights
+
+    @property
+    def shard(self) -> Callable[[nn.Module], None] | None:
+        """Leaves this rank only its part of a module's weights."""
+
+    def engine(self, policy: Policy) -> TrainEngine: ...
+
+    def serve(self, frozen: Policy) -> None:
+        """Make a sharded model callable."""
+
+
+class LocalHost:
+    casts, shard = False, None
+
+    def __init__(self, spec: PolicySpec) -> None:
+        self.spec = spec
+
+    def engine(self, policy: Policy) -> TrainEngine:
+        return TorchEngine(policy, self.spec)
+
+    def serve(self, frozen: Policy) -> None:
+        """It is whole, so it needs nothing."""
+
+
+class Learners:
+    def __init__(self, spec: PolicySpec, device: torch.device, host: Host) -> None:
+        self.notes: list[str] = []
+        self.digests: dict[Path, str] = {}  # of the weights that were loaded from each folder
+
+        def loaded(source: PolicySpec, kind: Callable[[Policy], Policy] = lambda policy: policy) -> Policy:
+            alone = isinstance(host, LocalHost)
+            policy, notes = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard, alone=alone)
+            self.notes += [note for note in notes if note not in self.notes]
+            if source.folder not in self.digests:
+                self.digests[source.folder] = weights_digest(source.folder, source.key)
+            if source.frozen:
+                host.serve(policy)
+            return policy
+
+        policy, sizes = loaded(spec), (spec.micro_batch_tokens, spec.peak_tflops)
+        self._unused = {} if spec.lora else unused_tensors(spec.folder, policy.model, spec.key)
+        self._specs = {"policy": spec}
+        copied = spec.with_reference and not spec.lora
+        reference = (loaded(spec.as_frozen()) if host.shard else frozen_copy(policy)) if copied else None
+        self.policy = Learner(policy, reference, host.engine(policy), spec.objective, *sizes)
+        if spec.with_reference and spec.lora:
+            self.policy.reference = self._without_adapters
+        self.by_name: dict[Trained, Learner] = {"policy": self.policy}
+        if spec.critic:
+            own = replace(spec, folder=spec.critic_folder, key="models.critic.path") if spec.critic_folder else spec
+            critic, self._specs["critic"] = loaded(own, Critic), own
+            self.by_name["critic"] = Learner(critic, None, host.engine(critic), spec.critic, *sizes)
+        for name, learner in self.by_name.items() if host.casts and not spec.lora else ():
+            _restore_precision(learner, self._specs[name])
+        self.scorers = {name: loaded(own) for name, own in spec.scorers.items()}
+
+    def resize(self, limits: BatchLimits) -> None:
+        for learner in self.by_name.values():
+            learner.micro_batch_tokens = limits.micro_batch_tokens
+            if limits.checkpoint_all_layers:
+                learner.policy.lean = None  # which goes round the layers' modules
+                checkpoint_activations(learner.policy.model, learner.policy.dimensions.layers)
+
+    def score(self, model: ModelName, samples: list[Sample], detail: Detail, sizes: Sequence[int] = ()) -> list[Floats]:
+        if frozen := self.scorers.get(model):  # in micro-batches of its own layout
+            return replace(self.policy, policy=frozen, reference=frozen).score("reference", samples, detail, sizes)
+        return self.by_name["critic" if model == "critic" else "policy"].score(model, samples, detail, sizes)
+
+    def update(self, update: Update, sizes: Sequence[int] = ()) -> UpdateResult:
+        return self.by_name[update.model].update(update, sizes)
+
+    def save(self, folder: Path, *, weights_only: bool) -> None:
+        self._write("policy", folder, weights_only=weights_only)
+        if self._unused and self.policy.engine.rank == 0:
+            write_tensors(self._unused, folder / UNUSED)
+        if weights_only:
+            return
+        if self.policy.engine.rank == 0:
+            Snapshot.of(self.policy.objective.stateful).write(folder, "loss")
+        if "critic" in self.by_name:
+            (folder / "critic").mkdir(exist_ok=True)
+            self._write("critic", folder / "critic", weights_only=False)
+
+    def restore(self, folder: Path) -> None:
+        """A critic that the checkpoint lacks, since the algorithm has been changed, stays new."""
+        self._read("policy", folder)
+        Snapshot.read(folder, "loss").load_into(self.policy.objective.stateful)
+        if "critic" in self.by_name and (folder / "critic" / INDEX).exists():
+            self._read("critic", folder / "critic")
+
+    def _write(self, model: Trained, folder: Path, *, weights_only: bool) -> None:
+        learner, spec = self.by_name[model], self._specs[model]
+        write_shards(folder, learner.policy, learner.engine, weights_only=weights_only)
+        if spec.lora and learner.engine.rank == 0:
+            record_base(folder, self.digests[spec.folder])
+
+    def _read(self, model: Trained, folder: Path) -> None:
+        learner, spec = self.by_name[model], self._specs[model]
+        if recorded_base(folder) not in (None, self.digests[spec.folder]):
+            raise ConfigError(f"{spec.key}: {wrong_base(spec.folder, f'give that folder as {spec.key}')}")
+        read_shards(folder, learner.policy, learner.engine)
+
+    def _without_adapters(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
+        with adapters_off(self.policy.policy.model):
+            return self.policy.engine.forward(samples)
+
+
+def _restore_precision(learner: Learner, spec: PolicySpec) -> None:
+    """The engine made its master weights from the bf16 ones, which lack the last bits of an fp32 file's."""
+    if stored_dtype(spec.folder) == torch.bfloat16:
+        return
+    stored = dict(load_model(spec.folder, torch.float32, spec.key).named_parameters())
+    for name in learner.policy.trained:
+        if name in stored and stored[name].shape == learner.policy.shapes[name]:  # a critic's head is its own
+            learner.engine.write(learner.policy.model.get_parameter(name), "weight", stored[name].detach())

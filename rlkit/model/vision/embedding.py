@@ -1,0 +1,107 @@
+"""Pictures in a prefix tree: their nodes, their positions and their embeddings."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.core.errors import RunError
+from rlkit.core.images import Image, Images, keyed
+from rlkit.core.trace import Tokens
+from rlkit.model.device import upload
+from rlkit.model.packing import Indices, PrefixTree, pack
+from rlkit.model.vision.processing import Processor, in_tower
+
+CACHE_BYTES = 256 << 20  # of a frozen tower's outputs
+
+
+class Vision:
+    def __init__(self, model: Any, processor: Processor, *, alone: bool) -> None:
+        """Unless it is `alone`, it calls the tower once in every pass, since all ranks must call the same modules."""
+        self.model, self.processor, self.alone = model, processor, alone
+        self.trained = any(p.requires_grad for name, p in model.named_parameters() if in_tower(name))
+        self._kept: dict[str, Tensor] = {}  # by digest, the least recently used first
+
+    def pack(self, sequences: Sequence[Tokens], images: Sequence[Images]) -> PrefixTree:
+        """Contexts share a picture's nodes only if it is the same one. A placeholder outside one is a plain token."""
+        numbers = {digest: n for n, digest in enumerate(sorted({p.image.digest for own in images for p in own}))}
+        tree = pack([keyed(tokens, own, numbers) for tokens, own in zip(sequences, images, strict=True)])
+        positions = np.tile(tree.positions, (3, 1)) if self.processor.gridded else tree.positions
+        pictures = {}
+        for tokens, own, path in zip(sequences, images, tree.paths, strict=True):
+            tree.tokens[path] = tokens
+            if self.processor.gridded:
+                positions[:, path] = self._positions(len(tokens), own)
+            for placed in own:
+                nodes = path[placed.start : placed.stop]
+                pictures[int(nodes[0])] = placed.image, nodes[tree.tokens[nodes] == self.processor.placeholder]
+        return replace(tree, positions=positions, pictures=[pictures[node] for node in sorted(pictures)])
+
+    def shift(self, images: Images) -> int:
+        """What to add to the index of a token after these, for its position."""
+        grids = (self.processor.grid(placed.image) for placed in images if self.processor.gridded)
+        return sum(max(grid) - grid[0] * grid[1] for grid in grids)
+
+    def insert(self, embedded: Tensor, pictures: list[tuple[Image, Indices]]) -> tuple[Tensor, dict[str, Any]]:
+        """The [1, nodes, width] embeddings with the pictures', and any further arguments for the decoder."""
+        if not pictures and self.alone and not (self.trained and torch.is_grad_enabled()):
+            return embedded, {}
+        nodes = upload(np.concatenate([np.arange(0), *(own for _, own in pictures)]), embedded.device)
+        # Without a picture this takes no row of a stand-in's, which gives the tower a gradient of 0.
+        features = self._features(pictures)[: len(nodes)].to(embedded.dtype)
+        first, *deeper = features.split(embedded.shape[-1], dim=-1)
+        embedded = embedded.index_copy(1, nodes, first[None])
+        if not deeper:
+            return embedded, {}
+        mask = embedded.new_zeros(embedded.shape[:2], dtype=torch.bool).index_fill_(1, nodes, True)
+        return embedded, {"visual_pos_masks": mask, "deepstack_visual_embeds": deeper}
+
+    def _positions(self, length: int, images: Images) -> Indices:
+        positions = np.tile(np.arange(length), (3, 1))
+        for placed in images:
+            offsets = np.indices((1, *self.processor.grid(placed.image))).reshape(3, -1)
+            if offsets.shape[1] != placed.stop - placed.start:
+                raise _mismatch(placed.stop - placed.start, offsets.shape[1])
+            positions[:, placed.start : placed.stop] = positions[0, placed.start] + offsets
+            positions[:, placed.stop :] += self.shift((placed,))
+        return positions
+
+    def _features(self, pictures: list[tuple[Image, Indices]]) -> Tensor:
+        sizes = {image: len(nodes) for image, nodes in pictures}
+        if not sizes:
+            return self._encoded(sizes)
+        if self.alone:  # one by one, so that a kept result has the same bits as a new one
+            found = {image: self._remembered(image, size) for image, size in sizes.items()}
+        else:
+            found = dict(zip(sizes, self._encoded(sizes).split(list(sizes.values())), strict=True))
+        return torch.cat([found[image] for image, _ in pictures])
+
+    def _remembered(self, image: Image, size: int) -> Tensor:
+        if self.trained:
+            return self._encoded({image: size})
+        if (found := self._kept.pop(image.digest, None)) is None:
+            found = self._encoded({image: size})
+            while self._kept and sum(each.nbytes for each in self._kept.values()) > CACHE_BYTES:
+                del self._kept[next(iter(self._kept))]
+        self._kept[image.digest] = found
+        return found
+
+    def _encoded(self, sizes: dict[Image, int]) -> Tensor:
+        """[image tokens, width], with Qwen3-VL's inputs for deeper layers in further columns."""
+        inputs = {name: x.to(self.model.device) for name, x in self.processor.pixels(list(sizes)).items()}
+        output = self.model.base_model.get_image_features(**inputs, return_dict=True)
+        levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
+        found = torch.cat([torch.cat([x.flatten(0, -2) for x in map(torch.atleast_2d, own)]) for own in levels], dim=-1)
+        if sizes and len(found) != sum(sizes.values()):
+            raise _mismatch(sum(sizes.values()), len(found))
+        return found
+
+
+def _mismatch(placeholders: int, made: int) -> RunError:
+    return RunError(
+        f"A prompt has {placeholders} placeholders for images of which a model makes {made} tokens. Check "
+        "model.processor_kwargs, and that every model has the policy's image processor."
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints: writing them, keeping some, and resuming from them."""

@@ -1,0 +1,131 @@
+"""What makes a run the experiment that it is, and so must not change when it is resumed."""
+
+import json
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from rlkit.config import slots
+from rlkit.config.schedule import Schedule
+from rlkit.config.settings import Settings
+from rlkit.core import secrets
+from rlkit.records.checkpoint.code import CODE
+
+Experiment = dict[str, Any]  # by config key
+
+# Where, how fast and for how long a run goes, and what it writes.
+_FREE = [
+    "dry_run",
+    "output_dir",
+    "plugins",
+    "resume.*",
+    "cluster.*",
+    "log.*",
+    "model.dtype",
+    *(f"models.*.{key}" for key in ("backend", "device", "url", "key_env", "timeout", "retries", "max_requests")),
+    "task.encoding",
+    "task.max_image_pixels",
+    "task.fetch_image_urls",
+    "task.on_environment_error",
+    "task.on_reward_error",
+    "rollout.max_sequences",
+    "trainer.steps",
+    "trainer.micro_batch_tokens",
+    "trainer.activation_checkpointing",
+    "trainer.max_idle_steps",
+    "trainer.eval_every",
+    "trainer.save_every",
+    "trainer.keep_checkpoints",
+    "trainer.keep_best",
+]
+_FREE_IN_A_REWARD = ("timeout", "threads")
+_WHOLE = (
+    *slots.SINGLE,
+    *slots.MULTIPLE,
+    "task.train",
+    "task.eval",
+    "model.chat_template_kwargs",
+    "model.processor_kwargs",
+)
+
+
+def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
+    """A key with a fingerprint is known by it, so that files may move, and may not change where they are."""
+    values = json.loads(json.dumps(dict(_flat(settings, "")), default=_plain))
+    for key in ("task.train", "task.eval"):
+        values[key] = ", ".join(
+            s["path"] + (f" x {s['weight']:g}" if s["weight"] else "") for s in values[key].values()
+        )
+    values = secrets.compared(values)
+    known = {key: {"content": content, "given": values[key]} for key, content in fingerprints.items()}
+    return {key: value for key, value in (values | known).items() if not is_free(key)}
+
+
+def differences(old: Experiment, new: Experiment) -> dict[str, str]:
+    """By key, a line to show. A key that only one of them has comes from another release."""
+    found = {}
+    for key in sorted(old.keys() ^ new.keys()):
+        if fnmatchcase(key, "models.*.path"):  # a new reference or critic is used without any other key's change
+            found[key] = f"{key}: was {'added' if key in new else 'removed'}"
+    for key in (key for key in new if key in old):
+        before = without_free_parameters(key, secrets.cleaned(old[key], new[key], secrets.compared, key))
+        after = without_free_parameters(key, new[key])
+        if _is_known(before) or _is_known(after):
+            before, after = (x if _is_known(x) else {"content": None, "given": x} for x in (before, after))
+            if before["content"] != after["content"] and is_code(key):
+                kind, _, name = key.removeprefix(CODE).partition(".")
+                found[key] = f"the code of the {kind} '{name}', in {after['given']} or what that imports, has changed"
+            elif before["content"] != after["content"]:
+                was, now = _shown(before["given"]), _shown(after["given"])
+                found[key] = f"{key}: the content of {now} " + (
+                    "has changed" if was == now else f"is not that of {was}"
+                )
+        elif before != after or (key in slots.MULTIPLE and list(before) != list(after)):
+            found[key] = f"{key}: was {_shown(before)}, is now {_shown(after)}"
+    return found
+
+
+def is_free(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in _FREE)
+
+
+def is_code(key: str) -> bool:
+    return key.startswith(CODE)
+
+
+def changes_scores(key: str) -> bool:
+    """Whether evaluations from before and after a change of this key cannot be compared."""
+    return is_about_evaluation(key) or key in ("task.rewards", "task.correct") or key.startswith(f"{CODE}reward.")
+
+
+def is_about_evaluation(key: str) -> bool:
+    return key == "task.eval" or key.startswith("eval.")
+
+
+def without_free_parameters(key: str, value: Any) -> Any:
+    if key != "task.rewards" or not isinstance(value, dict):
+        return value
+    entries = {name: entry for name, entry in value.items() if isinstance(entry, dict)}
+    return {name: {k: v for k, v in entry.items() if k not in _FREE_IN_A_REWARD} for name, entry in entries.items()}
+
+
+def _flat(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in section.items() if isinstance(section, dict) else section:
+        if f"{prefix}{name}" not in _WHOLE and (isinstance(value, dict) or hasattr(value, "model_dump")):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Schedule):
+        return value.values[0] if len(value.points) == 1 else {value.kind: value.points}
+    return dict(value)
+
+
+def _is_known(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"content", "given"}
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""The parts of the page that `python -m rlkit.report` writes."""

@@ -1,1 +1,0 @@
-"""What lets a run outlive its process: checkpoints, resuming, signals, and running out of memory."""

@@ -1,1 +1,0 @@
-"""One HTML file about some runs: `python -m rlkit.report DIR...`."""

@@ -1,0 +1,194 @@
+"""Scoring traces: each reward by name, and their weighted sum."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rlkit.config import registry
+from rlkit.config.components import Component
+from rlkit.config.schedule import Schedule
+from rlkit.config.settings import Count, Positive, TaskSettings
+from rlkit.config.slots import is_path, short_name
+from rlkit.config.validation import Strict, validate
+from rlkit.core.context import Context, Limits
+from rlkit.core.errors import ComponentError, ConfigError, suggest
+from rlkit.core.trace import Group, Task, Trace
+from rlkit.rewards import builtin, foreign
+from rlkit.rewards.builtin import marked_answer
+from rlkit.rewards.running import DEFAULT_ASYNC_CALLS, DEFAULT_THREADS, DEFAULT_TIMEOUT, Reward, Score
+from rlkit.rewards.signals import watching_signals
+
+
+class _Entry(Strict):
+    """What any entry of `task.rewards` takes, beside its own parameters."""
+
+    weight: Schedule = Schedule.parse(1)
+    threads: Count | None = None
+    timeout: Positive | None = None
+    function: str | None = None
+
+
+@dataclass(frozen=True)
+class Scorer:
+    rewards: list[Reward]
+    deciding: list[Reward]  # in each group, the first of these that applies says what is correct
+    count_errors: bool
+    warn: Callable[[str], None]
+    _warned: set[str] = field(default_factory=set)
+
+    @classmethod
+    def build(cls, task: TaskSettings, limits: Limits, warn: Callable[[str], None]) -> "Scorer":
+        rewards = [_reward(key, entry, limits) for key, entry in task.rewards.items()]
+        by_name = {reward.name: reward for reward in rewards}
+        if len(by_name) < len(rewards):
+            raise ConfigError("task.rewards: two share a name. Name them apart, as in {NAME: {function: FILE.py:f}}.")
+        correct = short_name(task.correct or rewards[0].name)
+        if correct not in by_name:
+            raise ConfigError(
+                f"task.correct names '{correct}', which is not in task.rewards. {suggest(correct, by_name)}"
+            )
+        if by_name[correct].follows:
+            raise ConfigError(f"task.correct: '{correct}' cannot say what is correct. Name another of task.rewards.")
+        others = [] if task.correct else [reward for reward in rewards[1:] if _may_decide(reward)]
+        return cls(rewards, [by_name[correct], *others], task.on_reward_error == "count", warn)
+
+    @property
+    def needs_answers(self) -> bool:
+        return any(reward.component.traits.needs_answer for reward in self.rewards)
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether the golds are read only as numbers or maths."""
+        readers = [reward.component.traits for reward in self.rewards if reward.component.traits.needs_answer]
+        return bool(readers) and all(traits.numeric for traits in readers)
+
+    @property
+    def checks_whole_rows(self) -> bool:
+        """Whether a check of a gold may read other columns, as only a user's can."""
+        checking = [reward.component for reward in self.rewards if reward.component.traits.gold]
+        return any(not part.is_built_in or part.traits.foreign for part in checking)
+
+    def read_golds(self, golds: Callable[[], list[str]]) -> None:
+        for reward in self.rewards:
+            if read := reward.component.traits.golds:
+                read(golds())
+
+    def gold_problem(self, task: Task) -> str | None:
+        """Why a reward cannot judge by this task's gold, if one cannot."""
+        for reward in self.rewards:
+            if (check := reward.component.traits.gold) and (problem := check(task)):
+                return f"{task.place}: the answer {task.answer!r:.80} {problem}, which the reward '{reward.name}' needs"
+        return None
+
+    def instruction(self, task: Task) -> str | None:
+        """What a prompt must ask for, so that the rewards can find the answer."""
+        return next((ask(task) for reward in self.rewards if (ask := reward.component.traits.instruction)), None)
+
+    def answer(self, trace: Trace) -> str | None:
+        """The answer that a trace votes for."""
+        applied = (reward for reward in self.deciding if trace.scores.get(reward.name) is not None)
+        if extract := next(applied, self.deciding[0]).component.traits.answer:
+            return extract(trace)
+        return marked_answer(trace) or trace.response.strip()
+
+    def weights(self, context: Context) -> dict[str, float]:
+        return {reward.name: reward.weight.at(context.progress) for reward in self.rewards}
+
+    async def score(self, groups: list[Group], context: Context) -> None:
+        """Fill in each trace's scores and reward. The rewards run alongside each other."""
+        for name, weight in self.weights(context).items():
+            context.log(f"weight/{name}", weight)
+        apart = [replace(context, rng=rng) for rng in context.rng.spawn(len(self.rewards))]
+        columns: dict[str, dict[Trace, Score]] = {}
+
+        async def run(*, following: bool) -> None:
+            calls = {
+                reward.name: reward.scores(groups, own, stop_at_error=not self.count_errors)
+                for reward, own in zip(self.rewards, apart, strict=True)
+                if reward.follows == following
+            }
+            with watching_signals():
+                columns.update(zip(calls, await asyncio.gather(*calls.values()), strict=True))
+
+        await run(following=False)
+        for group in groups:
+            self._decide(group, columns, context)
+        await run(following=True)
+        for trace in (trace for group in groups for trace in group):
+            self._combine(trace, {reward.name: columns[reward.name][trace] for reward in self.rewards}, context)
+
+    def _decide(self, group: Group, columns: dict[str, dict[Trace, Score]], context: Context) -> None:
+        """One reward says what is correct for the whole group, so that its traces compare."""
+        applied = (r for r in self.deciding if any(columns[r.name][trace] is not None for trace in group))
+        reward = next(applied, self.deciding[0])
+        for trace in group:
+            score = columns[reward.name][trace]
+            trace.correctness = None if isinstance(score, ComponentError) else score
+            if extract := reward.component.traits.answer:
+                context.log("response/unanswered_fraction", not (trace.correctness or extract(trace)))
+
+    def _combine(self, trace: Trace, scores: dict[str, Score], context: Context) -> None:
+        errors = {name: score for name, score in scores.items() if isinstance(score, ComponentError)}
+        if errors and not self.count_errors:
+            raise ComponentError(
+                f"{next(iter(errors.values()))} To count errors and go on, set task.on_reward_error=count."
+            )
+        for name in scores if self.count_errors else ():
+            context.log(f"score/{name}/error_fraction", name in errors)
+        for name in errors.keys() - self._warned:
+            self._warned.add(name)
+            self.warn(f"{errors[name]} Such traces are left out, and counted in score/{name}/error_fraction.")
+        trace.scores = {name: None if isinstance(score, ComponentError) else score for name, score in scores.items()}
+        if not errors:  # a failure leaves the sum unknown, so the trace stays out of training
+            trace.weigh(self.weights(context))
+
+
+def _may_decide(reward: Reward) -> bool:
+    """`format` and `length` apply to every row, and say nothing about an answer."""
+    return not reward.follows and reward.component.target not in (builtin.format, builtin.length)
+
+
+def _reward(key: str, entry: Any, limits: Limits) -> Reward:
+    name = short_name(key)
+    common = {k: v for k, v in entry.items() if k in _Entry.model_fields} if isinstance(entry, dict) else entry
+    path = common.get("function") if isinstance(common, dict) else None
+    path = path if isinstance(path, str) else key if is_path(key) else None
+    if not path:
+        registry.reward.require(name, "task.rewards")
+    function = foreign.load(name, path) if path else registry.reward.entries[name].source
+    if "timeout" in inspect.signature(function).parameters and isinstance(common, dict):
+        common.pop("timeout", None)  # the reward's own parameter
+    options = validate(_Entry, common, f"task.rewards.{name}")
+    parameters = {k: v for k, v in entry.items() if k not in common}
+    if path:
+        component = foreign.adapted(name, function, parameters, limits)
+    else:
+        (component,) = registry.reward.build({name: parameters}, "task.rewards", limits)
+    component = _with_methods_bound(component)
+    return Reward(
+        component,
+        options.weight,
+        at_once=options.threads or _usual_overlap(component),
+        on_main_thread=options.threads == 0,
+        timeout=options.timeout or DEFAULT_TIMEOUT,
+    )
+
+
+def _usual_overlap(component: Component) -> int:
+    if component.is_async:
+        return DEFAULT_ASYNC_CALLS
+    # An instance or a model has state, so its calls do not overlap unless the user says that they may.
+    stateless = component.traits.foreign or inspect.isroutine(component.target)
+    return DEFAULT_THREADS if stateless and not component.traits.model else 1
+
+
+def _with_methods_bound(component: Component) -> Component:
+    methods = dict(inspect.getmembers(type(component.target), inspect.isfunction))
+    bound = {
+        key: getattr(component.target, trait.__name__)
+        for key, trait in vars(component.traits).items()
+        if inspect.isfunction(trait) and methods.get(trait.__name__) is trait
+    }
+    return replace(component, traits=replace(component.traits, **bound))

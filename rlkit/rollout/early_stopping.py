@@ -1,0 +1,116 @@
+"""The guard against a run that has nothing to train on, or whose updates are all skipped."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from rlkit.core.errors import RunError
+from rlkit.core.protocols import Update, UpdateResult
+from rlkit.core.ratings import Ratings
+from rlkit.core.trace import Rollout, accuracy, is_flat
+
+MAX_SKIPPED_UPDATES = 4  # in a row
+HUGE_ADVANTAGE = 1e6
+WEIGHED_OUT = "the advantage or the weighters"
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    """Why a run ended before its last step."""
+
+    error: RunError
+    solved: bool = False  # then it is a success, and the error only a message
+
+
+class IdleGuard:
+    """Halts a run after `limit` steps in a row in which no token had any credit. A limit of 0 never does.
+
+    With `by_rewards`, credit does not count while every reward stays the same.
+    """
+
+    def __init__(self, limit: int, by_rewards: bool, ratings: Ratings) -> None:
+        self.limit, self.by_rewards, self.ratings = limit, by_rewards, ratings
+        self._skipped: list[str] = []  # for each update in a row, the evidence
+        self._critic_skipped: list[str] = []
+        self._accuracies: list[float | None] = []
+        self._causes: Counter[str] = Counter()
+
+    def observe(self, rollout: Rollout, updates: list[Update], results: list[UpdateResult]) -> None:
+        for update, result in zip(updates, results, strict=True):
+            streak = self._skipped if update.model == "policy" else self._critic_skipped
+            streak[:] = [] if math.isfinite(result.grad_norm) else [*streak, _evidence(update, result)]
+        flat = [is_flat([trace.reward for trace in group]) for group in rollout.kept]
+        traces = [trace for group in rollout.sampled for trace in group]
+        share = None if self.ratings.means(traces) else accuracy(traces)
+        level = self.by_rewards and is_flat([trace.reward for group in rollout.kept for trace in group])
+        if has_credit(updates) and not (level and self._accuracies[-1:] in ([], [share])):
+            self._accuracies, self._causes = [], Counter()
+        elif self.limit:
+            self._accuracies.append(share)
+            self._causes += rollout.dropped + Counter({"zero advantage": sum(flat), WEIGHED_OUT: flat.count(False)})
+
+    @property
+    def skipping(self) -> bool:
+        """Whether the last update was skipped, so that the weights may be beyond saving."""
+        return bool(self._skipped or self._critic_skipped)
+
+    def verdict(self) -> EarlyStop | None:
+        if len(streak := max(self._skipped, self._critic_skipped, key=len)) >= MAX_SKIPPED_UPDATES:
+            reason = f"The last {len(streak)} updates had gradients that were not finite, and changed no weight."
+            return EarlyStop(RunError(f"{reason} {streak[-1]}"))
+        if not 0 < self.limit <= (idle := len(self._accuracies)):
+            return None
+        causes = ", ".join(f"{cause}: {count}" for cause, count in self._causes.items())
+        reason = f"Nothing to train on for {idle} steps in a row (groups lost to {causes}). {self._diagnosis()}"
+        return EarlyStop(RunError(reason), solved=set(self._accuracies) == {1})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "skipped": self._skipped,
+            "critic_skipped": self._critic_skipped,
+            "accuracies": self._accuracies,
+            "causes": self._causes,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._skipped, self._accuracies, self._causes = state["skipped"], state["accuracies"], state["causes"]
+        self._critic_skipped = state.get("critic_skipped", [])
+        for streak in self._skipped, self._critic_skipped:
+            if len(streak) >= MAX_SKIPPED_UPDATES:  # the remedy may be in a plugin's code, so try again
+                streak.clear()
+
+    def _diagnosis(self) -> str:
+        if set(self._accuracies) == {1}:
+            return "Every answer was right: the task is solved."
+        if set(self._accuracies) == {0}:
+            return (
+                "Every answer was wrong: the task is out of reach. Read the responses in rollouts/, then raise "
+                "rollout.max_response_tokens or rollout.group_size, or try easier data or a stronger model."
+            )
+        return (
+            "If the samples of a prompt never differ in reward, check task.rewards or raise rollout.temperature. "
+            "Otherwise relax algorithm.filters or algorithm.weighters."
+        )
+
+
+def _evidence(update: Update, result: UpdateResult) -> str:
+    """The first stage at which the numbers went wrong."""
+    if update.model == "critic":
+        return f"They were the critic's, whose loss was {result.totals.loss:.3g}. Lower algorithm.critic.lr."
+    largest = max(float(abs(sample.advantages).max()) for sample in update.samples)
+    if not math.isfinite(result.totals.sampler_gap):
+        return "The model's log-probs were not finite: it has diverged. Go back a checkpoint, with a lower trainer.lr."
+    if largest > HUGE_ADVANTAGE:
+        return f"An advantage was {largest:.3g}. Check the size of the rewards, and algorithm.advantage."
+    if not math.isfinite(result.totals.loss):
+        return f"The log-probs were finite, but the loss was {result.totals.loss}. Check algorithm.loss."
+    return (
+        f"The loss was finite ({result.totals.loss:.3g}), so the fault is in the backward pass. Look for a root or "
+        "a logarithm of 0 in algorithm.loss, or try model.dtype=fp32 or a lower trainer.lr."
+    )
+
+
+def has_credit(updates: Iterable[Update]) -> bool:
+    return any(sample.advantages.any() or sample.ce_weights.any() for update in updates for sample in update.samples)

@@ -1,0 +1,117 @@
+"""The models of a run, as components reach them through `trace.models`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rlkit.core.batching import Batcher, all_of
+from rlkit.core.errors import ConfigError, CorruptWeights, RunError, suggest
+from rlkit.core.images import Images
+from rlkit.core.probes import PROBES, needed_probes
+from rlkit.core.protocols import LOGPROBS, Detail, Inference, ModelName, Sample
+from rlkit.core.trace import Branch, Floats, Measure, Message, NamedModel, Tokens, Trace
+from rlkit.data.templating.rendering import Renderer
+
+Reworded = Callable[[Branch], tuple[Tokens, Images]]
+
+
+class Models(dict[str, NamedModel]):
+    def __missing__(self, name: str) -> NamedModel:
+        raise ConfigError(
+            f"A component asked for the model '{name}'. {suggest(name, self)} Or add +models.{name}.path."
+        )
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    """What a model can read."""
+
+    vocabulary: int
+    positions: int | None
+    refusal: str | None = None  # why it cannot give log-probs
+
+    def check(self, name: str, tokens: Tokens, where: str = "The model ") -> None:
+        if self.positions and len(tokens) > self.positions:
+            raise RunError(f"{where}'{name}' reads up to {self.positions} tokens, and was given {len(tokens)}.")
+        if tokens.max() >= self.vocabulary:
+            raise RunError(f"{where}'{name}' has {self.vocabulary} token ids, and was given the id {tokens.max()}.")
+
+
+class LanguageModel(NamedModel):
+    """One with the policy's tokenizer. Calls that are made side by side go through it as one batch."""
+
+    def __init__(self, name: str, backend: Inference, part: ModelName, renderer: Renderer, limits: ModelLimits) -> None:
+        self.name, self.backend, self.part, self.renderer, self.limits = name, backend, part, renderer, limits
+        self._batcher = Batcher(self.score)
+        self._probed = {probe: Batcher(partial(self.score, detail=Detail(True, probe))) for probe in PROBES}
+
+    async def logprobs(self, trace: Trace, prompt: list[Message] | None = None) -> list[Floats]:
+        if self.part == "critic":
+            return await super().logprobs(trace)
+        return await self._outputs(trace, _as_it_is if prompt is None else self._reworder(trace, prompt))
+
+    async def values(self, trace: Trace) -> list[Floats]:
+        return await (self._outputs(trace, _as_it_is) if self.part == "critic" else super().values(trace))
+
+    async def measure(self, trace: Trace, need: Measure) -> None:
+        (probe,) = needed_probes([need])
+
+        async def of(branch: Branch) -> None:
+            found = np.zeros((len(branch.mask), len(probe.measures)), np.float32)
+            if branch.images and branch.mask.any():
+                found[branch.mask] = (await self._probed[probe](Sample.of(branch)))[:, -len(probe.measures) :]
+            branch.measured.update(zip(probe.measures, found.T, strict=True))
+
+        if self.name != "policy":
+            await super().measure(trace, need)
+        await all_of(of(branch) for branch in trace.branches if need not in branch.measured)
+
+    async def score(self, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+        if self.limits.refusal:
+            raise ConfigError(self.limits.refusal)
+        for sample in samples:
+            self.limits.check(self.name, sample.tokens)
+        found = await self.backend.score(self.part, samples, detail)
+        if not all(np.isfinite(each).all() for each in found):
+            raise (CorruptWeights if self.name == "policy" else RunError)(
+                f"The outputs of '{self.name}' are not finite."
+            )
+        return found
+
+    async def _outputs(self, trace: Trace, reworded: Reworded) -> list[Floats]:
+        async def of(branch: Branch) -> Any:
+            tokens, images = reworded(branch)
+            targets, found = np.flatnonzero(branch.mask), np.zeros(len(branch.mask))
+            self.limits.check(self.name, tokens, f"On {trace.task.place}, the model ")
+            if len(targets):
+                found[targets] = await self._batcher(
+                    Sample.unweighted(tokens, targets + len(tokens) - len(found), images)
+                )
+            return found
+
+        return await all_of(map(of, trace.branches))
+
+    def _reworder(self, trace: Trace, prompt: list[Message]) -> Reworded:
+        """The ending that the two prompts share is left alone, since a template may write it anew in later turns."""
+        renderer = self.renderer.for_task(trace.task)
+        before, after = (renderer.context(own, trace.task.images) for own in (trace.task.messages, prompt))
+        old, new = before[1].tolist(), after[1].tolist()
+        while len(old) > 1 < len(new) and old[-1] == new[-1]:
+            old.pop(), new.pop()
+
+        def reworded(branch: Branch) -> tuple[Tokens, Images]:
+            if branch.tokens[: len(old)].tolist() != old or branch.images != before[2]:
+                raise ConfigError(
+                    f"On {trace.task.place}, the environment changed the task's messages, so another prompt cannot "
+                    "take their place. Leave them in the chat."
+                )
+            return np.concatenate([new, branch.tokens[len(old) :]]).astype(np.int32), after[2]
+
+        return reworded
+
+
+def _as_it_is(branch: Branch) -> tuple[Tokens, Images]:
+    return branch.tokens, branch.images

@@ -1,0 +1,126 @@
+"""The three facts that a run's numbers rest on, measured on its own parts."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from rlkit.algorithm.updates import UpdatePlanner
+from rlkit.cluster.oom_retry import OomRetry
+from rlkit.cluster.restarts import Restarts
+from rlkit.core.context import Context, Limits
+from rlkit.core.errors import RunError
+from rlkit.core.interrupts import StopSignal
+from rlkit.core.protocols import BatchLimits, Request, Sample, Sampling, Update
+from rlkit.core.trace import Branch, Floats
+from rlkit.data.templating.rendering import Prompt
+from rlkit.records.checkpoint.resume import ResumeState
+from rlkit.records.folder import RunFolder
+from rlkit.records.logger import Logger
+from rlkit.records.terminal import Terminal
+from rlkit.rollout.stream import GroupStream
+from rlkit.run.assembly import assemble
+from rlkit.run.models import started
+from rlkit.run.plan import Plan
+
+PROMPTS, SAMPLES, TOKENS = 2, 4, 32
+GAP = {"fp32": 1e-3, "bf16": 0.05}  # in the mean log-prob
+SPLIT = {"fp32": 1e-3, "bf16": 0.05}  # relative, in the gradient's norm
+RATES = (1e-5, 1e-4, 1e-3, 1e-2)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    claim: str
+    holds: bool
+    evidence: str
+
+
+async def run_checks(plan: Plan, terminal: Terminal, scratch: Path) -> list[CheckResult]:
+    async with started(plan, Restarts(0, terminal.warn), terminal, scratch / "cluster") as running:
+        stop = StopSignal()
+        logger = Logger(RunFolder(scratch), terminal, stop, None, plan.algorithm.whitens_noise)
+        loop = assemble(plan, running, logger, ResumeState({}, plan.limits.steps), stop)
+        stream = loop.rollouts.stream
+        checks = _Checks(plan, running.cluster, stream, loop.algorithm, loop.steps.limits, stream.order.take(PROMPTS))
+        return [await checks.agreement(), await checks.split(), await checks.arrival()]
+
+
+@dataclass
+class _Checks:
+    plan: Plan
+    cluster: OomRetry
+    stream: GroupStream[Prompt]
+    planner: UpdatePlanner
+    limits: Limits
+    prompts: list[Prompt]
+
+    async def agreement(self) -> CheckResult:
+        gap, most = await self._gap(await self._sampled()), GAP[self.plan.placement.precision]
+        return CheckResult(
+            "Sampler and learner agree", gap <= most, f"log-probs differ by {gap:.1e} (at most {most:g})"
+        )
+
+    async def split(self) -> CheckResult:
+        cluster, update = self.cluster, await self._update()
+        usual, results = cluster.limits, []
+        for limits in (usual, BatchLimits(usual.max_sequences, 1)):
+            await cluster.resize(limits)
+            results.append(await cluster.update(update))
+        await cluster.resize(usual)
+        (a, b), most = (result.grad_norm for result in results), SPLIT[self.plan.placement.precision]
+        if a == b == 0:
+            return CheckResult("The gradient does not depend on the split", False, "it is 0, so nothing was shown")
+        evidence = f"its norm is {a:.6g} at {usual.micro_batch_tokens} tokens a pass, and {b:.6g} at one trace a pass"
+        return CheckResult(
+            "The gradient does not depend on the split", 0 < a < math.inf and abs(a - b) <= most * a, evidence
+        )
+
+    async def arrival(self) -> CheckResult:
+        """The sampler has these prompts in its cache by now."""
+        cluster, most = self.cluster, GAP[self.plan.placement.precision]
+        old = await self._sampled()
+        samples = [Sample.of(branch) for branch in old]
+        before = await self._scored(old)
+        unlearn = [replace(sample, ce_weights=sample.ce_weights - 1) for sample in samples]
+        for lr in RATES:
+            await cluster.update(Update(unlearn, lr))
+            if (moved := float(np.abs(await self._scored(old) - before).mean())) > max(10 * most, 0.1):
+                break
+        await cluster.sync_weights()
+        gap = await self._gap(await self._sampled())
+        evidence = (
+            f"an update moved the learner's log-probs by {moved:.2g}, and the sampler's are within {gap:.1e} of them"
+        )
+        return CheckResult("New weights reach the sampler", gap <= min(2 * most, moved / 5), evidence)
+
+    async def _sampled(self) -> list[Branch]:
+        rollout = self.plan.settings.rollout
+        requests = [Request(prompt.tokens, list(range(SAMPLES)), images=prompt.images) for prompt in self.prompts]
+        sampling = Sampling(min(TOKENS, rollout.max_response_tokens), rollout.temperature)
+        groups = zip(self.prompts, await self.cluster.generate(requests, sampling), strict=True)
+        return [Branch.reply(p.tokens, each.tokens, each.logprobs, p.images) for p, own in groups for each in own]
+
+    async def _scored(self, branches: list[Branch]) -> Floats:
+        return np.concatenate(await self.cluster.score("policy", [Sample.of(branch) for branch in branches]))
+
+    async def _gap(self, branches: list[Branch]) -> float:
+        sampled = np.concatenate([branch.logprobs[branch.mask] for branch in branches])
+        return float(np.abs(await self._scored(branches) - sampled).mean())
+
+    async def _update(self) -> Update:
+        """From real episodes through the run's own algorithm, with random rewards, so that no group is flat."""
+        rng = np.random.default_rng(0)
+        context = Context(1, self.limits, rng)
+        groups = await self.stream.play(self.prompts, rng, context)
+        for trace in (trace for group in groups for trace in group):
+            trace.scores = {name: rng.random() for name in trace.scores}
+            trace.weigh(dict.fromkeys(trace.scores, 1.0))
+            trace.stop = "done"
+        trainer = self.plan.settings.trainer.model_copy(update={"minibatches": 1, "epochs": 1, "lr": 0})
+        planner = replace(self.planner, trainer=trainer)
+        updates = await planner.plan(groups, await planner.credit(groups, context), context)
+        if not updates:
+            raise RunError("The advantage or the weighters left no token to train on, so the gradient was not checked.")
+        return updates[0]

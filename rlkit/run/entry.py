@@ -1,0 +1,97 @@
+"""From a composed config to a finished run."""
+
+import asyncio
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from rlkit.config.plugins import named_modules
+from rlkit.config.settings import Settings
+from rlkit.config.validation import validate
+from rlkit.core import secrets
+from rlkit.core.interrupts import StopSignal
+from rlkit.records.checkpoint.code import UserCode
+from rlkit.records.checkpoint.resume import check_ours
+from rlkit.records.checkpoint.retention import with_keep_checkpoints
+from rlkit.records.folder import RunFolder
+from rlkit.records.lock import locked
+from rlkit.records.metric_names import check_evaluation_metric
+from rlkit.records.metrics import data_source
+from rlkit.records.result import Result
+from rlkit.records.terminal import Terminal, quiet_libraries
+from rlkit.run.display import show
+from rlkit.run.job import Job
+from rlkit.run.plan import PartialPlan, Plan, make_plan
+
+
+def run(config: dict[str, Any], output_dir: Path) -> Result:
+    settings, terminal = validate(Settings, config), Terminal()
+    if settings.dry_run:
+        with terminal.live():
+            _plan(settings, terminal)
+        terminal.say("Dry run: no weights were loaded.")
+        return Result()
+    with locked(output_dir, terminal.warn), terminal.live():
+        check_ours(output_dir, keeps_best=bool(settings.trainer.keep_best))
+        config = with_keep_checkpoints(config, RunFolder(output_dir))
+        settings = validate(Settings, config)
+        (plan, code), stop = _plan(settings, terminal), StopSignal()
+        assert isinstance(plan, Plan)
+        if plan.placement.address:
+            from rlkit.cluster.ray.joined import check_shared
+
+            folders = {key: model.folder for key, model in plan.models.items()}
+            check_shared(plan.placement.address, output_dir, folders, on_gpus=plan.placement.on_gpus)
+        with quiet_libraries():
+            terminal.working_on("fetching the weights")
+            for model in plan.models.values():
+                model.fetch_weights()
+            with stop.catching():
+                return _complete(Job(plan, code, _saved_form(config), output_dir, terminal, stop).run())
+
+
+def _plan(settings: Settings, terminal: Terminal) -> tuple[PartialPlan, UserCode]:
+    terminal.working_on("checking")
+    plan = make_plan(settings, terminal)
+    code = UserCode([*plan.roles.components, plan.algorithm.objective.loss], named_modules())
+    _check_metrics(plan, code)
+    show(plan, terminal)
+    return plan, code
+
+
+def _check_metrics(plan: PartialPlan, code: UserCode) -> None:
+    settings = plan.settings
+    wanted = {"trainer.keep_best": settings.trainer.keep_best}
+    if settings.task.eval and (settings.log.final_metric or "").startswith("eval"):
+        wanted["log.final_metric"] = settings.log.final_metric
+    for key, name in wanted.items():
+        if name:
+            rewards = [reward.component for reward in plan.scorer.rewards]
+            held_out = [table for source, table in plan.data.tables.items() if source.split == "eval"]
+            tasks = (table[index] for table in held_out for index in range(len(table)))
+            sources = {data_source(task) for task in tasks} if "source/" in name else set()
+            if len(held_out) < len(settings.task.eval) and "source/" in name:  # a dry run could not read them all
+                continue
+            check_evaluation_metric(key, name, settings, rewards, set(filter(None, sources)), code.trees.values())
+
+
+def _saved_form(config: dict[str, Any]) -> str:
+    """Running it again gives a new folder."""
+    return OmegaConf.to_yaml(secrets.stored({**config, "output_dir": None, "resume": {"allow_changes": False}}))
+
+
+def _complete(job: Coroutine[Any, Any, Result]) -> Result:
+    """Run the job to its end, in a thread if this one already has an event loop, as a notebook's does."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(_complete, job).result()
+    # Not Runner.run, which puts off Ctrl-C until the next await: that could be a whole rollout away.
+    with asyncio.Runner() as runner:
+        return runner.get_loop().run_until_complete(job)

@@ -1,0 +1,119 @@
+"""The config's `models`, opened and placed, and checked against the policy. No weights are loaded here."""
+
+from dataclasses import dataclass
+
+from rlkit.cluster.hardware import find_device
+from rlkit.cluster.placement import Placement
+from rlkit.config.settings import Settings
+from rlkit.core.errors import ConfigError
+from rlkit.model.classifier import label_index
+from rlkit.model.pretrained import Pretrained
+from rlkit.model.train.adapter_records import LEAST_KEPT, kept_share
+from rlkit.run.config import CheckedConfig, Findings
+from rlkit.run.roles import ModelRoles
+
+
+@dataclass(frozen=True)
+class ExtraModels:
+    settings: Settings
+    placement: Placement
+    opened: dict[str, Pretrained]  # those that the run uses
+
+    @classmethod
+    def open(cls, config: CheckedConfig, placement: Placement, findings: Findings) -> "ExtraModels":
+        roles, opened = config.roles, {}
+        for name, model in config.settings.models.items():
+            if model.backend == "vllm" and placement.backend != "ray":
+                raise ConfigError(f"models.{name}.backend: a vLLM engine needs a Ray cluster, such as cluster=ray_cpu.")
+            if not (roles.training or roles.has_plugins or name in roles.model_users):
+                continue
+            if name in roles.scorers and (refusal := roles.scoring_refusal(name, placement.backend)):
+                raise ConfigError(refusal)
+            _device(name, model.device, placement)
+            with findings.unless_unavailable(f"the model '{name}'"):
+                opened[name] = _open(name, roles)
+        return cls(config.settings, placement, opened)
+
+    def device(self, name: str) -> str:
+        return _device(name, self.settings.models[name].device, self.placement)
+
+    def host(self, name: str) -> str:
+        classifies = name in self.opened and self.opened[name].classifier
+        return "driver" if classifies else self.settings.host_of(name, self.placement.backend)
+
+    def with_weights(self) -> dict[str, Pretrained]:
+        return {name: model for name, model in self.opened.items() if not self.settings.models[name].url}
+
+    def beside_the_policy(self) -> list[Pretrained]:
+        """The frozen models that take memory on the learner's device."""
+        hosts = {name: self.host(name) for name in self.opened if name != "critic"}
+        return [
+            self.opened[name]
+            for name, host in hosts.items()
+            if host == "learners" or (host == "driver" and self.device(name) == self.placement.device)
+        ]
+
+    def check_heads(self, policy: Pretrained) -> None:
+        parallel = self.placement.tensor_parallel
+        for model in (policy, *(model for name, model in self.opened.items() if self.host(name) == "engine")):
+            heads, key_heads = model.dimensions.heads, model.dimensions.key_heads
+            if heads % parallel or (key_heads % parallel and parallel % key_heads):
+                raise ConfigError(
+                    f"cluster.tensor_parallel: {parallel} does not divide the {heads} attention heads and {key_heads} "
+                    f"key heads of {model.name}. Choose a number that does."
+                )
+
+    def check_precision(self, policy: Pretrained) -> None:
+        """`auto` must not turn a model that was trained with LoRA back into its base."""
+        if self.settings.model.dtype != "auto" or self.placement.precision != "bf16":
+            return
+        for model in (policy, *self.with_weights().values()):
+            if (kept := kept_share(model.folder)) < LEAST_KEPT:
+                raise ConfigError(
+                    f"model.dtype: auto is bf16 here, which would keep only {kept:.0%} of what the adapters merged "
+                    f"into {model.name} add. Set model.dtype=fp32 to keep it all, or model.dtype=bf16 to accept that."
+                )
+
+    def check_inputs(self, policy: Pretrained, max_length: int, *, images: bool) -> None:
+        """Each language model must be able to read whatever the policy does."""
+        for name, model in ((name, model) for name, model in self.opened.items() if not model.classifier):
+            if images and (self.settings.models[name].url or not model.processor):
+                raise ConfigError(
+                    f"models.{name}: the tasks have images, which it would not see. Use a local vision-language model."
+                )
+            ours, theirs = policy.tokenizer.get_vocab(), model.tokenizer.get_vocab()
+            if differing := sorted({token for token, _ in ours.items() ^ theirs.items()}):
+                raise ConfigError(
+                    f"models.{name}: its tokenizer differs from the policy's in {len(differing):,} tokens, such as "
+                    f"{differing[0]!r}. Token ids pass between the two, so choose a model with the same tokenizer."
+                )
+            if model.max_positions and model.max_positions < max_length:
+                raise ConfigError(
+                    f"models.{name}: it has {model.max_positions} positions, and an episode may come to {max_length} "
+                    "tokens. Lower rollout.max_response_tokens or rollout.max_observation_tokens."
+                )
+
+
+def _device(name: str, given: str | None, placement: Placement) -> str:
+    """Of a model on the driver. Under Ray the GPUs are the workers'."""
+    device = given or ("cpu" if placement.backend == "ray" else placement.device)
+    return device.replace("auto", "cuda") if placement.imagined else find_device(device, f"models.{name}.device")
+
+
+def _open(name: str, roles: ModelRoles) -> Pretrained:
+    model, user = roles.settings.models[name], roles.model_users.get(name)
+    classifier = None  # a plugin's model may be of either kind
+    if name in ("reference", "critic", roles.settings.actor):
+        classifier = False
+    elif user and user.is_built_in:
+        classifier = "label" in user.parameters
+    opened = Pretrained.open(model.path, f"models.{name}.path", classifier=classifier)
+    if opened.classifier and model.backend != "local":
+        raise ConfigError(f"models.{name}: a sequence classifier must be a local model.")
+    if user and "label" in user.parameters:
+        label_index(opened, user.parameters["label"])
+    if model.url:
+        from rlkit.cluster.endpoint import Endpoint
+
+        Endpoint(name, model, opened.stop_ids).check(opened.tokenizer)
+    return opened

@@ -1,0 +1,147 @@
+"""Starting a plan's models: its cluster, and each of those that it names."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rlkit.cluster.hardware import this_machine
+from rlkit.cluster.oom_retry import OomRetry, Retrying
+from rlkit.cluster.restarts import Restarts
+from rlkit.core.protocols import BatchLimits, Cluster, Inference, ModelName
+from rlkit.data.templating.rendering import Renderer
+from rlkit.model.classifier import Classifier
+from rlkit.model.pretrained import Pretrained
+from rlkit.model.spec import PolicySpec
+from rlkit.records.terminal import Terminal
+from rlkit.rollout.named_models import LanguageModel, ModelLimits, Models
+from rlkit.run.plan import Plan
+
+
+@dataclass(frozen=True)
+class RunningModels:
+    cluster: OomRetry
+    language: dict[str, LanguageModel]
+    models: Models  # those, and the classifiers
+
+
+@asynccontextmanager
+async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: Path) -> AsyncIterator[RunningModels]:
+    """Each back end is imported only when it is used. `scratch` is a new folder's name, on the run's disk."""
+    settings, extra, spec = plan.settings, plan.extra_models, _policy_spec(plan)
+    batch_limits = BatchLimits(spec.max_sequences, spec.micro_batch_tokens)
+    named = {name: model for name, model in extra.opened.items() if not model.classifier and name != "critic"}
+    specs = {name: _frozen_spec(plan, spec, model) for name, model in named.items()}
+    served = {name: own for name, own in specs.items() if extra.host(name) == "engine"}
+    spec = replace(spec, scorers={n: own for n, own in specs.items() if extra.host(n) == "learners"})
+
+    def language(name: str, backend: Inference, part: ModelName, model: Pretrained) -> LanguageModel:
+        positions = served[name].max_length - 1 if name in served else model.exact_length(plan.max_length)
+        limits = ModelLimits(
+            model.config.vocab_size, positions, plan.roles.scoring_refusal(name, plan.placement.backend)
+        )
+        return LanguageModel(name, backend, part, plan.episodes.renderer, limits)
+
+    async with AsyncExitStack() as stack:
+        backend, engines = await _cluster(plan, spec, served, restarts, stack, terminal, scratch)
+        auto = settings.trainer.activation_checkpointing is None
+        more = auto and plan.memory.policy.checkpointable and spec.checkpointed_layers < plan.memory.policy.layers
+        cluster = OomRetry(backend, batch_limits, plan.placement.hardware, terminal.warn, may_checkpoint=more)
+        parts: dict[ModelName, bool] = {"policy": True, "reference": spec.with_reference, "critic": bool(spec.critic)}
+        found = {str(p): language(p, cluster, p, extra.opened.get(p, plan.policy)) for p in parts if parts[p]}
+        found |= {name: language(name, cluster, name, named[name]) for name in spec.scorers}
+        for name, model in ((name, model) for name, model in named.items() if name not in spec.scorers):
+            own: Inference
+            if settings.models[name].url:
+                from rlkit.cluster.endpoint import Endpoint
+
+                own = Endpoint(name, settings.models[name], specs[name].stop_ids)
+            else:
+                own = engines.get(name) or _embedded(specs[name], extra.device(name), stack, terminal)
+            found[name] = language(name, Retrying(own, batch_limits, terminal.warn), "policy", model)
+        classifiers = {name: _classifier(plan, name) for name, model in extra.opened.items() if model.classifier}
+        yield RunningModels(cluster, found, Models({**found, **classifiers}))
+
+
+async def _cluster(
+    plan: Plan,
+    spec: PolicySpec,
+    served: dict[str, PolicySpec],
+    restarts: Restarts,
+    stack: AsyncExitStack,
+    terminal: Terminal,
+    scratch: Path,
+) -> tuple[Cluster, Mapping[str, Inference]]:
+    placement = plan.placement
+    if placement.backend == "embedded":
+        return _embedded(spec, placement.device, stack, terminal, overlap=plan.memory.overlap), {}
+    if placement.address:
+        from rlkit.cluster.ray.joined import joined_ray
+
+        stack.enter_context(joined_ray(placement.address))
+    else:
+        from rlkit.cluster.ray.local import local_ray
+
+        stack.enter_context(local_ray(this_machine().gpus * placement.on_gpus))
+    from rlkit.cluster.ray.cluster import RayCluster, RayOptions
+
+    shared = scratch.absolute() if placement.address else None
+    options = RayOptions(placement, plan.settings.cluster.deadline, plan.memory.engine_share, shared)
+    engines = {name: own.for_sampler() for name, own in served.items()}
+    cluster = await stack.enter_async_context(RayCluster.start(spec, options, restarts, engines))
+    for note in cluster.notes:
+        terminal.warn(note)
+    return cluster, cluster.named
+
+
+def _embedded(
+    spec: PolicySpec, device: str, stack: AsyncExitStack, terminal: Terminal, *, overlap: bool = False
+) -> Cluster:
+    from rlkit.cluster.embedded import EmbeddedCluster
+
+    cluster = stack.enter_context(closing(EmbeddedCluster(spec, device, overlap=overlap)))
+    for note in cluster.notes:
+        terminal.warn(note)
+    return cluster
+
+
+def _classifier(plan: Plan, name: str) -> Classifier:
+    model, device = plan.extra_models.opened[name], plan.extra_models.device(name)
+    renderer = Renderer(model.tokenizer, {})
+    return Classifier(model, device, lambda messages: renderer.encode(messages, reply_follows=False)[1])
+
+
+def _frozen_spec(plan: Plan, policy: PolicySpec, model: Pretrained) -> PolicySpec:
+    """vLLM can only score a sequence that leaves it room for one more token."""
+    length = min(policy.max_length + 1, model.max_positions or policy.max_length + 1)
+    own = replace(policy, folder=model.folder, key=model.key, stop_ids=policy.stop_ids | model.stop_ids)
+    own = replace(own, most_images=policy.most_images if model.processor else None)
+    return replace(own, max_length=length, cache_bytes=plan.memory.cpu_cache_bytes(model.dimensions)).as_frozen()
+
+
+def _policy_spec(plan: Plan) -> PolicySpec:
+    rollout, trainer, critic = plan.settings.rollout, plan.settings.trainer, plan.extra_models.opened.get("critic")
+    return PolicySpec(
+        folder=plan.policy.folder,
+        precision=plan.placement.precision,
+        stop_ids=plan.policy.stop_ids,
+        max_length=plan.max_length,
+        temperature=rollout.temperature,
+        max_sequences=plan.memory.max_sequences,
+        micro_batch_tokens=plan.memory.micro_batch_tokens,
+        batched_tokens=plan.memory.batched_tokens,
+        objective=plan.algorithm.objective,
+        weight_decay=trainer.weight_decay,
+        max_grad_norm=trainer.max_grad_norm,
+        with_reference=plan.roles.copies_the_policy,
+        critic=plan.algorithm.critic if trainer.steps else None,
+        critic_folder=critic.folder if critic else None,
+        cache_bytes=plan.memory.cpu_cache_bytes(plan.policy.dimensions),
+        lora=plan.settings.model.lora if plan.memory.policy.adapters else None,
+        seed=plan.settings.seed,
+        most_images=plan.data.most_images if plan.policy.processor else None,
+        processor_kwargs=plan.settings.model.processor_kwargs,
+        freeze_vision=plan.settings.model.freeze_vision,
+        checkpointed_layers=plan.memory.checkpointed_layers,
+        peak_tflops=plan.settings.cluster.peak_tflops,
+    )

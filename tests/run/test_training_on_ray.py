@@ -1,0 +1,65 @@
+"""Whole runs from the command line, each on a Ray that it starts itself."""
+
+import os
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+
+import rlkit
+from tests.support import runs
+from tests.support.distilling import logprobs
+from tests.support.models import tiny
+
+pytestmark = pytest.mark.cluster
+
+
+def left_in(folder):
+    return runs.survivors([process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)])
+
+
+def test_plugins_work_in_a_sweep_and_a_plugins_loss_reaches_the_workers(job, tmp_path):
+    sweep = ["algorithm.loss=scaled_ppo", "algorithm.loss.scaled_ppo.scale=1,3", "trainer.minibatches=1"]
+    (home := tmp_path / "home").mkdir()
+    env = {"VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm"), **os.environ, "HOME": str(home)}
+    done = runs.cli(
+        "-m", *job, *runs.EXAMPLE_PLUGIN, *sweep, "cluster=ray_cpu", "trainer.steps=1", cwd=tmp_path, env=env
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not list(home.glob("*ray*")) and left_in(tmp_path) == []
+    runs.assert_example_plugin_applied(tmp_path / "run/0")
+    (once,), (thrice,) = (runs.lines(tmp_path / f"run/{number}/metrics.jsonl") for number in (0, 1))
+    assert thrice["grad_norm"] == pytest.approx(3 * once["grad_norm"], rel=1e-4) and once["grad_norm"] > 0
+
+
+def test_a_run_outlives_its_engine_and_a_learner_and_stops_cleanly(job, toy, tmp_path):
+    job = [*job, "cluster=ray_cpu", "cluster.zero_stage=3", "trainer.lr=4e-3", "log.tokens=true", "trainer.steps=6"]
+    harm = "algorithm.shapers={kills_workers:{steps:{VllmActor:1,LearnerActor:4}},signals:{step:6,number:15}}"
+    done = runs.cli(*job, harm, "trainer.save_every=2", cwd=tmp_path)
+    assert done.returncode == 143 and "Traceback" not in done.stderr, done.stdout + done.stderr
+    assert re.search(r"The vLLM engine \(process \d+\) died.*restart 1 of", done.stdout)
+    assert re.search(r"Learner rank \d \(process \d+\) died.*checkpoint of step 2 \(restart 2 of", done.stdout)
+    assert left_in(tmp_path) == []
+
+    rlkit.train([*job, "cluster=embedded", "algorithm.shapers=[]", "resume.allow_changes=true"])
+    metrics = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5, 6]
+    assert max(line["sampler/logprob_gap"] for line in metrics) < 1e-3
+    runs.assert_equals_naive_training(tmp_path / "run", toy, rates=[4e-3] * 6)
+
+
+def test_ppo_over_three_turns_with_its_reference_on_a_second_engine(job, toy, teacher, tmp_path):
+    overrides = ["algorithm=ppo", "algorithm.critic.lr=3e-3", "task.rewards={constant:{value:1}}", "trainer.steps=4"]
+    overrides += [f"+models.reference={{path:{teacher},backend:vllm}}", "task.environment=interview", "log.tokens=true"]
+    done = runs.cli(*job, *overrides, "rollout.max_response_tokens=20", "cluster=ray_cpu", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    first, *_, last = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert first["critic/value_mean"] == 0 and last["critic/loss"] < first["critic/loss"] / 2
+    assert last["mismatch/weight_mean"] == pytest.approx(1, abs=1e-3) and last["sampler/logprob_gap"] < 1e-3
+
+    ours, theirs = tiny.load(toy), tiny.load(teacher)
+    branches = [branch for row in runs.rollouts(tmp_path / "run", 1) for branch in row["branches"]]
+    total = sum((logprobs(ours, own["tokens"]) - logprobs(theirs, own["tokens"])) @ own["mask"] for own in branches)
+    assert first["kl/mean"] == pytest.approx(total / sum(sum(own["mask"]) for own in branches), abs=1e-4)
+    assert first["episode/turns_mean"] > 1 and left_in(tmp_path) == []
