@@ -248,7 +248,7 @@ class MemoryPlan:
                 * (6 * model.key_heads + 2 * model.heads)
                 * model.head_size
             )
-        if not (model.adapters or model.tower_frozen):  # as if a prompt were all pictures
+        if not (model.adapters or model.tower_frozen):  # as if a prompt were all images
             kept += width * groups * self.prompt_tokens * model.tower_activations // (8 if checkpointed else 1)
         return kept
 

@@ -1,4 +1,4 @@
-"""Pictures, and their places among a context's tokens."""
+"""Images, and their places among a context's tokens."""
 
 import io
 import warnings
@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-MARKER = "<image>"  # where a picture goes in a message
+MARKER = "<image>"  # where an image goes in a message
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
 MAX_PIXELS = 50_000_000
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
@@ -21,7 +21,7 @@ _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
 
 @dataclass(frozen=True)
 class Image:
-    """A picture, as the bytes of its file."""
+    """An image, as the bytes of its file."""
 
     data: bytes = field(repr=False)
 
@@ -50,8 +50,8 @@ class Image:
         return _as_seen(self._file())
 
     def thumbnail(self, edge: int) -> Any:
-        (picture := self.open()).thumbnail((edge, edge))
-        return picture
+        (image := self.open()).thumbnail((edge, edge))
+        return image
 
     def problem(self, max_pixels: int) -> str | None:
         """Its size is read from its header, before anything is decoded."""
@@ -66,7 +66,7 @@ class Image:
         except DecompressionBombError:
             return "has more pixels than Pillow will open, whatever task.max_image_pixels is"
         except UnidentifiedImageError:
-            return f"is not a picture in any of the formats {', '.join(FORMATS)}"
+            return f"is not an image in any of the formats {', '.join(FORMATS)}"
         except Exception as error:  # a damaged file fails in whatever way its decoder does
             return f"is damaged ({error})"
         return None
@@ -111,17 +111,17 @@ def collapsed(tokens: Sequence[int], images: Images, placeholder: int) -> list[i
     return found
 
 
-def _as_seen(picture: Any) -> Any:
+def _as_seen(image: Any) -> Any:
     import PIL.Image
     import PIL.ImageOps
 
-    picture = PIL.ImageOps.exif_transpose(picture)
-    if picture.mode.startswith(("I", "F")):  # Pillow would clip them at 255
-        values = np.nan_to_num(np.asarray(picture, dtype=np.float64), posinf=0)
-        ranges = [65535] if picture.mode.startswith("I;16") else [1, 255, 65535]
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip them at 255
+        values = np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=0)
+        ranges = [65535] if image.mode.startswith("I;16") else [1, 255, 65535]
         white = next((top for top in ranges if values.max() <= top), values.max())
-        picture = PIL.Image.fromarray((values.clip(0) * 255 / white).round().astype(np.uint8))
-    if picture.has_transparency_data:
-        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    (picture := picture.convert("RGB")).info.clear()
-    return picture
+        image = PIL.Image.fromarray((values.clip(0) * 255 / white).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    (image := image.convert("RGB")).info.clear()
+    return image

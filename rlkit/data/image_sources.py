@@ -1,4 +1,4 @@
-"""From what a row says of a picture to its bytes."""
+"""From what a row says of an image to its bytes."""
 
 import base64
 import time
@@ -35,7 +35,9 @@ def sources_in(value: Any) -> list[ImageSource]:
         return []
     if isinstance(value, ImageSource):
         return [value]
-    raise RowError(f"{value!r:.60} is no picture's path or bytes. To leave the column alone, set task.image_key=false.")
+    raise RowError(
+        f"{value!r:.60} is not an image's path or bytes. To leave the column alone, set task.image_key=false."
+    )
 
 
 def is_local(source: ImageSource) -> bool:

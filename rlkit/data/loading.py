@@ -67,7 +67,7 @@ def read(paths: list[str], splits: list[str], subset: str | None, keys: ReadOpti
     if not table:
         raise ConfigError(" ".join(table.notes[-1:]) or f"{', '.join(paths)} has no rows.")
     if keys.image and not table.most_images:
-        raise ConfigError(f"no row of {', '.join(paths)} has a picture in '{keys.image}', which task.image_key names.")
+        raise ConfigError(f"no row of {', '.join(paths)} has an image in '{keys.image}', which task.image_key names.")
     return table
 
 

@@ -60,7 +60,7 @@ class _Origin:
         return bool(self.schema.keys.decimal_comma or self.decimals.comma)
 
     def task(self, number: int, row: Row, *seen: tuple[str, bytes | None]) -> Task:
-        """`seen` has each picture's digest, and its bytes if they were fetched. A file is read again."""
+        """`seen` has each image's digest, and its bytes if they were fetched. A file is read again."""
         place, sources = f"{self.name}, {self.unit} {number}", self.schema.sources(row) if seen else []
         try:
             images = [
@@ -82,7 +82,7 @@ class TaskTable(Sequence[Task]):
     def __init__(self) -> None:
         self.notes: list[str] = []  # whatever was passed over or inferred
         self.most_images = 0  # in one task
-        self.empty_places = 0  # tasks with a marker and no picture
+        self.empty_places = 0  # tasks with a marker and no image
         self._store = _Store()
         self._blocks: list[tuple[_Origin | None, int, int, int]] = []  # origin, offset, stored size, full size
         self._starts = [0]

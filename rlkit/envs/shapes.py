@@ -1,4 +1,4 @@
-"""Generated pictures that a 256M-parameter model can learn to read on a laptop."""
+"""Generated images that a 256M-parameter model can learn to read on a laptop."""
 
 import random
 import re
@@ -31,7 +31,7 @@ def shapes(
 ) -> list[Task]:
     """Shapes of two colours on a grid, and a question on a colour or a count of up to `most`.
 
-    `shuffled` gives each question another's picture, which shows how much of the accuracy needs none.
+    `shuffled` gives each question another's image, which shows how much of the accuracy needs none.
     """
     rng = random.Random(split)
     tasks = [_task(rng, most) for _ in range(SIZES[split])]
@@ -60,15 +60,15 @@ def _task(rng: random.Random, most: int) -> Task:
             (f"What colour are the shapes that are not {other_kind}s?", colour),
         ]
     )
-    picture = _drawn(rng, [(kind, colour)] * count + [(other_kind, other_colour)] * others)
-    return Task([{"role": "user", "content": question}], answer, images=(picture,))
+    image = _drawn(rng, [(kind, colour)] * count + [(other_kind, other_colour)] * others)
+    return Task([{"role": "user", "content": question}], answer, images=(image,))
 
 
 def _drawn(rng: random.Random, things: list[tuple[str, str]]) -> Image:
     import PIL.Image
     import PIL.ImageDraw
 
-    pen = PIL.ImageDraw.Draw(picture := PIL.Image.new("RGB", (CELLS * CELL_PIXELS,) * 2, "white"))
+    pen = PIL.ImageDraw.Draw(image := PIL.Image.new("RGB", (CELLS * CELL_PIXELS,) * 2, "white"))
     for (kind, colour), cell in zip(things, rng.sample(range(CELLS**2), len(things)), strict=True):
         x, y = ((place + 0.5) * CELL_PIXELS + rng.randint(-6, 6) for place in divmod(cell, CELLS))
         radius = rng.randint(24, 30)
@@ -76,4 +76,4 @@ def _drawn(rng: random.Random, things: list[tuple[str, str]]) -> Image:
             pen.circle((x, y), radius, COLOURS[colour])
         else:
             pen.regular_polygon((x, y, radius + 3), 4 if kind == "square" else 3, fill=COLOURS[colour])
-    return Image.of(picture)
+    return Image.of(image)

@@ -19,7 +19,7 @@ class AttentionRecorder:
         self.attend, self.paths, self.samples = attend, tree.paths, samples
         self.first, self.layers = max(0, layers - LAST_LAYERS), layers
         self.is_image = np.zeros(len(tree.tokens), dtype=bool)
-        for _, nodes in tree.pictures:
+        for _, nodes in tree.images:
             self.is_image[nodes] = True
         # For each target, the mean attention on one text token and on one image token, over heads and layers.
         self.found = torch.zeros(sum(len(sample.targets) for sample in samples), 2)

@@ -24,7 +24,7 @@ class Dimensions:
     head_size: int
     vocabulary: int
     llama_style: bool = False  # its layers are those that `LeanDecoder` computes
-    tower: int = 0  # of the parameters, those that read pictures
+    tower: int = 0  # of the parameters, those that read images
     tower_frozen: bool = False
     tower_activations: int = 0  # the numbers that a backward pass needs, for each image token
     checkpointable: bool = True  # its layers' activations can be computed again

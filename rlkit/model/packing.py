@@ -30,7 +30,7 @@ class PrefixTree:
     ends: Indices
     segments: list[Segment]
     paths: list[Indices]  # for each sequence, in the order given, the node of each of its tokens
-    pictures: list[tuple[Image, Indices]] = field(default_factory=list)  # each with its placeholders' nodes
+    images: list[tuple[Image, Indices]] = field(default_factory=list)  # each with its placeholders' nodes
 
 
 def pack(sequences: Sequence[Tokens]) -> PrefixTree:

@@ -101,7 +101,7 @@ class Policy(nn.Module):
         return self.vision.pack(sequences, images) if self.vision else pack(sequences)
 
     def hidden(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, pictures: list[tuple[Image, Indices]] | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend, images: list[tuple[Image, Indices]] | None = None
     ) -> Tensor:
         """The last hidden states, with attention done by `attend`. For the packed layout only."""
         options: dict[str, Any] = {"position_ids": positions, "use_cache": False, "attend": attend}
@@ -110,16 +110,16 @@ class Policy(nn.Module):
         embeddings = self.model.get_input_embeddings()
         embedded = look_up(embeddings, tokens) if self.lean else embeddings(tokens)
         more: dict[str, Any] = {}
-        if self.vision and pictures is not None:
+        if self.vision and images is not None:
             with self.autocast():  # the sampler shares a frozen tower's fp32 weights
-                embedded, more = self.vision.insert(embedded, pictures)
+                embedded, more = self.vision.insert(embedded, images)
         if self.lean:
             return self.lean(embedded, positions, attend)
         return self.model.get_decoder()(inputs_embeds=embedded, **options, **more)[0]
 
     def tree_hidden(self, tree: PrefixTree, attend: Attend) -> Tensor:
         positions = self.tensor(tree.positions)[..., None, :]
-        return self.hidden(self.tensor(tree.tokens)[None], positions, attend, tree.pictures)[0]
+        return self.hidden(self.tensor(tree.tokens)[None], positions, attend, tree.images)[0]
 
     def tensor(self, indices: Any) -> Tensor:
         return upload(indices, self.device)

@@ -62,7 +62,7 @@ class Datasets:
         for source, table in self.tables.items():
             if renderer.expander and (table.empty_places or not table.most_images):
                 count = f"{table.empty_places:,} prompts have an <image> and" if table.empty_places else "its rows have"
-                warn(f"{source.key}: {count} no picture, so the model sees only text there. Check task.image_key.")
+                warn(f"{source.key}: {count} no image, so the model sees only text there. Check task.image_key.")
             prompts[source] = Prompts(source.key, table, renderer, limit, refuse)
             samples[source] = prompts[source].measure(warn, fitting, whole=source.split == "eval")
         return replace(self, prompts=prompts, samples=samples)

@@ -35,7 +35,7 @@ def test_longrope_has_its_long_factors_throughout_in_a_model_with_an_adapter_bes
         assert_sampler_and_learners_are(expected, cluster, longrope.PROMPTS)
 
 
-def test_a_tower_that_gets_no_pictures_stays_as_it_is_at_stage_3(two_ranks, tmp_path):
+def test_a_tower_that_gets_no_images_stays_as_it_is_at_stage_3(two_ranks, tmp_path):
     folder = towers.make_model(tmp_path / "model", "qwen3_5")
     wait(two_ranks.load(build.spec(folder, weight_decay=0.1), 3))
     group = [build.trace(reward, [5, 6], [7 + reward, 9]) for reward in (0, 1)]
@@ -46,7 +46,7 @@ def test_a_tower_that_gets_no_pictures_stays_as_it_is_at_stage_3(two_ranks, tmp_
     assert changed == {name for name in before if ".visual." not in name}
 
 
-def test_an_engine_takes_new_weights_without_a_tower_that_gets_no_pictures(private_ray, seer, tmp_path):
+def test_an_engine_takes_new_weights_without_a_tower_that_gets_no_images(private_ray, seer, tmp_path):
     """Idefics3 stands in, since vLLM needs torchvision for the families to which rlkit gives only text."""
     with started(seer, 1, spec=build.spec(seer, freeze_vision=True)) as cluster:
         on_ranks(cluster, lambda actor: setattr(actor.learners.policy.policy, "vision", None))

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cluster
 
 
 @pytest.mark.parametrize(("family", "stage"), [("idefics3", 3), ("qwen3_vl", 3), ("qwen2_5_vl", 2)])
-def test_ranks_of_which_only_one_has_pictures_have_the_naive_gradient(two_ranks, tmp_path, family, stage):
+def test_ranks_of_which_only_one_has_images_have_the_naive_gradient(two_ranks, tmp_path, family, stage):
     check = checker(two_ranks, sight.make_model(tmp_path, family), stage)
     wait(two_ranks.resize(BatchLimits(64, 40)))
     sight.assert_naive_gradient(check, tmp_path, [sight.TASKS[2], sight.task("a long text " * 12)])

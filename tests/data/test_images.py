@@ -98,9 +98,9 @@ def test_files_read_as_a_person_sees_them():
     [
         ({"image": "gone.png"}, "'gone.png' is missing"),
         ({"image": "pictures"}, "is missing"),
-        ({"image": "data.jsonl"}, "is not a picture"),
+        ({"image": "data.jsonl"}, "is not an image"),
         ({"image": "half.png"}, "'half.png' is damaged"),
-        ({"image": {"type": "base64", "data": "AAAA"}}, "is no picture's path"),
+        ({"image": {"type": "base64", "data": "AAAA"}}, "is not an image's path"),
         ({"image": 7}, "task.image_key=false"),
         ({"prompt": "<image><image>", "image": "two.png"}, "2 places for an image.*has 1"),
         ({"prompt": PARTS}, "the row has no image"),
@@ -161,7 +161,7 @@ def test_public_puzzles_load(public_data):
     assert {task.images[0].open().mode for task in tasks[::5]} == {"RGB"}
 
 
-def test_the_shapes_answers_are_in_their_pictures_and_held_out():
+def test_the_shapes_answers_are_in_their_images_and_held_out():
     import PIL.ImageColor
 
     tasks, colours = shapes("eval"), {PIL.ImageColor.getrgb(code): name for name, code in COLOURS.items()}

@@ -83,7 +83,7 @@ def test_a_sweeps_report_averages_its_seeds_and_shows_groups_and_findings(job, t
     browser(tmp_path / "run/report.html", look)
 
 
-def test_a_run_in_progress_shows_pictures_and_turns_and_its_text_stays_text(job, seer, tmp_path, browser):
+def test_a_run_in_progress_shows_images_and_turns_and_its_text_stays_text(job, seer, tmp_path, browser):
     sight.noise(0).save(tmp_path / "a.png")
     data = runs.write_lines(tmp_path / "data.jsonl", [{"prompt": MARKUP, "answer": MARKUP, "image": "a.png"}])
     run = rlkit.train([*job, f"model.path={seer}", f"task.train={data}", "trainer.steps=1"]).output_dir

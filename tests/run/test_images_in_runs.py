@@ -49,7 +49,7 @@ def job(job, seer, tmp_path):
     return [*job, f"model.path={seer}", f"task.train={data}", f"plugins=[{plugins}]", "trainer.prompts_per_step=4"]
 
 
-def test_a_run_with_grounding_logs_it_shows_the_picture_and_exports_the_processor(job, seer, tmp_path):
+def test_a_run_with_grounding_logs_it_shows_the_image_and_exports_the_processor(job, seer, tmp_path):
     grounded = ["task.rewards=[checksum,image_grounding]", "algorithm.weighters=image_attention"]
     frozen = ["model.freeze_vision=true", "model.processor_kwargs.do_image_splitting=false"]
     result = rlkit.train([*job, *grounded, *frozen, f"task.eval={tmp_path / 'data.jsonl'}", "trainer.steps=4"])
@@ -94,7 +94,7 @@ def test_the_qwen_family_trains_with_other_parts(job, tmp_path, overrides):
     assert type(tiny.load(result.output_dir / "model")) is transformers.Qwen2_5_VLForConditionalGeneration
 
 
-def test_replayed_groups_keep_their_own_pictures_across_a_resume(job, tmp_path):
+def test_replayed_groups_keep_their_own_images_across_a_resume(job, tmp_path):
     job += ["task.rewards=fickle", "algorithm.replay.capacity=8", "algorithm.weighters=own_picture", "algorithm=grpo"]
     whole = rlkit.train([*job, f"output_dir={tmp_path / 'whole'}"])
     rlkit.train([*job, "trainer.steps=1"])
@@ -109,7 +109,7 @@ def test_mistakes_are_named_before_any_weights_load(job, llama, seer):
         f"model.path={llama}": r"line 2: it has an image, and the model is not one",
         "model.processor_kwargs.do_resize=false": "model.processor_kwargs: with these",
         "task.prompt_template=<image><image>{prompt}": "2 places for an image",
-        "task.image_key=scan": "has a picture in 'scan'",
+        "task.image_key=scan": "has an image in 'scan'",
         "task.raw_prompts=true": "needs a chat template",
         "model.processor_kwargs.do_image_spliting=false": "do_image_splitting",
         "task.rewards=[image_grounding,checksum]": "task.correct",
@@ -121,7 +121,7 @@ def test_mistakes_are_named_before_any_weights_load(job, llama, seer):
             rlkit.train([*job, *overrides.split(), "dry_run=true"])
 
 
-def test_pictures_that_go_unseen_are_warned_of(job, digits, llama, tmp_path, capsys):
+def test_images_that_go_unseen_are_warned_of(job, digits, llama, tmp_path, capsys):
     unnamed = runs.write_lines(tmp_path / "unnamed.jsonl", [{"prompt": "<image>what?", "answer": "1", "scan": "1.png"}])
     warnings = {
         f"task.train={unnamed}": "1 prompts have an <image> and no picture",

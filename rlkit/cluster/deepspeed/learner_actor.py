@@ -58,7 +58,7 @@ class LearnerActor:
 
     def is_waiting(self) -> bool:
         """For other ranks. This is called from a thread of its own."""
-        return hasattr(self, "agreement") and self.failure_sync.waiting
+        return hasattr(self, "failure_sync") and self.failure_sync.waiting
 
     def load(self, spec: bytes, placement: Placement) -> tuple[list[str], float]:
         """What to tell the user, and the policy's `attention_cost`."""

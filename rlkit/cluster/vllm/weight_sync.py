@@ -24,7 +24,7 @@ from rlkit.model.vision.processing import in_tower
 class PolicyWeights:
     """The policy as an engine has it: whole, in the arithmetic's precision, and with any adapters merged.
 
-    A tower that gets no pictures is left out.
+    A tower that gets no images is left out.
     """
 
     def __init__(self, policy: Policy, gathered: Callable[[list[nn.Parameter]], AbstractContextManager[None]]) -> None:

@@ -1,4 +1,4 @@
-"""Where a task's pictures go: in its messages, and then among its tokens."""
+"""Where a task's images go: in its messages, and then among its tokens."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.images import MARKER, Image, Images, ImageSpan
 from rlkit.core.trace import Message, Task, Tokens
 
-SHOWN = "images"  # a message's key: for each of its first markers, the index of a picture. Any other marker is text.
+SHOWN = "images"  # a message's key: for each of its first markers, the index of an image. Any other marker is text.
 
 
 class Expander(Protocol):
@@ -41,7 +41,7 @@ def with_places(task: Task) -> Task:
 
 
 def as_parts(texts: list[str]) -> list[dict[str, Any]]:
-    """A message's content for a vision-language model's template, from the texts around its pictures."""
+    """A message's content for a vision-language model's template, from the texts around its images."""
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
     return [part for part in parts if part.get("text") != ""] or parts
 
@@ -51,13 +51,13 @@ def shown_in(messages: list[Message], images: Sequence[Image]) -> list[Image]:
 
 
 def expanded(tokens: Tokens, images: list[Image], expander: Expander | None) -> tuple[Tokens, NDArray[np.intp], Images]:
-    """The tokens with their placeholders expanded, the index that each one had, and where the pictures lie."""
+    """The tokens with their placeholders expanded, the index that each one had, and where the images lie."""
     if not images:
         return tokens, np.arange(len(tokens)), ()
     if expander is None:
         raise ConfigError(
             "it has an image, and the model is not one that rlkit can show it to. Use one such as model=smolvlm_256m, "
-            "or leave the pictures out with task.image_key=false."
+            "or leave the images out with task.image_key=false."
         )
     places = np.flatnonzero(tokens == expander.placeholder)
     if len(places) != len(images):

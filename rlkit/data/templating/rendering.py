@@ -18,7 +18,7 @@ from rlkit.data.templating.prerendered import RENDERED_END, TemplateMarks
 from rlkit.data.templating.prompt_template import PromptTemplate
 
 _STAND_IN = "\U000f0000"  # a private-use character, which marks a place in the text while the template runs
-_PICTURE = f"{_STAND_IN}image{_STAND_IN}"
+_IMAGE = f"{_STAND_IN}image{_STAND_IN}"
 _WHOLE = "rlkit7f3a9c1e5d"  # stands for a whole message, to show where the template puts it
 _FIRST = "rlkit2c8e4b6a0f"  # stands for a first message that was rendered beforehand
 # Templates look for these in a reply, special tokens or not.
@@ -166,7 +166,7 @@ class Renderer:
         for index, message in enumerate([{"role": "user", "content": _FIRST}, *given[1:]] if is_rendered else given):
             guard = self._guards[2 if index in observations else message["role"] == "assistant"]
             texts = message["content"].split(MARKER, len(message.get(SHOWN, ())) if self.expander else 0)
-            content, as_user = _PICTURE.join(guard.sub(set_aside, text) for text in texts), self.tools_speak_as_user
+            content, as_user = _IMAGE.join(guard.sub(set_aside, text) for text in texts), self.tools_speak_as_user
             if as_user and message["role"] == "tool" and messages and messages[-1]["role"] == "user":
                 messages[-1]["content"] += f"\n{content}"  # some templates insist that the roles alternate
             else:
@@ -174,7 +174,7 @@ class Renderer:
                 calls = {"tool_calls": as_text(message["tool_calls"])} if "tool_calls" in message else {}
                 messages.append({**message, "role": role, "content": content, **calls})
         for message in messages if self.expander else ():
-            message["content"] = as_parts(message["content"].split(_PICTURE))
+            message["content"] = as_parts(message["content"].split(_IMAGE))
         options = {key: as_text(value) if key == "tools" else value for key, value in self.template_kwargs.items()}
         try:
             rendered = self.tokenizer.apply_chat_template(

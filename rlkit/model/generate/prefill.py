@@ -60,7 +60,7 @@ class PromptCache:
         self.prompts = self.store.compact(entries)
 
     def _known(self, tokens: Tokens, request: Request) -> Known:
-        """The last token is always computed, for its state. Pictures are either all known or all computed."""
+        """The last token is always computed, for its state. Images are either all known or all computed."""
         length, found = self.prefix_cache.longest(tokens)
         shared = [common_length(prompt.tokens, tokens) for prompt in self.prompts]
         if (longest := max(shared, default=0)) > length:
@@ -92,8 +92,8 @@ class PromptCache:
                 store[slots, :, : nodes.shape[1]] = pair[which][0][:, by_prompt].transpose(0, 1)
             return attend(layer, query, pair[0], pair[1], scale)
 
-        pictures = [(image, sources[own]) for image, own in tree.pictures if new[own].all()]
-        part = replace(tree, tokens=tree.tokens[new], positions=tree.positions[..., new], pictures=pictures)
+        images = [(image, sources[own]) for image, own in tree.images if new[own].all()]
+        part = replace(tree, tokens=tree.tokens[new], positions=tree.positions[..., new], images=images)
         return policy.tree_hidden(part, attend_and_keep)[policy.tensor([sources[path[-1]] for path in tree.paths])]
 
 

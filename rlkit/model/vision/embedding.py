@@ -1,4 +1,4 @@
-"""Pictures in a prefix tree: their nodes, their positions and their embeddings."""
+"""Images in a prefix tree: their nodes, their positions and their embeddings."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,32 +26,32 @@ class Vision:
         self._kept: dict[str, Tensor] = {}  # by digest, the least recently used first
 
     def pack(self, sequences: Sequence[Tokens], images: Sequence[Images]) -> PrefixTree:
-        """Contexts share a picture's nodes only if it is the same one. A placeholder outside one is a plain token."""
+        """Contexts share an image's nodes only if it is the same one. A placeholder outside one is a plain token."""
         numbers = {digest: n for n, digest in enumerate(sorted({p.image.digest for own in images for p in own}))}
         tree = pack([keyed(tokens, own, numbers) for tokens, own in zip(sequences, images, strict=True)])
         positions = np.tile(tree.positions, (3, 1)) if self.processor.gridded else tree.positions
-        pictures = {}
+        by_first_node = {}
         for tokens, own, path in zip(sequences, images, tree.paths, strict=True):
             tree.tokens[path] = tokens
             if self.processor.gridded:
                 positions[:, path] = self._positions(len(tokens), own)
             for placed in own:
                 nodes = path[placed.start : placed.stop]
-                pictures[int(nodes[0])] = placed.image, nodes[tree.tokens[nodes] == self.processor.placeholder]
-        return replace(tree, positions=positions, pictures=[pictures[node] for node in sorted(pictures)])
+                by_first_node[int(nodes[0])] = placed.image, nodes[tree.tokens[nodes] == self.processor.placeholder]
+        return replace(tree, positions=positions, images=[by_first_node[node] for node in sorted(by_first_node)])
 
     def shift(self, images: Images) -> int:
         """What to add to the index of a token after these, for its position."""
         grids = (self.processor.grid(placed.image) for placed in images if self.processor.gridded)
         return sum(max(grid) - grid[0] * grid[1] for grid in grids)
 
-    def insert(self, embedded: Tensor, pictures: list[tuple[Image, Indices]]) -> tuple[Tensor, dict[str, Any]]:
-        """The [1, nodes, width] embeddings with the pictures', and any further arguments for the decoder."""
-        if not pictures and self.alone and not (self.trained and torch.is_grad_enabled()):
+    def insert(self, embedded: Tensor, images: list[tuple[Image, Indices]]) -> tuple[Tensor, dict[str, Any]]:
+        """The [1, nodes, width] embeddings with the images', and any further arguments for the decoder."""
+        if not images and self.alone and not (self.trained and torch.is_grad_enabled()):
             return embedded, {}
-        nodes = upload(np.concatenate([np.arange(0), *(own for _, own in pictures)]), embedded.device)
-        # Without a picture this takes no row of a stand-in's, which gives the tower a gradient of 0.
-        features = self._features(pictures)[: len(nodes)].to(embedded.dtype)
+        nodes = upload(np.concatenate([np.arange(0), *(own for _, own in images)]), embedded.device)
+        # Without an image this takes no row of a stand-in's, which gives the tower a gradient of 0.
+        features = self._features(images)[: len(nodes)].to(embedded.dtype)
         first, *deeper = features.split(embedded.shape[-1], dim=-1)
         embedded = embedded.index_copy(1, nodes, first[None])
         if not deeper:
@@ -69,15 +69,15 @@ class Vision:
             positions[:, placed.stop :] += self.shift((placed,))
         return positions
 
-    def _features(self, pictures: list[tuple[Image, Indices]]) -> Tensor:
-        sizes = {image: len(nodes) for image, nodes in pictures}
+    def _features(self, images: list[tuple[Image, Indices]]) -> Tensor:
+        sizes = {image: len(nodes) for image, nodes in images}
         if not sizes:
             return self._encoded(sizes)
         if self.alone:  # one by one, so that a kept result has the same bits as a new one
             found = {image: self._remembered(image, size) for image, size in sizes.items()}
         else:
             found = dict(zip(sizes, self._encoded(sizes).split(list(sizes.values())), strict=True))
-        return torch.cat([found[image] for image, _ in pictures])
+        return torch.cat([found[image] for image, _ in images])
 
     def _remembered(self, image: Image, size: int) -> Tensor:
         if self.trained:

@@ -1,4 +1,4 @@
-"""What a vision-language model makes of a picture before its weights see it: tokens, pixels and a grid."""
+"""What a vision-language model makes of an image before its weights see it: tokens, pixels and a grid."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,8 @@ from rlkit.core.errors import ConfigError, suggest
 from rlkit.core.images import Image
 from rlkit.core.trace import Tokens
 
-TILED = ("idefics3", "smolvlm")  # a picture is cut into tiles, each of a fixed number of tokens
-GRIDDED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")  # a picture is a grid of tokens, whose positions have three axes
+TILED = ("idefics3", "smolvlm")  # an image is cut into tiles, each of a fixed number of tokens
+GRIDDED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")  # an image is a grid of tokens, whose positions have three axes
 # The modules between pixels, or sounds, and embeddings.
 TOWER = (
     *("vision_model", "vision_tower", "visual", "audio_tower"),
@@ -54,7 +54,7 @@ class Processor:
             raise ConfigError(f"model.processor_kwargs: there is no '{unknown[0]}'. {suggest(unknown[0], known)}")
 
     def check(self) -> None:
-        """That under its options, a picture has the tokens that `expansion` foresees."""
+        """That under its options, an image has the tokens that `expansion` foresees."""
         import PIL.Image
 
         for size in ((333, 211), (70, 90)) if self.options else ():
@@ -71,7 +71,7 @@ class Processor:
                 raise ConfigError(f"model.processor_kwargs: with these the processor fails: {error}") from None
             if made != foreseen:
                 raise ConfigError(
-                    f"model.processor_kwargs: with these a picture makes {made} tokens for {foreseen} placeholders. "
+                    f"model.processor_kwargs: with these an image makes {made} tokens for {foreseen} placeholders. "
                     "Change only its `size`, or do_image_splitting."
                 )
 

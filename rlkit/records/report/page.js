@@ -99,7 +99,7 @@ function conversation(trace) {
 
 function showGroup(group) {
   const sources = (group?.images ?? []).map((digest) => data.images[digest]).filter(Boolean);
-  byId("pictures").replaceChildren(...sources.map((src) => Object.assign(new Image(), { src, alt: "The task's picture" })));
+  byId("images").replaceChildren(...sources.map((src) => Object.assign(new Image(), { src, alt: "The task's image" })));
   byId("prompt").textContent = group?.prompt ?? "This run has no samples yet.";
   const shown = group && group.size > group.traces.length ? ` (${group.traces.length} of ${group.size} responses)` : "";
   byId("answer").textContent = group ? `Answer: ${group.answer}${shown}` : "";

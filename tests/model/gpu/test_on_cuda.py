@@ -98,7 +98,7 @@ class TestTheLearner:
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_with_pictures_in_bf16_sampler_and_learner_agree(cuda, seer, frozen):
+def test_with_images_in_bf16_sampler_and_learner_agree(cuda, seer, frozen):
     cluster = EmbeddedCluster(build.spec(seer, precision="bf16", freeze_vision=frozen, max_sequences=3), cuda)
     requests = [Request(prompt.tokens, [0, 1], images=prompt.images) for prompt in sight.prompts(seer)]
     groups = zip(requests, wait(cluster.generate(requests, Sampling(6, 1.0))), strict=True)

@@ -63,7 +63,7 @@ def test_the_attention_figures_are_those_of_output_attentions(folder, monkeypatc
         assert found[:, 0] == pytest.approx(sight.logprobs(model, folder, branch).tolist(), abs=1e-4)
 
 
-def test_a_later_turn_goes_on_from_the_first_with_the_right_picture_and_positions(folder):
+def test_a_later_turn_goes_on_from_the_first_with_the_right_image_and_positions(folder):
     cluster, prompts = EmbeddedCluster(sight.spec(folder), "cpu"), sight.prompts(folder)[:2]
     ((first,),) = wait(
         cluster.generate([Request(prompts[0].tokens, [0], None, 1, 0, prompts[0].images)], Sampling(3, 1.0))
@@ -93,7 +93,7 @@ def test_a_prompts_tokens_are_the_processors(seer, size, splitting):
 
 
 @pytest.mark.parametrize(("frozen", "again"), [(False, 2), (True, 0)])
-def test_a_picture_is_encoded_once_for_its_group_and_by_a_frozen_tower_once_in_all(seer, frozen, again):
+def test_a_image_is_encoded_once_for_its_group_and_by_a_frozen_tower_once_in_all(seer, frozen, again):
     cluster = EmbeddedCluster(sight.spec(seer, freeze_vision=frozen), "cpu")
     calls, tasks = encodings(cluster), sight.TASKS[:2]
     requests = [Request(prompt.tokens, list(range(8)), images=prompt.images) for prompt in sight.prompts(seer, tasks)]
