@@ -124,15 +124,15 @@ def test_mistakes_are_named_before_any_weights_load(job, llama, seer):
 def test_images_that_go_unseen_are_warned_of(job, digits, llama, tmp_path, capsys):
     unnamed = runs.write_lines(tmp_path / "unnamed.jsonl", [{"prompt": "<image>what?", "answer": "1", "scan": "1.png"}])
     warnings = {
-        f"task.train={unnamed}": "1 prompts have an <image> and no picture",
-        f"task.train={digits}": "its rows have no picture",
+        f"task.train={unnamed}": "1 prompts have an <image> and no image",
+        f"task.train={digits}": "its rows have no image",
         f"task.train={digits} model.path={llama} task.rewards=[checksum,image_grounding]": "'image_grounding' has no",
     }
     for overrides, warning in warnings.items():
         rlkit.train([*job, *overrides.split(), "dry_run=true"])
         assert warning in capsys.readouterr().out
     rlkit.train([*job, f"task.train={unnamed}", "task.image_key=scan", "dry_run=true"])
-    assert "no picture" not in capsys.readouterr().out
+    assert "no image" not in capsys.readouterr().out
 
 
 def test_weights_that_a_reward_finds_unsound_are_not_saved(job, tmp_path, monkeypatch):
