@@ -32,7 +32,7 @@ class Loop:
                 await self.save_and_evaluate(context)
 
     async def train(self, context: Context) -> None:
-        self.logger.begin_step()
+        self.logger.begin_step(context)
         with self.logger.phase("rollout"):  # sample, score, shape, filter, refill
             rollout = await self.rollouts.collect(context)
         with self.logger.phase("credit"):  # advantages, token weights, minibatches

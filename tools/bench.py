@@ -21,7 +21,7 @@ import torch
 
 from rlkit.cluster.hardware import find_device
 from rlkit.envs.shapes import shapes
-from rlkit.model.cpu.linear import matrix_rate
+from rlkit.model.cpu import matrix_rate
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import quiet_libraries
 

@@ -57,8 +57,8 @@ def _one_pass(tokens: int) -> float:
     import numpy as np
     import torch
 
-    from rlkit.cluster.process import keep_freed_memory
     from rlkit.core.protocols import Sample
+    from rlkit.model.cpu import keep_freed_memory
     from rlkit.model.loading import load_policy
     from rlkit.model.pretrained import Pretrained
     from rlkit.model.spec import PolicySpec

@@ -18,7 +18,7 @@ from unittest import mock
 
 import psutil
 
-from rlkit.cluster.process import keep_freed_memory, kill_all, with_descendants
+from rlkit.cluster.process import kill_all, with_descendants
 
 GROUP_SIZE = 8
 LR = 1e-6
@@ -152,6 +152,8 @@ def _trl(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
         return [random.random() for _ in completion_ids]
 
     if job.keep_freed_memory:
+        from rlkit.model.cpu import keep_freed_memory
+
         keep_freed_memory()
     config = GRPOConfig(
         output_dir=str(folder),

@@ -14,7 +14,6 @@ from typing import TypeVar
 
 import torch
 
-from rlkit.cluster.process import keep_freed_memory, release_freed_memory
 from rlkit.core.errors import OutOfMemory
 from rlkit.core.memory import oom_guard
 from rlkit.core.protocols import (
@@ -30,12 +29,14 @@ from rlkit.core.protocols import (
     UpdateResult,
 )
 from rlkit.core.trace import Floats
+from rlkit.model import cpu
 from rlkit.model.device import kernel_settings
 from rlkit.model.generate.sampler import Sampler
 from rlkit.model.gpu.kernel_checks import choose_decoding
 from rlkit.model.loading import frozen_copy
 from rlkit.model.spec import PolicySpec
-from rlkit.model.train.learners import Learners, LocalHost
+from rlkit.model.train.engine import Host
+from rlkit.model.train.learners import Learners
 
 T = TypeVar("T")
 
@@ -43,9 +44,9 @@ T = TypeVar("T")
 class EmbeddedCluster:
     def __init__(self, spec: PolicySpec, device: str, *, overlap: bool = False) -> None:
         if device == "cpu":
-            keep_freed_memory()
+            cpu.keep_freed_memory()
         with kernel_settings() as settings:
-            self.learners = Learners(spec, torch.device(device), LocalHost(spec))
+            self.learners = Learners(spec, torch.device(device), Host())
             policy, self.notes = self.learners.policy.policy, self.learners.notes
             copied = overlap or (policy.dtype != torch.float32 and policy.trained)
             sampled = frozen_copy(policy, policy.dtype) if copied else policy
@@ -104,10 +105,10 @@ class EmbeddedCluster:
         del self.learners, self.sampler, self._copies
         self._settings.close()
         gc.collect()
-        release_freed_memory()
+        cpu.release_freed_memory()
 
     def _release_sampler(self) -> None:
-        """Before the weights change. A sampler that runs beside the learner goes on until they are published."""
+        """Before the weights change. A sampler that runs beside the learner goes on until `sync_weights`."""
         if not self._thread:
             self.sampler.prefix_cache.clear()
             for copy, _ in self._copies:

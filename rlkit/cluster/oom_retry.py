@@ -1,4 +1,4 @@
-"""Running out of memory: halve the chunk and try again. Neither size has any bearing on samples or gradients."""
+"""Running out of memory: halve the batch and try again. Neither size has any bearing on samples or gradients."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,10 +10,8 @@ from rlkit.core.errors import OutOfMemory, RunError
 from rlkit.core.protocols import (
     LOGPROBS,
     BatchLimits,
-    Cluster,
     Completion,
     Detail,
-    Inference,
     ModelName,
     Request,
     Sample,
@@ -32,23 +30,56 @@ _ADVICE = (
 )
 
 
-class Retrying:
-    """An `Inference` around another. It gives the learner one call at a time, and the sampler any number."""
+class OomRetry:
+    """A `Cluster` around another, or around a frozen model. The learner gets one call at a time.
 
-    def __init__(self, inference: Inference, limits: BatchLimits, warn: Callable[[str], None]) -> None:
-        self.inference, self.limits, self.warn = inference, limits, warn
+    The limits that it arrives at are saved, and are used again on the same hardware with the same settings.
+    """
+
+    def __init__(
+        self,
+        cluster: Any,
+        limits: BatchLimits,
+        hardware: str,
+        warn: Callable[[str], None],
+        may_checkpoint: bool = False,
+    ) -> None:
+        """`may_checkpoint` says whether more layers may be checkpointed, when one sequence is too much."""
+        self.cluster, self.limits, self.warn, self.may_checkpoint = cluster, limits, warn, may_checkpoint
         self.busy = {"sampler": Stopwatch(), "learner": Stopwatch()}
-        self.may_checkpoint = False  # whether more layers may be checkpointed, when one sequence is too much
+        self.updates = 0  # that may have changed the weights
+        self._setting = {"hardware": hardware, **{size: getattr(limits, size) for size in _KEYS}}
         self._turn = asyncio.Lock()
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         with self.busy["sampler"]:
             return await self._retrying(
-                "generation", "max_sequences", lambda: self.inference.generate(requests, sampling)
+                "generation", "max_sequences", lambda: self.cluster.generate(requests, sampling)
             )
 
     async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
-        return await self._in_turn("scoring", lambda: self.inference.score(model, samples, detail))
+        return await self._in_turn("scoring", lambda: self.cluster.score(model, samples, detail))
+
+    async def update(self, update: Update) -> UpdateResult:
+        result = await self._in_turn("training", lambda: self.cluster.update(update))
+        self.updates += 1
+        return result
+
+    async def sync_weights(self) -> None:
+        await self.cluster.sync_weights()
+
+    async def save(self, folder: Path, *, weights_only: bool = False) -> None:
+        await self.cluster.save(folder, weights_only=weights_only)
+
+    async def restore(self, folder: Path) -> None:
+        await self.cluster.restore(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"setting": self._setting, "chunks": asdict(self.limits)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["setting"] == self._setting:
+            self.limits = BatchLimits(**state["chunks"])
 
     async def resize(self, limits: BatchLimits) -> None:
         self.limits = limits
@@ -62,7 +93,7 @@ class Retrying:
         while True:
             tried = getattr(self.limits, size)
             try:
-                await self.inference.resize(self.limits)
+                await self.cluster.resize(self.limits)
                 return await work()
             except OutOfMemory as error:
                 if error.sequences == 1 and site == "training" and self.may_checkpoint:
@@ -80,42 +111,3 @@ class Retrying:
                     self.warn(
                         f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})"
                     )
-
-
-class OomRetry(Retrying):
-    """A `Cluster` around another. The sizes that it arrives at are state, for as long as `setting` is the same."""
-
-    def __init__(
-        self,
-        cluster: Cluster,
-        limits: BatchLimits,
-        hardware: str,
-        warn: Callable[[str], None],
-        *,
-        may_checkpoint: bool = False,
-    ) -> None:
-        super().__init__(cluster, limits, warn)
-        self.cluster, self.may_checkpoint = cluster, may_checkpoint
-        self.updates = 0  # that may have changed the weights
-        self._setting = {"hardware": hardware, **{size: getattr(limits, size) for size in _KEYS}}
-
-    async def update(self, update: Update) -> UpdateResult:
-        outcome = await self._in_turn("training", lambda: self.cluster.update(update))
-        self.updates += 1
-        return outcome
-
-    async def sync_weights(self) -> None:
-        await self.cluster.sync_weights()
-
-    async def save(self, folder: Path, *, weights_only: bool = False) -> None:
-        await self.cluster.save(folder, weights_only=weights_only)
-
-    async def restore(self, folder: Path) -> None:
-        await self.cluster.restore(folder)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"setting": self._setting, "chunks": asdict(self.limits)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["setting"] == self._setting:
-            self.limits = BatchLimits(**state["chunks"])

@@ -60,11 +60,11 @@ class Placement:
         reason = f" (auto: {self.reason})" if self.reason else ""
         if self.backend == "embedded":
             return f"embedded on {'1 GPU' if self.imagined else self.device}{reason}"
-        gpus = self.learners + self.engines * self.tensor_parallel * (not self.colocated)
+        gpus = self.learners if self.colocated else self.learners + self.engines * self.tensor_parallel
         where = counted(gpus, "GPU") if self.on_gpus else "the CPU"
         cluster = f" of the cluster at {self.address}" if self.address else "" if self.imagined else " of this machine"
         offload = {"none": "", "optimizer": " with the optimizer offloaded", "all": " with all offloaded"}[self.offload]
-        parallel = f" at tensor parallel {self.tensor_parallel}" * (self.tensor_parallel > 1)
+        parallel = f" at tensor parallel {self.tensor_parallel}" if self.tensor_parallel > 1 else ""
         return (
             f"Ray on {where}{cluster}: {counted(self.learners, 'DeepSpeed rank')} at ZeRO-{self.zero_stage}{offload}, "
             f"{'colocated with' if self.colocated else 'and'} {counted(self.engines, 'vLLM engine')}{parallel}{reason}"
@@ -213,12 +213,13 @@ def _counts(cluster: ClusterSettings, gpus: int | None, colocated: bool) -> tupl
 def _check_room(placement: Placement, nodes: list[Node], settings: Settings) -> None:
     owner = f"the cluster at {placement.address}" if placement.address else "this machine"
     owner = "the hardware of this plan" if placement.imagined else owner
-    listing = f" ({'; '.join(map(str, nodes[:8]))}{'; ...' * (len(nodes) > 8)})" * bool(placement.address)
+    named = [*map(str, nodes[:8]), "..."] if len(nodes) > 8 else map(str, nodes)
+    listing = f" ({'; '.join(named)})" if placement.address else ""
     learners, parallel, usable = placement.learners, placement.tensor_parallel, nodes
     if placement.on_gpus:
         usable = [node for node in nodes if node.gpus]
         whole = placement.engines + _named_gpus(settings) // parallel  # engines, each of which lies within one node
-        need = whole * parallel + learners * (not placement.colocated)
+        need = whole * parallel + (0 if placement.colocated else learners)
         found, allowed = sum(node.gpus for node in nodes), settings.cluster.gpus
         if need > found:
             raise Unavailable(

@@ -4,8 +4,8 @@ import errno
 import json
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +41,15 @@ def cause_of(error: OSError) -> str:
     return f"the disk is full ({error.strerror})" if is_full_disk(error) else error.strerror or str(error)
 
 
-def as_os_error(error: Exception, path: Path) -> Exception:
-    """safetensors and tokenizers report the system's errors as text. Any other error is returned as it is."""
-    found = re.search(r"os error (\d+)", str(error))
-    return OSError(int(found[1]), os.strerror(int(found[1])), str(path)) if found else error
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """safetensors and tokenizers report the system's errors as text. Within this they are raised as `OSError`."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from None
+        raise
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def launch(arguments: Sequence[str]) -> int:
     """Do what a command line says, and return the exit status."""
     with concealed(arguments), _folder_errors():
         parser, args = _parse(arguments)
-        hydra, name = _hydra(args), args.config_name or "config"
+        hydra, name = _hydra(args), args.config_name
         if args.help:
             hydra.app_help(name, parser, args)
         elif args.hydra_help:
@@ -63,7 +63,7 @@ def launch_one(arguments: Sequence[str]) -> Result:
         _, args = _parse(arguments)
         if args.multirun:
             raise ConfigError("rlkit.train runs one job. Call it in a loop, or sweep with `python -m rlkit -m`.")
-        return _run_one(_hydra(args), args.config_name or "config", args.overrides)
+        return _run_one(_hydra(args), args.config_name, args.overrides)
 
 
 def compose(arguments: Sequence[str]) -> dict[str, Any]:
@@ -75,13 +75,13 @@ def compose(arguments: Sequence[str]) -> dict[str, Any]:
 def composed(arguments: Sequence[str]) -> dict[str, Any]:
     """The same, within a launch that is already `concealed`."""
     _, args = _parse(arguments)
-    config = _hydra(args).compose_config(args.config_name or "config", args.overrides, RunMode.RUN)
-    return _resolved(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+    return _resolved(_hydra(args).compose_config(args.config_name, args.overrides, RunMode.RUN))
 
 
 def _parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser = get_args_parser()
     parser.prog = "rlkit"
+    parser.set_defaults(config_name="config")
     args = parser.parse_intermixed_args(list(arguments))
     if not args.shell_completion:
         args.overrides = [quoted(override, sweeping=args.multirun) for override in args.overrides]
@@ -102,6 +102,8 @@ def _hydra(args: argparse.Namespace) -> Hydra:
 
 
 def _resolved(config: DictConfig) -> dict[str, Any]:
+    if "hydra" in config:
+        config = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     if MISTAKE in config:
         raise ConfigError(config[MISTAKE].decode())
     try:
@@ -192,7 +194,7 @@ def _sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
 
 
 def _saved(job: DictConfig) -> Flat:
-    return flat(secrets.stored(_resolved(OmegaConf.masked_copy(job, [str(key) for key in job if key != "hydra"]))))
+    return flat(secrets.stored(_resolved(job)))
 
 
 def _overridden_keys(master: DictConfig, overrides: list[str], loader: Loader) -> tuple[set[str], set[str]]:

@@ -70,11 +70,11 @@ class Sweep:
         swept = [key for key in keys if len({job.overrides.get(key) for job in self.jobs}) > 1]
         rows = [[job.name, *(job.overrides.get(key, "") for key in swept), job.outcome] for job in self.jobs]
         terminal.say("\nSweep", "bold")
-        terminal.grid(["job", *swept, "result"], rows)
+        terminal.table(rows, ["job", *swept, "result"])
         if "seed" in swept:
             swept.remove("seed")
             terminal.say("\nOver seeds", "bold")
-            terminal.grid([*swept, "runs", "mean", "least", "most"], self._over_seeds(swept))
+            terminal.table(self._over_seeds(swept), [*swept, "runs", "mean", "least", "most"])
         if any(job.result.output_dir for job in self.jobs):
             terminal.say(f"\nFor curves and samples: python -m rlkit.report {shlex.quote(str(folder))}")
         if failed := [job.name for job in self.jobs if job.status]:

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import Sample
 from rlkit.model import attention
-from rlkit.model.cpu.lean import LeanDecoder
-from rlkit.model.cpu.linear import use_fast_linears
+from rlkit.model.cpu import LeanDecoder, use_fast_linears
 from rlkit.model.dimensions import Dimensions
 from rlkit.model.gpu.kernel_checks import choose_tree_kernel, fuse_layers
 from rlkit.model.layers import checkpoint_activations, layers_of, streamed
@@ -123,7 +122,7 @@ def stored_dtype(folder: Path) -> torch.dtype:
 
 @torch.no_grad()
 def _choose_layout(model: Any, max_length: int) -> tuple[BatchLayout, str | None]:
-    samples = _probe(model.get_input_embeddings().num_embeddings)
+    samples = _trial_samples(model.get_input_embeddings().num_embeddings)
     logits = torch.cat([model(torch.as_tensor(s.inputs, device=model.device).long()[None])[0][0] for s in samples])
     tokens = torch.as_tensor(np.concatenate([sample.tokens[1:] for sample in samples]), device=model.device).long()
     expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
@@ -131,14 +130,13 @@ def _choose_layout(model: Any, max_length: int) -> tuple[BatchLayout, str | None
 
     decoder = model.get_decoder() if is_vlm(model.config) else model  # a tower keeps its own attention
     stock_attention = decoder.config._attn_implementation
-    if (reason := _beyond_the_probe(model.config.get_text_config(), max_length)) is None:
+    config = model.config.get_text_config()
+    if (reason := _rules_out_packing(config, max_length)) is None:
         decoder.set_attn_implementation(attention.IMPLEMENTATION)
         if (reason := _mismatch(model, BatchLayout.PACKED, samples, expected, tolerance)) is None:
             return BatchLayout.PACKED, None
         decoder.set_attn_implementation(stock_attention)
-    plain_head = not _transforms_logits(model) and not _mismatch(
-        model, BatchLayout.PADDED, samples, expected, tolerance
-    )
+    plain_head = not _caps_logits(config) and not _mismatch(model, BatchLayout.PADDED, samples, expected, tolerance)
     return BatchLayout.PADDED if plain_head else BatchLayout.STOCK, reason
 
 
@@ -146,27 +144,25 @@ def _choose_layout(model: Any, max_length: int) -> tuple[BatchLayout, str | None
 def _make_lean(policy: Policy) -> None:
     """If the result is the stock code's, which another version of transformers may have changed."""
     if policy.layout is BatchLayout.PACKED and policy.dimensions.llama_style:
-        tree = pack([sample.tokens for sample in _probe(policy.dimensions.vocabulary)])
+        tree = pack([sample.tokens for sample in _trial_samples(policy.dimensions.vocabulary)])
         attend = attention.tree_attention(tree, policy.device, policy.dtype)
         expected, policy.lean = policy.tree_hidden(tree, attend), LeanDecoder(policy.model.get_decoder())
         if not (policy.tree_hidden(tree, attend) - expected).abs().max() <= TOLERANCE * expected.std():
             policy.lean = None
 
 
-def _transforms_logits(model: Any) -> bool:
-    """A soft cap hardly touches small logits, so a probe can miss it."""
-    return bool(getattr(model.config.get_text_config(), "final_logit_softcapping", None))
-
-
-def _beyond_the_probe(config: Any, max_length: int) -> str | None:
-    """What rules out packing, but would not show on the probe's short sequences."""
+def _rules_out_packing(config: Any, max_length: int) -> str | None:
+    """What rules out packing, but would not show on short trial sequences."""
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {min(other)} layers"
     if (window := sliding_window(config)) and window < max_length:
         return f"its sliding window of {window} tokens is shorter than a prompt and response"
-    if getattr(config, "final_logit_softcapping", None):
-        return "it caps its logits"
-    return None
+    return "it caps its logits" if _caps_logits(config) else None
+
+
+def _caps_logits(config: Any) -> bool:
+    """A soft cap hardly touches small logits, so a trial batch can miss it."""
+    return bool(getattr(config, "final_logit_softcapping", None))
 
 
 def _mismatch(model: Any, layout: BatchLayout, samples: list[Sample], expected: Tensor, tolerance: float) -> str | None:
@@ -180,7 +176,7 @@ def _mismatch(model: Any, layout: BatchLayout, samples: list[Sample], expected: 
     return None if gap <= tolerance else f"packed log-probs differ from its plain forward pass by {gap:.1e}"
 
 
-def _probe(vocabulary: int) -> list[Sample]:
+def _trial_samples(vocabulary: int) -> list[Sample]:
     """Two that fork from one prompt, and one apart."""
     a, b, c = np.random.default_rng(0).integers(vocabulary, size=(3, 10), dtype=np.int32)
     return [Sample.unweighted(tokens) for tokens in (a, np.concatenate([a[:5], b[:4]]), c[:6])]

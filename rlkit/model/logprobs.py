@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit.model.cpu.linear import accumulated, product
+from rlkit.model.cpu import accumulated, product
 from rlkit.model.dimensions import ACCELERATOR_FACTOR, CHUNK_LOGITS, KEPT_CHUNKS
 
 CACHED_ROWS = 4
@@ -33,7 +33,8 @@ class LogprobHead(nn.Module):
 
         With `in_place`, the weight's gradient goes straight into its `.grad`.
         """
-        bias, kept = None if self.bias is None else self.bias.to(dtype), KEPT_CHUNKS * torch.is_grad_enabled()
+        bias = None if self.bias is None else self.bias.to(dtype)
+        kept = KEPT_CHUNKS if torch.is_grad_enabled() else 0
         return _Logprobs.apply(hidden.to(dtype), self.weight.to(dtype), bias, rows, tokens, temperature, kept, in_place)
 
 
@@ -79,11 +80,9 @@ class _Logprobs(torch.autograd.Function):
         if entropy_grad is not None:
             entropy_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, entropy_grad / ctx.temperature)
         row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
-        d_hidden, d_weight, d_bias = (
-            torch.empty_like(hidden),
-            None if ctx.owner is None else ctx.owner.grad,
-            grad.new_zeros(len(weight)),
-        )
+        d_hidden = torch.empty_like(hidden)
+        d_weight = None if ctx.owner is None else ctx.owner.grad
+        d_bias = grad.new_zeros(len(weight))
         for chunk, targets in ctx.chunks:
             logprobs = ctx.kept.pop(0) if ctx.kept else _logprobs(hidden[chunk], weight, bias, ctx.temperature)
             # d log p(y) / d logits = onehot(y) - p, and d H / d logits = -p (log p + H)

@@ -14,8 +14,7 @@ from rlkit.core.probes import Probe
 from rlkit.core.protocols import Sample
 from rlkit.core.trace import Tokens
 from rlkit.model.attention import Attend, tree_attention
-from rlkit.model.cpu.fused import look_up
-from rlkit.model.cpu.lean import LeanDecoder
+from rlkit.model.cpu import LeanDecoder
 from rlkit.model.device import upload
 from rlkit.model.dimensions import Dimensions
 from rlkit.model.gpu.kernels import VarlenKernel
@@ -107,8 +106,7 @@ class Policy(nn.Module):
         options: dict[str, Any] = {"position_ids": positions, "use_cache": False, "attend": attend}
         if not (self.lean or self.vision):
             return self.model.base_model(input_ids=tokens, **options)[0]
-        embeddings = self.model.get_input_embeddings()
-        embedded = look_up(embeddings, tokens) if self.lean else embeddings(tokens)
+        embedded = self.lean.embed(tokens) if self.lean else self.model.get_input_embeddings()(tokens)
         more: dict[str, Any] = {}
         if self.vision and images is not None:
             with self.autocast():  # the sampler shares a frozen tower's fp32 weights

@@ -89,13 +89,11 @@ class Pretrained:
 
     def with_adapters(self, lora: LoraSettings) -> Dimensions:
         import torch
-        from transformers import AutoConfig
 
         from rlkit.model.lora import add_adapters
 
-        config = AutoConfig.from_pretrained(self.folder)
         with torch.device("meta"):
-            add_adapters(model := model_class(config).from_config(config), lora)
+            add_adapters(model := empty_model(self.folder), lora)
         return Dimensions.of(model)
 
     @property
@@ -136,6 +134,16 @@ class Pretrained:
     def _missing_file(self) -> str | None:
         missing = [file for file in weight_files(self.folder) if not (self.folder / file).exists()]
         return f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be safetensors." if missing else None
+
+
+def empty_model(folder: Path, **options: Any) -> Any:
+    """Its modules and shapes, with no memory behind them."""
+    import torch
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        return model_class(config).from_config(config, **options)
 
 
 def sliding_window(config: Any) -> int | None:

@@ -23,19 +23,21 @@ def has_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file()
 
 
+def shard_files(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return ["model.safetensors"]
+    return sorted(set(json.loads((folder / INDEX).read_text())["weight_map"].values()))
+
+
 def weight_files(folder: Path) -> list[str]:
     """With those of an adapter that lies beside them."""
-    if (folder / INDEX).exists():
-        files = sorted(set(json.loads((folder / INDEX).read_text())["weight_map"].values()))
-    else:
-        files = ["model.safetensors"]
-    return [*files, ADAPTER_WEIGHTS] if has_adapter(folder) else files
+    return [*shard_files(folder), ADAPTER_WEIGHTS] if has_adapter(folder) else shard_files(folder)
 
 
 def weights_digest(folder: Path, key: str) -> str:
     """Of the start, middle and end of every tensor, so training any one changes it. How they are stored does not."""
     digests = {}
-    for name, tensor in _mapped(folder, weight_files(folder), key).items():
+    for name, tensor in mapped(folder, weight_files(folder), key).items():
         values = tensor.flatten()
         spans = values[:_SPAN], values[len(values) // 2 :][:_SPAN], values[-_SPAN:]
         digests[name] = [xxhash.xxh3_64_hexdigest(span.float().numpy().tobytes()) for span in spans]
@@ -47,14 +49,14 @@ def unused_tensors(folder: Path, model: Any, key: str) -> dict[str, "Tensor"]:
     if not (patterns := model._keys_to_ignore_on_load_unexpected):
         return {}
     files = [*weight_files(folder), UNUSED] if (folder / UNUSED).exists() else weight_files(folder)
-    tensors = _mapped(folder, files, key)
+    tensors = mapped(folder, files, key)
     matching = [name for name in tensors if any(re.search(pattern, name) for pattern in patterns)]
     # A pattern may be wider than was meant, and a file's names may lack the model's prefix.
     loaded = [f".{name}" for name in model.state_dict()]
     return {name: tensors[name] for name in matching if not any(own.endswith(f".{name}") for own in loaded)}
 
 
-def _mapped(folder: Path, files: list[str], key: str) -> dict[str, "Tensor"]:
+def mapped(folder: Path, files: list[str], key: str) -> dict[str, "Tensor"]:
     from safetensors.torch import load_file
 
     try:

@@ -24,19 +24,8 @@ from rlkit.records.rows import Row, evaluation_rows, rollout_rows
 FORMAT = 1
 THUMBNAIL_PIXELS = 256  # of the longer side
 RECORD, METRICS, STAGING = "run.json", "metrics.jsonl", "model.partial"
-OUTPUTS = (
-    METRICS,
-    "rollouts",
-    "eval",
-    "tensorboard",
-    "thumbnails",
-    "model",
-    "checkpoints",
-    "config.yaml",
-    "versions.json",
-    RECORD,
-    STAGING,
-)
+_FOLDERS = ("rollouts", "eval", "tensorboard", "thumbnails", "model", "checkpoints", STAGING)
+OUTPUTS = (METRICS, *_FOLDERS, "config.yaml", "versions.json", RECORD)
 _LOG = re.compile(r"step_(\d{6,})\.jsonl(\.partial)?")
 _ROLLOUT_SAMPLE = "samples/rollouts"
 _PACKAGES = ("rlkit", "torch", "transformers", "tokenizers", "hydra-core", "math-verify", "ray", "deepspeed", "vllm")

@@ -66,7 +66,8 @@ class Logger:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._line = state["line"]
 
-    def begin_step(self) -> None:
+    def begin_step(self, context: Context) -> None:
+        self.terminal.begin_step(context.step, context.limits.steps)
         self._phases = {}
         for stopwatch in self._busy.values():
             stopwatch.lap()
@@ -168,7 +169,8 @@ class Logger:
         yield "question", _excerpt(shown[0][1][0]["question"])
         yield "answer", _excerpt(shown[0][1][0]["answer"])
         for name, (_, (row, *_)) in zip(names, shown, strict=True):
-            yield name or "response", _excerpt(row["response"]) + " [cut off]" * (row["stop"] == "length")
+            ending = " [cut off]" if row["stop"] == "length" else ""
+            yield name or "response", _excerpt(row["response"]) + ending
 
 
 def _figures(metrics: Metrics, samples: int) -> str:

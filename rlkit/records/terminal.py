@@ -1,16 +1,17 @@
 """What a run shows. Everything is printed as plain text: a model's output is never markup or a control sequence."""
 
 import logging
+import math
 import re
 import sys
-import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
 from rich.text import Text
 
 from rlkit.core import secrets
@@ -19,6 +20,7 @@ from rlkit.records.metrics import Metrics, ratings_in
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARIES = ("transformers", "huggingface_hub", "datasets", "math_verify", "torch", "ray", "hydra")
+_TABLE_WIDTH = 10_000  # the terminal wraps a long line, so that a path in it can still be copied
 _COLUMNS = (
     ("reward/mean", "reward {:+.3f}"),
     ("accuracy", "correct {:4.0%}"),
@@ -81,21 +83,16 @@ class Terminal:
     def __init__(self) -> None:
         self.console = Console(highlight=False, soft_wrap=True)
         columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
+        self._bar = Progress(
+            *columns, console=self.console, transient=True, refresh_per_second=4, speed_estimate_period=math.inf
+        )
         self._task = self._bar.add_task("", total=None)
         self._status = ""
-        self._pace: tuple[int, float] | None = None  # a step that was done, and when
-        self._last_step = 0
 
     @contextmanager
     def live(self) -> Iterator[None]:
-        if self.console.is_terminal:
-            self._bar.start()
-        try:
+        with self._bar if self.console.is_terminal else nullcontext():
             yield
-        finally:
-            if self.console.is_terminal:
-                self._bar.stop()
 
     def say(self, text: str = "", style: str = "") -> None:
         self.console.print(plain(text, style))
@@ -103,27 +100,26 @@ class Terminal:
     def warn(self, text: str) -> None:
         self.console.print(plain("warning: ", "yellow") + plain(text))
 
-    def table(self, rows: Sequence[tuple[str, str]]) -> None:
-        width = max(len(label) for label, _ in rows) + 2
-        for label, value in rows:
-            self.console.print(plain(f"  {label:<{width}}", "cyan") + plain(value.replace("\n", "\n  " + " " * width)))
-
-    def grid(self, header: list[str], rows: list[list[str]]) -> None:
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        for row in (header, *rows):
-            cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-            self.say(f"  {'  '.join(cells)}".rstrip(), "cyan" if row is header else "")
+    def table(self, rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> None:
+        table = Table(*map(plain, header), box=None, show_header=bool(header), padding=(0, 0, 0, 2))
+        for label, *cells in rows:
+            table.add_row(plain(label, "cyan"), *map(plain, cells))
+        for segments in self.console.render_lines(table, self.console.options.update_width(_TABLE_WIDTH), pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            self.console.print(line)
 
     def working_on(self, activity: str) -> None:
         self._bar.update(self._task, description=f"{self._status}{activity}")
 
+    def begin_step(self, step: int, steps: int) -> None:
+        self._bar.update(self._task, total=steps, completed=step - 1)
+        self._bar.advance(self._task, 0)  # so that the time left is known after one step
+
     def step(self, step: int, steps: int, metrics: Metrics) -> None:
-        if self._pace is None or step <= self._last_step:  # a restart goes back
-            self._pace = step - 1, time.monotonic() - metrics["time/step"]
-        left = timedelta(seconds=round((time.monotonic() - self._pace[1]) / (step - self._pace[0]) * (steps - step)))
-        self._last_step = step
+        self._bar.advance(self._task)
+        left = timedelta(seconds=self._bar.tasks[0].time_remaining or 0)
         figures = [form.format(metrics[name]) for name, form in _COLUMNS if name in metrics]
         figures[1:1] = [f"{name} {mean:.2f}" for name, mean in ratings_in(metrics).items()]
         self.say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *figures, f"{left} left"]))
         self._status = f"step {step}/{steps}  {left} left  "
-        self._bar.update(self._task, total=steps, completed=step)

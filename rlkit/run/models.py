@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlkit.cluster.hardware import this_machine
-from rlkit.cluster.oom_retry import OomRetry, Retrying
+from rlkit.cluster.oom_retry import OomRetry
 from rlkit.cluster.restarts import Restarts
 from rlkit.core.protocols import BatchLimits, Cluster, Inference, ModelName
 from rlkit.data.templating.rendering import Renderer
@@ -58,7 +58,9 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
                 own = Endpoint(name, settings.models[name], specs[name].stop_ids)
             else:
                 own = engines.get(name) or _embedded(specs[name], extra.device(name), stack, terminal)
-            found[name] = language(name, Retrying(own, batch_limits, terminal.warn), "policy", model)
+            found[name] = language(
+                name, OomRetry(own, batch_limits, plan.placement.hardware, terminal.warn), "policy", model
+            )
         classifiers = {name: _classifier(plan, name) for name, model in extra.opened.items() if model.classifier}
         yield RunningModels(cluster, found, Models({**found, **classifiers}))
 
@@ -85,6 +87,7 @@ async def _cluster(
         stack.enter_context(local_ray(this_machine().gpus * placement.on_gpus))
     from rlkit.cluster.ray.cluster import RayCluster, RayOptions
 
+    scratch.mkdir(parents=True, exist_ok=True)
     shared = scratch.absolute() if placement.address else None
     options = RayOptions(placement, plan.settings.cluster.deadline, plan.memory.engine_share, shared)
     engines = {name: own.for_sampler() for name, own in served.items()}

@@ -23,10 +23,10 @@ def started(folder, learners, *, cores=0.01, deadline=120, restarts=3, spec=None
     """It reserves next to no core, since several of these share the machine."""
     from rlkit.cluster.ray.cluster import RayCluster, RayOptions
 
-    layout = RayOptions(Placement("ray", "cpu", "fp32", None, learners, 3, **placement), deadline, cores=cores)
+    options = RayOptions(Placement("ray", "cpu", "fp32", None, learners, 3, **placement), deadline, cores=cores)
     stack = AsyncExitStack()
     yield build.wait(
-        stack.enter_async_context(RayCluster.start(spec or build.spec(folder), layout, Restarts(restarts, print)))
+        stack.enter_async_context(RayCluster.start(spec or build.spec(folder), options, Restarts(restarts, print)))
     )
     build.wait(stack.aclose())
 

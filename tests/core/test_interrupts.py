@@ -9,7 +9,7 @@ import pytest
 
 import rlkit
 from rlkit.model.generate import draws
-from rlkit.model.train.engine import TorchEngine
+from rlkit.model.train.engine import TrainEngine
 from rlkit.records.checkpoint.store import CheckpointStore
 from rlkit.rollout.evaluation import Evaluator
 from tests.support import runs
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("place", "call", "saved"),
-    [((TorchEngine, "step"), 3, 2), ((Evaluator, "play"), 1, 0), ((Evaluator, "play"), 3, 2), ((draws, "draw"), 2, 0)],
+    [((TrainEngine, "step"), 3, 2), ((Evaluator, "run"), 1, 0), ((Evaluator, "run"), 3, 2), ((draws, "draw"), 2, 0)],
     ids=["between two updates", "before training", "in an evaluation", "between two tokens"],
 )
 def test_a_stopped_run_resumes_to_the_same_end(job, digits, tmp_path, monkeypatch, place, call, saved):

@@ -11,7 +11,7 @@ import pytest
 
 import rlkit
 from rlkit.model.generate import draws
-from rlkit.model.train.engine import TorchEngine
+from rlkit.model.train.engine import TrainEngine
 from rlkit.records.checkpoint.store import CheckpointStore
 from rlkit.rewards.scoring import Scorer
 from tests.support import runs
@@ -30,7 +30,7 @@ def test_a_run_equals_naive_training_that_corrects_for_the_stale_sampler(job, to
 
 def test_tokens_are_sampled_while_an_update_is_under_way(job, monkeypatch):
     """The first update waits for a token, and the second step's tokens wait for that update."""
-    updating, sampled, step, draw = threading.Event(), threading.Event(), TorchEngine.step, draws.draw
+    updating, sampled, step, draw = threading.Event(), threading.Event(), TrainEngine.step, draws.draw
 
     def waiting_step(*arguments):
         updating.set()
@@ -42,14 +42,14 @@ def test_tokens_are_sampled_while_an_update_is_under_way(job, monkeypatch):
             sampled.set()
         return draw(*arguments)
 
-    monkeypatch.setattr(TorchEngine, "step", waiting_step)
+    monkeypatch.setattr(TrainEngine, "step", waiting_step)
     monkeypatch.setattr(draws, "draw", noting_draw)
     rlkit.train([*job, "rollout.max_staleness=1", "task.environment={dawdles:{seconds:0.2}}"])
     assert sampled.is_set()
 
 
 def at_call(monkeypatch, number, action):
-    step, calls = TorchEngine.step, []
+    step, calls = TrainEngine.step, []
 
     def counting(*arguments):
         calls.append(1)
@@ -57,7 +57,7 @@ def at_call(monkeypatch, number, action):
             action()
         return step(*arguments)
 
-    monkeypatch.setattr(TorchEngine, "step", counting)
+    monkeypatch.setattr(TrainEngine, "step", counting)
 
 
 def test_a_checkpoint_holds_what_was_sampled_ahead_so_a_crash_changes_nothing(job, digits, tmp_path, monkeypatch):

@@ -37,4 +37,5 @@ def fail_once(policy, site, after=0):
 
         return lean(embedded, positions, attending)
 
+    watched.embed = lean.embed
     policy.lean = watched

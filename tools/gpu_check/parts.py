@@ -33,7 +33,7 @@ from rlkit.core.memory import first_sentences
 from rlkit.core.protocols import BatchLimits, Completion, Request, Sample, Sampling, Update
 from rlkit.core.trace import Branch
 from rlkit.launch.entry import compose
-from rlkit.model.cpu.linear import matrix_rate
+from rlkit.model.cpu import matrix_rate
 from rlkit.model.spec import PolicySpec
 from tools.bench_trainers import GROUP_SIZE, LR, Job, peak_bytes, started
 from tools.gpu_check import MARK

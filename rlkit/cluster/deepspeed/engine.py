@@ -1,8 +1,6 @@
 """The learner's engine on DeepSpeed, at ZeRO stage 0 to 3."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +16,7 @@ from rlkit.cluster.placement import Placement
 from rlkit.core.protocols import Sample
 from rlkit.model.policy import Policy
 from rlkit.model.spec import PolicySpec
+from rlkit.model.train.engine import Host, TrainEngine
 from rlkit.model.train.optimizer import ClippedAdamW, adam_state, adamw_arguments
 
 PERSISTENT_ELEMENTS = 1e-4  # ZeRO-3 keeps a tensor whole if it has less than this share of the model's parameters
@@ -37,7 +36,9 @@ def join(store: dist.Store, rank: int, world_size: int, on_gpus: bool, timeout: 
     return failure_sync
 
 
-class DeepSpeedHost:
+class DeepSpeedHost(Host):
+    alone = False
+
     def __init__(self, spec: PolicySpec, placement: Placement, failure_sync: FailureSync) -> None:
         self.spec, self.placement, self.failure_sync = spec, placement, failure_sync
         # Below stage 2 DeepSpeed would sum bf16 gradients in bf16, so there the weights stay fp32, under autocast.
@@ -45,8 +46,8 @@ class DeepSpeedHost:
         self.shard = self._shard if placement.zero_stage == 3 else None
         self.engines: list[DeepSpeedEngine] = []
 
-    def engine(self, policy: Policy) -> "DeepSpeedEngine":
-        self.engines.append(DeepSpeedEngine(policy, self.spec, self.config(policy), self.failure_sync))
+    def engine(self, policy: Policy, spec: PolicySpec) -> "DeepSpeedEngine":
+        self.engines.append(DeepSpeedEngine(policy, spec, self.config(policy), self.failure_sync))
         return self.engines[-1]
 
     def serve(self, frozen: Policy) -> None:
@@ -78,9 +79,9 @@ class DeepSpeedHost:
         deepspeed.zero.Init(module=module, config_dict_or_path=self.config())
 
 
-class DeepSpeedEngine:
+class DeepSpeedEngine(TrainEngine):
     def __init__(self, policy: Policy, spec: PolicySpec, config: dict[str, Any], failure_sync: FailureSync) -> None:
-        self.rank, self.ranks, self.all_reduce_max = dist.get_rank(), dist.get_world_size(), failure_sync.all_reduce_max
+        self.rank, self.ranks, self.failure_sync = dist.get_rank(), dist.get_world_size(), failure_sync
         self.stage = config["zero_optimization"]["stage"]
         self.trained = [policy.model.get_parameter(name) for name in policy.trained]
         # At stage 0 DeepSpeed wraps no optimizer: it neither reports the norm nor skips a non-finite step.
@@ -93,6 +94,9 @@ class DeepSpeedEngine:
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         return self.engine(samples)
+
+    def all_reduce_max(self, count: int) -> int:
+        return self.failure_sync.all_reduce_max(count)
 
     def backward(self, loss: Tensor) -> None:
         # DeepSpeed averages over ranks, and the weights are already those of the whole update.
@@ -108,7 +112,7 @@ class DeepSpeedEngine:
 
     def read(self, parameter: nn.Parameter, key: str) -> Tensor:
         if not parameter.requires_grad:
-            with self.gathered([parameter]):
+            with deepspeed.zero.GatheredParameters([parameter]):
                 return parameter.detach().to(torch.float32, copy=True)
         if key == "step" or self.stage == 0:
             return self._unsharded(parameter, key).detach().clone()
@@ -172,9 +176,3 @@ class DeepSpeedEngine:
             adam_state(self.optimizer, master)
         if self.stage in (1, 2):
             self.engine.optimizer._lazy_init_hp_params_optimizer_state()
-
-    @contextmanager
-    def gathered(self, parameters: list[nn.Parameter]) -> Iterator[None]:
-        """Make these parameters whole on every rank. All ranks must enter together."""
-        with deepspeed.zero.GatheredParameters(parameters):
-            yield

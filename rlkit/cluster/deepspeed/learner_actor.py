@@ -14,13 +14,14 @@ import torch
 import torch.distributed as dist
 
 from rlkit.cluster.placement import Placement
-from rlkit.cluster.process import keep_freed_memory, network_environment, usable_cores
+from rlkit.cluster.process import network_environment, usable_cores
 from rlkit.cluster.ray.shipping import unpickle
 from rlkit.cluster.vllm.weight_sync import EngineClient, FileSender, PolicyWeights
 from rlkit.core.errors import RunError, WorkerLost
 from rlkit.core.memory import first_sentences
 from rlkit.core.protocols import BatchLimits, Detail, ModelName, Sample, Update, UpdateResult
 from rlkit.core.trace import Floats
+from rlkit.model import cpu
 from rlkit.model.device import kernel_settings
 from rlkit.model.train.learners import Learners
 
@@ -44,7 +45,7 @@ class LearnerActor:
         os.environ.update(network_environment(ray.util.get_node_ip_address()))
         torch.set_num_threads(max(1, usable_cores() // size))
         if not placement.on_gpus:
-            keep_freed_memory()
+            cpu.keep_freed_memory()
         kernel_settings()  # for the life of the process
         from rlkit.cluster.deepspeed import engine  # DeepSpeed picks its accelerator as it is imported
 
@@ -101,9 +102,11 @@ class LearnerActor:
         return self.client.failures
 
     def _connect(self, engines: list[Any], scratch: Path) -> None:
+        import deepspeed
+
         self._disconnect()
         self.client, transport = EngineClient(engines, self.placement.tensor_parallel), self.placement.transport
-        weights = PolicyWeights(self.learners.policy.policy, self.engines[0].gathered)
+        weights = PolicyWeights(self.learners.policy.policy, deepspeed.zero.GatheredParameters)
         if transport == "rlkit_file":
             self.sender = FileSender(weights, None if self.rank else self.client, scratch)
         else:

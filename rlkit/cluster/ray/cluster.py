@@ -7,8 +7,8 @@ import asyncio
 import shutil
 import tempfile
 import uuid
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import chain
@@ -59,7 +59,7 @@ class RayOptions:
     placement: Placement
     deadline: float
     engine_share: float = EngineOptions.memory_share  # of a GPU's memory, for the policy's engines
-    shared: Path | None = None  # a scratch folder that every node sees, where there are several
+    shared: Path | None = None  # a folder that every node sees, where there are several
     cores: float = 1  # that each learner reserves
 
 
@@ -80,19 +80,21 @@ class RayCluster:
     @classmethod
     @asynccontextmanager
     async def start(
-        cls, spec: PolicySpec, layout: RayOptions, restarts: Restarts, named: dict[str, SamplerSpec] | None = None
+        cls, spec: PolicySpec, options: RayOptions, restarts: Restarts, named: dict[str, SamplerSpec] | None = None
     ) -> AsyncIterator["RayCluster"]:
         """Start the actors on the running Ray, and end them afterwards."""
-        placement, workers = layout.placement, Workers(layout.deadline)
-        async with reserved(placement, len(named or {}), layout.cores) as reservation:
-            with _scratch(layout.shared) as scratch:
+        placement, workers = options.placement, Workers(options.deadline)
+        async with reserved(placement, len(named or {}), options.cores) as reservation:
+            with tempfile.TemporaryDirectory(
+                prefix="rlkit-", dir=options.shared, ignore_cleanup_errors=True
+            ) as scratch:
                 learners = [
                     workers.spawn(LearnerActor, f"Learner rank {n}", s) for n, s in enumerate(reservation.learners)
                 ]
-                cluster = cls(placement, workers, scratch, learners)
+                cluster = cls(placement, workers, Path(scratch), learners)
                 try:
-                    await cluster._launch_engines(spec, named or {}, layout, reservation, restarts)
-                    await cluster._join(layout)
+                    await cluster._launch_engines(spec, named or {}, options, reservation, restarts)
+                    await cluster._join(options)
                     await cluster.load(spec, placement.zero_stage)
                     for pool in (cluster.pool, *cluster.named.values()):
                         await pool.start()
@@ -156,7 +158,7 @@ class RayCluster:
         self,
         spec: PolicySpec,
         named: dict[str, SamplerSpec],
-        layout: RayOptions,
+        options: RayOptions,
         reservation: Reservation,
         restarts: Restarts,
     ) -> None:
@@ -165,16 +167,16 @@ class RayCluster:
             placement.on_gpus, parallel, threads=max(1, usable_cores() // placement.engines // parallel)
         )
         own = replace(
-            plain, transport=placement.transport, sleeps=placement.colocated, memory_share=layout.engine_share
+            plain, transport=placement.transport, sleeps=placement.colocated, memory_share=options.engine_share
         )
         own = replace(own, adapter=AdapterShape.of(spec))
         asking = {actor: actor.gpu.remote() for actor in self.learners if own.transport == "ipc"}
         gpus = await self.workers.results(asking, starting=True)
 
-        def launched(name: str, model: SamplerSpec, options: EngineOptions, *, overwritten: bool) -> VllmEngine:
+        def launched(name: str, model: SamplerSpec, settings: EngineOptions, *, overwritten: bool) -> VllmEngine:
             actor_options = reservation.engines[len(self._engines)]
             digest = None if overwritten else weights_digest(model.folder, name)
-            engine = VllmEngine(name, model, options, actor_options, self.workers, self.scratch, digest=digest)
+            engine = VllmEngine(name, model, settings, actor_options, self.workers, self.scratch, digest=digest)
             self._engines.append(engine)
             engine.launch()
             return engine
@@ -198,12 +200,12 @@ class RayCluster:
         write_merged_copy(spec.folder, merged := self.scratch / uuid.uuid4().hex)
         return replace(spec, folder=merged)
 
-    async def _join(self, layout: RayOptions) -> None:
+    async def _join(self, options: RayOptions) -> None:
         await all_of(map(self.workers.adopt, self.learners))
         first, rendezvous = self.learners[0], self.scratch / "rendezvous"
         if self.placement.address:
             (rendezvous,) = await self.workers.results({first: first.listen.remote()}, starting=True)
-        timeout = timedelta(seconds=2 * max(layout.deadline, START_SECONDS))  # the driver's comes first, and names one
+        timeout = timedelta(seconds=2 * max(options.deadline, START_SECONDS))  # the driver's comes first, and names one
         ranks = range(len(self.learners))
         await self._on_each("join", [(rendezvous, rank, self.placement, timeout) for rank in ranks], starting=True)
 
@@ -264,13 +266,3 @@ class RayCluster:
         """Of every learner, whatever the engines are doing."""
         calls = {actor: getattr(actor, method).remote(*arguments) for actor in self.learners}
         return await self.workers.results(calls)
-
-
-@contextmanager
-def _scratch(shared: Path | None) -> Iterator[Path]:
-    folder = shared or Path(tempfile.mkdtemp(prefix="rlkit-"))
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

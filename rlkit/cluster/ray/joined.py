@@ -90,7 +90,8 @@ def _unseen(mark: Path, token: str, models: dict[str, Path]) -> list[str]:
     deadline = time.monotonic() + SHARED_SECONDS
     while not is_marked() and time.monotonic() < deadline:
         time.sleep(0.5)
-    return ["output_dir"] * (not is_marked()) + [key for key, at in models.items() if not (at / "config.json").exists()]
+    unseen = [key for key, folder in models.items() if not (folder / "config.json").exists()]
+    return unseen if is_marked() else ["output_dir", *unseen]
 
 
 def _nodes() -> dict[str, Node]:

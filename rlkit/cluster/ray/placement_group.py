@@ -43,10 +43,8 @@ async def reserved(placement: Placement, named: int, cores: float = 1) -> AsyncI
 
     try:
         if not await asyncio.to_thread(group.wait, WAIT_SECONDS):
-            need, free = (
-                ({key: sum(bundle.get(key, 0) for bundle in bundles) for key in ("CPU", "GPU")}),
-                ray.available_resources(),
-            )
+            need = {key: sum(bundle.get(key, 0) for bundle in bundles) for key in ("CPU", "GPU")}
+            free = ray.available_resources()
             raise ConfigError(
                 f"cluster: the run needs {need['CPU']:g} CPU cores and {need['GPU']:g} GPUs, in groups of up to "
                 f"{parallel} on one node, and Ray has {free.get('CPU', 0):g} and {free.get('GPU', 0):g} free. Wait "

@@ -3,13 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, get_args
 
-import torch
-from transformers import AutoConfig
-
 from rlkit.core.errors import ConfigError
 from rlkit.model.lora import target_names
+from rlkit.model.pretrained import empty_model
 from rlkit.model.spec import PolicySpec
-from rlkit.model.vision.processing import model_class
 
 ADAPTER_ID = 1  # of every version, so that a paused request goes on with the next one
 LEAST_RANK = 8  # to make room for; a smaller adapter is padded with zeros
@@ -28,10 +25,7 @@ class AdapterShape:
         """None if the engines get whole weights: merging in fp32 is exact, and vLLM is faster without an adapter."""
         if not spec.lora or spec.precision == "fp32":
             return None
-        config = AutoConfig.from_pretrained(spec.folder)
-        with torch.device("meta"):
-            model = model_class(config).from_config(config)
-        return cls(spec.lora.rank, tuple(target_names(model, spec.lora)))
+        return cls(spec.lora.rank, tuple(target_names(empty_model(spec.folder), spec.lora)))
 
     def engine_arguments(self) -> dict[str, Any]:
         from vllm.config.lora import MaxLoRARanks

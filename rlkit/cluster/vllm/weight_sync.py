@@ -1,4 +1,7 @@
-"""The learners' side of a weight update. All ranks gather one bucket after another, and rank 0 drives the engines.
+"""How the learners' weights reach vLLM. All ranks gather one bucket after another, and rank 0 drives the engines.
+
+`RayCluster._send_weights` pauses or wakes the engines, and calls `LearnerActor.send_weights` on every rank. That runs a
+sender from here, which calls `VllmActor.update_weights` for each bucket. LoRA in bf16 goes by `_send_adapter` instead.
 
 On GPUs vLLM's own trainer engines do the sending, by NCCL or CUDA IPC. On a CPU `FileSender` takes their place. It
 reads the same source and makes the same calls, and keeps vLLM out of the learner's process.

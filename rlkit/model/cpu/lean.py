@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.model.attention import Attend
-from rlkit.model.cpu.fused import Affine, Norm, added_product, normed_product
+from rlkit.model.cpu.fused import Affine, Norm, added_product, look_up, normed_product
 
 
 class _Layer(NamedTuple):
@@ -29,6 +29,9 @@ class LeanDecoder:
     def __deepcopy__(self, memo: dict[int, Any]) -> "LeanDecoder":
         """The copy's weights must be joined anew."""
         return LeanDecoder(copy.deepcopy(self.decoder, memo))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return look_up(self.decoder.embed_tokens, tokens)
 
     def __call__(self, embedded: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """From [batch, tokens, width] to the last hidden states."""

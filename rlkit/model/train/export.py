@@ -1,34 +1,25 @@
 """From a learner's shards to an ordinary Hugging Face folder, or to a peft adapter."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from rlkit.core.errors import ConfigError
-from rlkit.core.files import as_os_error
+from rlkit.core.files import writing
 from rlkit.core.state import Snapshot
+from rlkit.model import weight_files
 from rlkit.model.lora import ADAPTER, weights_of
-from rlkit.model.pretrained import Pretrained
+from rlkit.model.pretrained import Pretrained, empty_model
 from rlkit.model.reading import load_model
 from rlkit.model.train.adapter_records import LEAST_KEPT, record_kept_share, recorded_base, wrong_base
 from rlkit.model.train.shards import stored_name, write_tensors
-from rlkit.model.vision.processing import FILES, in_tower, model_class
-from rlkit.model.weight_files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    INDEX,
-    UNUSED,
-    has_adapter,
-    unused_tensors,
-    weights_digest,
-)
+from rlkit.model.vision.processing import FILES, in_tower
+from rlkit.model.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, UNUSED, has_adapter, unused_tensors
 
 
 def export_model(shards: Path, target: Path, dtype: torch.dtype = torch.float32, base: Path | None = None) -> None:
@@ -39,9 +30,7 @@ def export_model(shards: Path, target: Path, dtype: torch.dtype = torch.float32,
     if has_adapter(shards):
         _export_merged(shards, target, dtype, base or _named_base(shards))
         return
-    config = AutoConfig.from_pretrained(shards)
-    with torch.device("meta"):
-        model = model_class(config).from_config(config, dtype=dtype)
+    model = empty_model(shards, dtype=dtype)
     weights = (load_file(shards / UNUSED) if (shards / UNUSED).exists() else {}) | _mapped(shards)
     weights |= {name: weights[name].to(dtype) for name, _ in model.named_parameters()}  # not the buffers
     _save(model, weights, shards, target)
@@ -57,7 +46,7 @@ def export_adapter(shards: Path, target: Path, dtype: torch.dtype = torch.float3
     write_adapter(shards, target, dtype)
     config = json.loads((shards / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": str(named.absolute())}
     (target / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
-    with _writing(target):
+    with writing(target):
         _copy_inputs(shards, target)
 
 
@@ -79,7 +68,7 @@ def write_merged_copy(folder: Path, target: Path) -> None:
 def _save(model: Any, weights: dict[str, Tensor], source: Path, target: Path) -> None:
     # transformers loads a generation config that it would refuse to save (top_k without do_sample, say).
     model.generation_config = GenerationConfig()
-    with _writing(target):
+    with writing(target):
         model.save_pretrained(target, state_dict=weights)
         _copy_inputs(source, target)
     if (generation := source / "generation_config.json").is_file():
@@ -101,7 +90,7 @@ def _check_base(shards: Path, base: Path) -> None:
     if not (base / "config.json").is_file():
         raise ConfigError(f"The adapters' model is not in {base}. Name its folder with --base.")
     if digest := recorded_base(shards):
-        fits = digest == weights_digest(base, "--base")
+        fits = digest == weight_files.weights_digest(base, "--base")
     else:
         model = Pretrained.open(str(base), "--base")
         model.fetch_weights()
@@ -152,13 +141,4 @@ def _kept_in_bf16(model: Any) -> float:
 
 
 def _mapped(shards: Path) -> dict[str, Tensor]:
-    files = sorted(set(json.loads((shards / INDEX).read_text())["weight_map"].values()))
-    return {name: tensor for file in files for name, tensor in load_file(shards / file).items()}
-
-
-@contextmanager
-def _writing(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise as_os_error(error, target) from None
+    return weight_files.mapped(shards, weight_files.shard_files(shards), "the checkpoint")

@@ -23,7 +23,7 @@ from rlkit.core.protocols import (
 )
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
-from rlkit.model.cpu.linear import matrix_rate
+from rlkit.model.cpu import matrix_rate
 from rlkit.model.policy import BatchLayout, Policy
 from rlkit.model.train.engine import TrainEngine
 
@@ -46,7 +46,7 @@ class Learner:
         self.policy.flops = 0
         try:
             for _, samples in self._micro_batches(update.samples, sizes):
-                with self._chunk(samples):
+                with self._oom_guard(samples):
                     totals += self._accumulate(replace(update, samples=samples))
             self.engine.all_reduce_max(0)  # no rank changes a weight unless all have their gradients
         except Exception:
@@ -69,7 +69,7 @@ class Learner:
         assert forward is not None, "no reference model was loaded"
         found: dict[int, Floats] = {}
         for indices, batch in self._micro_batches(samples, sizes):
-            with self._chunk(batch):
+            with self._oom_guard(batch):
                 with self.policy.probing(detail.probe) as hooks:
                     outputs = torch.stack(forward(batch), 1).cpu()
                 outputs = torch.cat([outputs, *(hook.found for hook in hooks)], 1)
@@ -88,7 +88,7 @@ class Learner:
             raise ComponentError(f"The backward pass {describe(error)} Check algorithm.loss.") from error
         return totals
 
-    def _chunk(self, samples: list[Sample]) -> AbstractContextManager[None]:
+    def _oom_guard(self, samples: list[Sample]) -> AbstractContextManager[None]:
         return oom_guard(
             len(indices_by_trace(samples)), lambda: self.policy.size([sample.inputs for sample in samples])
         )
@@ -109,16 +109,16 @@ class Learner:
 
     def _batches(self, samples: list[Sample]) -> list[list[int]]:
         """A trace's branches stay together, whatever their size, so that a loss may take it for one sequence."""
-        inputs, traces, budget = (
-            [sample.inputs for sample in samples],
-            indices_by_trace(samples),
-            self.micro_batch_tokens,
-        )
+        inputs = [sample.inputs for sample in samples]
+        traces = indices_by_trace(samples)
         if len(traces) == len(samples):
-            return self.policy.batches(inputs, budget)
+            return self.policy.batches(inputs, self.micro_batch_tokens)
         batches: list[list[int]] = []
         for trace in sorted(traces, key=lambda own: inputs[own[0]].tobytes()):
-            if batches and self.policy.size([inputs[index] for index in batches[-1] + trace]) <= budget:
+            if (
+                batches
+                and self.policy.size([inputs[index] for index in batches[-1] + trace]) <= self.micro_batch_tokens
+            ):
                 batches[-1] += trace
             else:
                 batches.append(trace)

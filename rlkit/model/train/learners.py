@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlkit.core.errors import ConfigError
 from rlkit.core.protocols import BatchLimits, Detail, ModelName, Sample, Trained, Update, UpdateResult
@@ -20,38 +19,10 @@ from rlkit.model.reading import load_model
 from rlkit.model.spec import PolicySpec
 from rlkit.model.train.adapter_records import record_base, recorded_base, wrong_base
 from rlkit.model.train.critic import Critic
-from rlkit.model.train.engine import TorchEngine, TrainEngine
+from rlkit.model.train.engine import Host
 from rlkit.model.train.learner import Learner
 from rlkit.model.train.shards import read_shards, write_shards, write_tensors
 from rlkit.model.weight_files import INDEX, UNUSED, unused_tensors, weights_digest
-
-
-class Host(Protocol):
-    """What runs the models. All ranks make the same calls."""
-
-    casts: bool  # its engines keep their own fp32 copy of the weights
-
-    @property
-    def shard(self) -> Callable[[nn.Module], None] | None:
-        """Leaves this rank only its part of a module's weights."""
-
-    def engine(self, policy: Policy) -> TrainEngine: ...
-
-    def serve(self, frozen: Policy) -> None:
-        """Make a sharded model callable."""
-
-
-class LocalHost:
-    casts, shard = False, None
-
-    def __init__(self, spec: PolicySpec) -> None:
-        self.spec = spec
-
-    def engine(self, policy: Policy) -> TrainEngine:
-        return TorchEngine(policy, self.spec)
-
-    def serve(self, frozen: Policy) -> None:
-        """It is whole, so it needs nothing."""
 
 
 class Learners:
@@ -60,8 +31,7 @@ class Learners:
         self.digests: dict[Path, str] = {}  # of the weights that were loaded from each folder
 
         def loaded(source: PolicySpec, kind: Callable[[Policy], Policy] = lambda policy: policy) -> Policy:
-            alone = isinstance(host, LocalHost)
-            policy, notes = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard, alone=alone)
+            policy, notes = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard, alone=host.alone)
             self.notes += [note for note in notes if note not in self.notes]
             if source.folder not in self.digests:
                 self.digests[source.folder] = weights_digest(source.folder, source.key)
@@ -74,14 +44,14 @@ class Learners:
         self._specs = {"policy": spec}
         copied = spec.with_reference and not spec.lora
         reference = (loaded(spec.as_frozen()) if host.shard else frozen_copy(policy)) if copied else None
-        self.policy = Learner(policy, reference, host.engine(policy), spec.objective, *sizes)
+        self.policy = Learner(policy, reference, host.engine(policy, spec), spec.objective, *sizes)
         if spec.with_reference and spec.lora:
             self.policy.reference = self._without_adapters
         self.by_name: dict[Trained, Learner] = {"policy": self.policy}
         if spec.critic:
             own = replace(spec, folder=spec.critic_folder, key="models.critic.path") if spec.critic_folder else spec
             critic, self._specs["critic"] = loaded(own, Critic), own
-            self.by_name["critic"] = Learner(critic, None, host.engine(critic), spec.critic, *sizes)
+            self.by_name["critic"] = Learner(critic, None, host.engine(critic, spec), spec.critic, *sizes)
         for name, learner in self.by_name.items() if host.casts and not spec.lora else ():
             _restore_precision(learner, self._specs[name])
         self.scorers = {name: loaded(own) for name, own in spec.scorers.items()}

@@ -5,12 +5,12 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from rlkit.core.errors import ConfigError
-from rlkit.core.files import as_os_error
+from rlkit.core.files import writing
 from rlkit.model.lora import ADAPTER
 from rlkit.model.policy import Policy
 from rlkit.model.train.engine import TrainEngine
@@ -101,10 +101,8 @@ def stored_name(name: str, stored: Container[str]) -> str:
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    try:
+    with writing(path):
         save_file(tensors, path, {"format": "pt"})
-    except SafetensorError as error:
-        raise as_os_error(error, path) from None
 
 
 def _written(policy: Policy) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlkit.config.settings import TrainerSettings
-from rlkit.core.files import as_os_error, cause_of
+from rlkit.core.files import cause_of, writing
 from rlkit.core.interrupts import StopSignal
 from rlkit.core.protocols import Cluster
 from rlkit.core.state import Snapshot, Stateful
@@ -114,7 +114,5 @@ class CheckpointManager:
 
     async def write_model(self, folder: Path, *, weights_only: bool = False) -> None:
         await self.cluster.save(folder, weights_only=weights_only)
-        try:
+        with writing(folder):
             self.save_inputs(folder)
-        except Exception as error:
-            raise as_os_error(error, folder) from None

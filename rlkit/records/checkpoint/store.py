@@ -1,5 +1,6 @@
 """A run's checkpoints on disk. Each appears only once it is whole, and its manifest shows whether it still is."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -127,8 +128,6 @@ def _files(folder: Path) -> set[str]:
 
 
 def _describe(path: Path) -> dict[str, Any]:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
+        digest = hashlib.file_digest(file, xxhash.xxh3_64)  # type: ignore[arg-type]
         return {"bytes": file.tell(), "xxh3_64": digest.hexdigest()}
