@@ -110,7 +110,7 @@ class Terminal:
             self.console.print(line)
 
     def working_on(self, activity: str) -> None:
-        self._bar.update(self._task, description=f"{self._status}{activity}")
+        self._bar.update(self._task, description=f"{self._status}{activity}", refresh=self._bar.live.is_started)
 
     def begin_step(self, step: int, steps: int) -> None:
         self._bar.update(self._task, total=steps, completed=step - 1)

@@ -11,6 +11,7 @@ from tests.support import naive, runs
 from tests.support.models import tiny
 
 pytestmark = pytest.mark.slow
+AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True}  # whatever special tokens a reply spells out
 
 
 def test_a_missing_reward_is_no_zero_and_gets_no_gradient(job, toy, tmp_path):
@@ -77,7 +78,7 @@ def test_a_step_completes_on_ids_that_have_no_text(job, tmp_path, token):
     metrics = rlkit.train([*job, f"model.path={folder}", "log.tokens=true"]).metrics
     rows = runs.rollouts(tmp_path / "run", 1)
     assert sum(row["branches"][0]["tokens"].count(favourite) for row in rows) > 20
-    assert not any("<image>" in row["response"] for row in rows)
+    assert any("<image>" in row["response"] for row in rows) == (token == "<image>")
     assert all(line["grad_norm"] > 0 and line["sampler/logprob_gap"] < 1e-5 for line in metrics)
 
 
@@ -90,7 +91,7 @@ def judge(tmp_path):
         config = transformers.LlamaConfig(**tiny.SHAPE, vocab_size=len(tokenizer), id2label=dict(enumerate(labels)))
         (model := transformers.LlamaForSequenceClassification(config)).save_pretrained(tmp_path / "judge")
         tokenizer.save_pretrained(tmp_path / "judge")
-        return lambda text: model(torch.tensor([tokenizer.encode(text, add_special_tokens=False)])).logits[0, -1].item()
+        return lambda text: model(torch.tensor([tokenizer.encode(text, **AS_TEXT)])).logits[0, -1].item()
 
     return make
 

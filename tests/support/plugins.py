@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import time
+import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,8 @@ def constant(trace, *, value: float = 0.0):
 
 @rlkit.reward("echo")
 def echo(trace):
-    return float(trace.response.startswith(trace.task.answer))
+    """Special tokens before the answer do not count against it."""
+    return float(re.sub("<.*?>", "", trace.response).startswith(trace.task.answer))
 
 
 @rlkit.reward("even_rows_vary")
