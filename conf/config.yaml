@@ -1,4 +1,5 @@
-# Every key, with its meaning. The groups' files apply over this one in the order below, and the command line last.
+# Every key, with its default and meaning. The config groups override this file in the order below, and the command
+# line overrides them. A "slot" selects components by name (docs/configuration.md). docs/migrating.md defines terms.
 defaults:
   - _self_
   - algorithm: dapo
@@ -7,150 +8,157 @@ defaults:
   - cluster: auto
 
 seed: 0
-dry_run: false                # check everything, show the plan, load no weights
-output_dir: null              # null is a dated folder, and an earlier run's resumes it; under -m it is the sweep's
-plugins: []                   # modules or .py files to import
-actor: policy                 # who samples in training: the policy, or one of `models`
-models: {}                    # by name, as in +models.teacher.path=PATH; docs/distillation.md has their keys
+dry_run: false                # run every check and print the plan, but load no weights
+output_dir: null              # null makes a dated folder. An earlier run's folder resumes that run
+                              # with -m, this is the sweep's folder
+plugins: []                   # modules or .py files that register your own components
+actor: policy                 # the model that generates the training samples: policy, or a name in `models`
+                              # not verl's "actor": the trained model is always model.path
+models: {}                    # extra models, such as +models.teacher.path=PATH; see docs/distillation.md
 
 model:
-  path: ???                   # a folder, or a name on the hub
-  dtype: auto                 # fp32 or bf16; auto is bf16 on a CUDA device that has it, else fp32
-  chat_template_kwargs: {}
-  stop_tokens: []             # more tokens that end a reply, as text or ids, beside the model's and its template's
-  processor_kwargs: {}        # for a vision-language model's image processor, such as do_image_splitting or size
-  freeze_vision: false        # leave its vision tower and connector as they are; LoRA always does
+  path: ???                   # the policy to train: a folder, or a name on the Hugging Face hub
+  dtype: auto                 # fp32 or bf16; auto is bf16 on a CUDA device that supports it, otherwise fp32
+  chat_template_kwargs: {}    # passed to the chat template, such as enable_thinking
+  stop_tokens: []             # extra tokens that end a response, as text or ids
+  processor_kwargs: {}        # passed to the image processor, such as do_image_splitting or size
+  freeze_vision: false        # freeze the vision tower and its connector; LoRA always freezes them
   lora:
-    rank: 0                   # 0 trains all the weights
-    alpha: null               # the adapter is scaled by alpha / rank; null is the rank
-    targets: all-linear       # or a list of layers' names, such as [q_proj, v_proj]
+    rank: 0                   # 0 turns LoRA off and trains all the weights
+    alpha: null               # the adapter is scaled by alpha / rank; null sets alpha to the rank
+    targets: all-linear       # or a list of layer names, such as [q_proj, v_proj]
 
 task:
-  train: null                 # a file, folder, glob, hub data set or `generated`; several as a list or by name
-  eval: null                  # the same; null turns evaluation off
-  generator: {}               # slot: what makes the `generated` tasks
-  environment: tool_loop      # slot: what plays an episode; this one is a single turn unless there are tools
-  tools: {}                   # slot; each entry also takes `timeout`
-  tool_format: auto           # hermes or plain; auto is hermes if the chat template asks for it
-  prompt_key: null            # null detects the column; a dotted name reaches into a nested one
-  answer_key: null
-  context_keys: null          # more columns for the prompt; null detects `context`, `system`, `tools`, ...; [] is none
-  encoding: null              # of a text file that is not Unicode, such as cp1252 or gbk
-  choice_answers: null        # how answers name an option: text, letter, index0 or index1; null is the one that fits
-  decimal_comma: null         # whether the answer 1,5 is 1.5; null goes by what the file shows
-  worked_solutions: null      # cut each answer to its final one (#### 72, the last box); null does so for maths rewards
-  image_key: null             # null detects `image` or `images`; false leaves a column of that name alone
-  max_image_pixels: 50000000  # a larger picture is refused before it is decoded
-  fetch_image_urls: false     # download the pictures that rows name by http(s) URL
-  deduplicate: false          # keep only the first row of each prompt
-  overlong_prompts: skip      # or refuse
-  unreadable_answers: refuse  # or skip: rows whose gold a reward cannot judge by
-  system_prompt: null         # for prompts that have none
-  prompt_template: null       # {prompt} stands for the question, and {NAME} for another column
-  instruction: null           # follows the question; auto is the one that the rewards need, where none is asked for
-  raw_prompts: false          # no chat template, for a base model
-  rewards: {}                 # slot; each entry also takes `weight` (a number or a schedule), `timeout` and `threads`
-  correct: null               # the reward that says what is correct; null is the first that applies
-  on_reward_error: stop       # or count, which leaves the trace out and goes on
-  on_environment_error: stop  # or count, which ends the episode with stop=error and goes on
+  train: null                 # a file, folder, glob, hub data set or `generated`, or a list or mapping of these
+  eval: null                  # the same forms as train; null turns evaluation off
+  generator: {}               # slot: creates the tasks when train or eval is `generated`
+  environment: tool_loop      # slot: runs an episode. tool_loop is a single turn unless there are tools
+  tools: {}                   # slot: the tools that the model may call. Each also takes `timeout`
+  tool_format: auto           # the syntax of tool calls: hermes or plain; auto is hermes if the template uses it
+  prompt_key: null            # the prompt column; null detects it. A dotted name selects a nested field
+  answer_key: null            # the gold answer column; null detects it
+  context_keys: null          # extra columns to put in the prompt; null detects `context`, `system`, `tools`, ...
+                              # [] adds none
+  encoding: null              # set it if a text file is not Unicode, such as cp1252 or gbk
+  choice_answers: null        # how gold answers name an option: text, letter, index0 or index1; null detects it
+  decimal_comma: null         # true reads the answer 1,5 as 1.5; null detects the file's convention
+  worked_solutions: null      # true reduces a worked solution to its final answer (#### 72, or the last box)
+                              # null does so only for maths rewards
+  image_key: null             # the image column; null detects `image` or `images`; false treats it as plain data
+  max_image_pixels: 50000000  # a larger image is refused before it is decoded
+  fetch_image_urls: false     # true downloads images that rows give as http(s) URLs
+  deduplicate: false          # true keeps only the first row for each prompt
+  overlong_prompts: skip      # for prompts over rollout.max_prompt_tokens: skip them, or refuse to run
+  unreadable_answers: refuse  # for rows whose gold answer a reward cannot use: refuse to run, or skip them
+  system_prompt: null         # added to prompts that have no system message
+  prompt_template: null       # wraps the question: {prompt} stands for the question, {NAME} for another column
+  instruction: null           # text appended to the question; auto asks for the answer format that the rewards
+                              # need, unless the prompt already asks for a format
+  raw_prompts: false          # true skips the chat template, for a base model
+  rewards: {}                 # slot: each reward also takes `weight` (a number or schedule), `timeout`, `threads`
+  correct: null               # the reward used for accuracy and dynamic sampling; null is the first that applies
+  on_reward_error: stop       # stop the run, or count: log the error, leave the trace out and continue
+  on_environment_error: stop  # stop the run, or count: end the episode with stop=error and continue
 
 algorithm:
-  clip_low: 0.2               # the ratio is held to [1 - clip_low, 1 + clip_high]
-  clip_high: 0.2
-  advantage: grpo             # slots with one entry
-  loss: ppo
-  aggregator: token_mean
-  shapers: {}                 # slots with any number, applied in order
-  filters: {}
-  weighters: {}
+  clip_low: 0.2               # the ratio is clipped to [1 - clip_low, 1 + clip_high]; TRL's epsilon
+  clip_high: 0.2              # TRL's epsilon_high
+  advantage: grpo             # slot: the advantage estimator
+  loss: ppo                   # slot: the per-token policy loss
+  aggregator: token_mean      # slot: how the token losses are averaged into one loss
+  shapers: {}                 # slot: adjust the rewards, in order, such as a length penalty
+  filters: {}                 # slot: drop groups or traces from the batch, in order
+  weighters: {}               # slot: scale or mask each token's advantage, in order
   kl:
-    coef: 0.0                 # a number or a schedule; 0 loads no reference model
-    estimator: k3             # or k1 or k2
-    apply_to: loss            # or reward
-    by_ratio: false           # in the loss, multiply it by the ratio, as TRL does
-    target: null              # a KL for each token, towards which coef adapts
-    horizon: 10000            # in traces: the larger, the slower coef adapts
+    coef: 0.0                 # TRL's beta: a number or a schedule; 0 loads no reference model
+    estimator: k3             # k1, k2 or k3
+    apply_to: loss            # loss adds the KL to the loss; reward subtracts it from the reward
+    by_ratio: false           # true multiplies the KL loss by the importance ratio, as TRL does
+    target: null              # set a target KL per token to make coef adaptive
+    horizon: 10000            # in traces; a larger horizon makes coef adapt more slowly
   entropy:
-    coef: 0.0                 # of the bonus: a number or a schedule
-  mismatch:                   # between the sampler's log-probs and the learner's
-    correction: auto          # cap, band or none; auto is cap, unless the two are the same
-    level: token              # or sequence
-    cap: 2.0
-    band: [0.5, 5.0]
+    coef: 0.0                 # the entropy bonus: a number or a schedule
+  mismatch:                   # importance sampling for the gap between the sampler's and the learner's log-probs,
+                              # like TRL's vllm_importance_sampling_correction
+    correction: auto          # cap truncates the weight, band masks outliers, and none turns the correction off
+                              # auto is cap with vLLM, bf16, staleness or top_p < 1, and otherwise none
+    level: token              # a weight for each token, or one for each sequence
+    cap: 2.0                  # the largest weight under correction=cap
+    band: [0.5, 5.0]          # under correction=band, a weight outside this range becomes 0
   replay:
-    capacity: 0               # groups to keep, which stand in for flat ones; 0 is off
-    max_age: 8                # in steps
-    recompute: true           # false keeps their advantages as they were
-  critic:                     # loaded if the advantage needs values
+    capacity: 0               # past groups to store, to replace those with no learning signal; 0 turns replay off
+    max_age: 8                # the steps after which a stored group is discarded
+    recompute: true           # recompute a replayed group's advantages; false reuses the stored advantages
+  critic:                     # loaded only if the advantage estimator needs values, as gae does
     lr: 1.0e-5
     lr_warmup_steps: 0
-    warmup_steps: 0           # in which only the critic trains
-    clip: 0.5                 # of a value's change within a step; null is none
+    warmup_steps: 0           # initial steps in which only the critic trains
+    clip: 0.5                 # the value clip range; null turns value clipping off
 
 rollout:
-  group_size: 8               # samples for each prompt
-  max_prompt_tokens: 1024     # after templating
-  max_response_tokens: 256    # sampled, over all the turns of an episode
-  max_turns: 8
-  max_observation_tokens: 2048  # room in an episode's context for what the environment and the template add
-  max_tool_tokens: 512        # of one result; the rest is cut off
+  group_size: 8               # completions for each prompt; TRL's num_generations
+  max_prompt_tokens: 1024     # counted after the chat template is applied
+  max_response_tokens: 256    # sampled tokens, over all turns of an episode; TRL's max_completion_length
+  max_turns: 8                # the most replies in a multi-turn episode
+  max_observation_tokens: 2048  # context reserved for what the environment and the template add to an episode
+  max_tool_tokens: 512        # a longer tool result is truncated
   temperature: 1.0
   top_p: 1.0
-  max_refills: 3              # further rounds of sampling in a step, in place of the groups that filters drop
-  max_sequences: auto         # generated at once by each engine; it changes memory and speed, never the batch
+  max_refills: 3              # extra rounds of sampling in a step, to replace groups that filters drop
+  max_sequences: auto         # sequences that each engine generates at once; affects only memory and speed
   max_staleness: 0            # how many steps sampling may run ahead of training; 0 is synchronous
-  pause_for_updates: false    # running episodes go on with new weights, instead of delaying them
+  pause_for_updates: false    # with staleness, true loads new weights mid-episode; false lets episodes finish
 
 trainer:
-  steps: 100                  # a step is one rollout batch; 0 only evaluates
-  prompts_per_step: 16        # with fewer, a few prompts steer each update, and a small model loses its rarer answers
+  steps: 100                  # the number of rollout batches, not of optimizer updates; 0 only evaluates
+  prompts_per_step: 16        # groups in a step. With fewer, a small model stops giving its rarer answers
   minibatches: 2              # a step makes minibatches x epochs optimizer updates
-  epochs: 1
+  epochs: 1                   # passes over each rollout batch; TRL's num_iterations
   lr: 1.0e-6
-  warmup_steps: 0
-  lr_schedule: constant       # or linear or cosine, which fall towards 0 after the warm-up
+  warmup_steps: 0             # counted in steps, not updates
+  lr_schedule: constant       # constant, linear or cosine; the last two decay towards 0 after the warm-up
   weight_decay: 0.0
-  max_grad_norm: 1.0          # 0 clips nothing
-  micro_batch_tokens: auto    # in one forward pass; it changes memory and speed, never the gradient
-  activation_checkpointing: auto  # compute layers again in the backward pass: true is all, auto as few as fit
-  max_idle_steps: 10          # stop after this many in a row with nothing to train on; 0 never stops
-  eval_every: 0               # 0 evaluates only before and after training
-  save_every: 25              # 0 saves a checkpoint only when the run ends or is stopped
-  keep_checkpoints: auto      # the last ones; 0 keeps all; auto is what the run's last launch had, and 2 in a new run
-  keep_best: null             # also keep, and export as best/, the one with the highest of this metric: eval/accuracy
+  max_grad_norm: 1.0          # 0 turns gradient clipping off
+  micro_batch_tokens: auto    # tokens in one forward pass; affects memory and speed, never the gradient
+  activation_checkpointing: auto  # gradient checkpointing: true for all layers, auto for only as many as needed
+  max_idle_steps: 10          # stop after this many steps in a row with no learning signal; 0 never stops
+  eval_every: 0               # steps between evaluations; 0 evaluates only before and after training
+  save_every: 25              # steps between checkpoints; 0 saves only when the run ends or is stopped
+  keep_checkpoints: auto      # recent checkpoints to keep; 0 keeps all; auto is 2, or on resume the earlier value
+  keep_best: null             # a metric, such as eval/accuracy: keep its best checkpoint and export it as best/
 
 eval:
-  samples: 1                  # for each prompt
+  samples: 1                  # completions for each prompt; raise it, and the temperature, for pass@k
   temperature: 0.0            # 0 is greedy
   top_p: 1.0
-  max_response_tokens: null   # null is the rollout's
-  max_prompts: null           # null is all
+  max_response_tokens: null   # null uses rollout.max_response_tokens
+  max_prompts: null           # evaluate at most this many prompts of each set; null uses all
 
 cluster:
-  backend: auto               # auto, embedded or ray
+  backend: auto               # auto, embedded (one process) or ray
   device: auto                # cpu or cuda; embedded also takes cuda:1, mps, ...
-  check_memory: true          # refuse a run that clearly cannot fit
-  gpu_gib: null               # the memory of each GPU; null asks the GPUs. A dry run plans for it on any machine
-  peak_tflops: null           # of each device, for time/mfu; null is the measured rate of a matrix product
-  address: null               # Ray: HOST:PORT or auto joins a cluster; null starts a private one
-  gpus: null                  # how many Ray uses; null is all. A dry run plans for that many on any machine
-  colocate: null              # Ray: learners and engines take turns on the same GPUs; null is true if synchronous
-  learners: null              # Ray: DeepSpeed ranks; null fills the GPUs
-  engines: null               # Ray: vLLM engines; null fills the GPUs, or half of them if they are not shared
-  tensor_parallel: 1          # Ray: GPUs for each engine
-  zero_stage: auto            # Ray: 0 to 3; auto is 2, or 3 where memory demands it
-  offload: auto               # Ray: what the host's memory holds: none, optimizer or all; auto is the least that fits
-  deadline: 7200              # Ray: seconds after which a worker that has not answered is taken for dead
-  max_restarts: 5             # Ray: of dead workers, in one launch
+  check_memory: true          # refuse a run that the memory plan says cannot fit; false tries anyway
+  gpu_gib: null               # memory per GPU; null detects it. Set it in a dry run to plan for other hardware
+  peak_tflops: null           # each device's peak, for time/mfu; null measures a matrix product
+  address: null               # Ray: HOST:PORT or auto joins a cluster; null starts a private Ray instance
+  gpus: null                  # GPUs for Ray; null uses all. Set it in a dry run to plan for other hardware
+  colocate: null              # Ray: learners and engines share the GPUs; null is true if max_staleness is 0
+  learners: null              # Ray: the number of DeepSpeed ranks; null fills the available GPUs
+  engines: null               # Ray: the number of vLLM engines; null fills all GPUs if colocated, otherwise half
+  tensor_parallel: 1          # Ray: GPUs for each vLLM engine
+  zero_stage: auto            # Ray: 0 to 3; auto is 2, or 3 if memory is short
+  offload: auto               # Ray: what to keep in host RAM: none, optimizer or all; auto is the least that fits
+  deadline: 7200              # Ray: seconds after which a worker that has not answered counts as dead
+  max_restarts: 5             # Ray: the most restarts of dead workers in one launch
 
 resume:
-  allow_changes: false        # go on from a checkpoint although the model, algorithm or data have changed
+  allow_changes: false        # true resumes even though the model, algorithm, data or plugin code has changed
 
 log:
-  tokens: false               # also write token ids and advantages in the rollout log
-  image_attention: false      # measure the grounding/ metrics, at the price of a pass, where no component does
-  wandb: null                 # a project of Weights & Biases; needs rlkit[wandb]
-  final_metric: null          # what a job returns to a sweep; null is eval/accuracy or a rating, or else reward/mean
+  tokens: false               # true adds token ids and per-token advantages to the rollout log
+  image_attention: false      # true logs the grounding/ metrics, which can cost an extra forward pass
+  wandb: null                 # a Weights & Biases project to log to; needs rlkit[wandb]
+  final_metric: null          # the metric that a sweep compares; null is eval/accuracy, a rating or reward/mean
 
 hydra:
   output_subdir: null

@@ -12,7 +12,7 @@ algorithm:
       cache: 4096
 rollout:
   max_prompt_tokens: 2048
-  max_response_tokens: 20480  # 16,384, and 4,096 more in which the penalty grows
+  max_response_tokens: 20480  # 16,384, plus 4,096 over which the overlong penalty grows
   max_refills: 9
 trainer:
   max_grad_norm: 1.0

@@ -8,7 +8,7 @@ defaults:
   - _self_
 
 trainer:
-  max_idle_steps: 0  # a run that is stuck still gets its result
+  max_idle_steps: 0  # never stop early, so that a stuck run still reports a result
 
 hydra:
   mode: MULTIRUN

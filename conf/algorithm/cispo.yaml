@@ -7,5 +7,5 @@ defaults:
 algorithm:
   loss: cispo
   clip_low: 1.0               # no lower bound
-  clip_high: 4.0              # the weight is at most 5
+  clip_high: 4.0              # the importance weight is at most 1 + 4 = 5
   aggregator: token_mean

@@ -1,5 +1,5 @@
 # @package _global_
-# Dr. GRPO (arXiv 2503.20783): no division by the group's deviation, nor by a trace's length.
+# Dr. GRPO (arXiv 2503.20783): no division by the group's standard deviation, or by the response's length.
 defaults:
   - grpo
   - _self_

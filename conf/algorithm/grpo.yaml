@@ -12,4 +12,4 @@ algorithm:
   kl:
     coef: 0.0
 trainer:
-  minibatches: 2              # with one update for each rollout, no clip range has any effect
+  minibatches: 2              # with only one update per step, the ratio is 1 and clipping has no effect

@@ -1,5 +1,5 @@
 # @package _global_
-# On-policy distillation: +models.teacher.path=PATH
+# On-policy distillation. Name the teacher with +models.teacher.path=PATH
 defaults:
   - grpo
   - _self_

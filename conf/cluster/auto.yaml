@@ -1,4 +1,4 @@
 # @package _global_
-# Chooses for the hardware that is there, and says which and why.
+# Chooses a back end for the available hardware, and prints the choice and the reason.
 cluster:
   backend: auto

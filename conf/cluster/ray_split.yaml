@@ -1,5 +1,5 @@
 # @package _global_
-# Learners and engines have GPUs of their own, so they can work at the same time. Weights go by NCCL.
+# Learners and engines have separate GPUs, so they can work at the same time. Weights are sent by NCCL.
 cluster:
   backend: ray
   device: cuda

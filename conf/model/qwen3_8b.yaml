@@ -15,5 +15,5 @@ trainer:
   lr: 1.0e-6
   warmup_steps: 10
   weight_decay: 0.1
-  micro_batch_tokens: auto    # in place of a small task's
+  micro_batch_tokens: auto    # overrides the fixed size that task=arithmetic sets
   save_every: 10

@@ -5,7 +5,7 @@ defaults:
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   freeze_vision: true
-  processor_kwargs:           # one tile of 64 tokens for a picture, instead of up to 17
+  processor_kwargs:           # one tile of 64 tokens per image, instead of up to 17 tiles
     do_image_splitting: false
     size:
       longest_edge: 512

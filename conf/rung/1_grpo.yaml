@@ -1,4 +1,4 @@
 # @package _global_
-# The first of the DAPO paper's rungs, each of which adds to the one before: GRPO.
+# Plain GRPO, the first rung of the DAPO paper's ablation. Each later rung adds one change to the previous rung.
 algorithm:
   aggregator: sequence_mean

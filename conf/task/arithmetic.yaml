@@ -9,13 +9,13 @@ task:
   rewards: last_number
 rollout:
   max_prompt_tokens: 256
-  max_response_tokens: 48     # a reply that is cut off earns nothing, so some of the untrained model's must fit
-  max_refills: 1              # late in the run nearly every group is all right, and more refills only cost time
+  max_response_tokens: 48     # a truncated response scores 0, so some of the untrained model's responses must fit
+  max_refills: 1              # late in the run nearly every group is all correct, and more refills only cost time
 trainer:
   steps: 16
-  prompts_per_step: 4         # these questions are all of a kind, so a few stand for the rest
+  prompts_per_step: 4         # the questions are all alike, so a small batch is enough
   lr_schedule: linear
   micro_batch_tokens: 512     # two groups; more would take memory and save no time
 eval:
   max_prompts: 200
-  max_response_tokens: 200    # so that accuracy is about the sums, not the limit
+  max_response_tokens: 200    # a higher limit, so that accuracy measures arithmetic and not truncation

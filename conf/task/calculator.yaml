@@ -1,11 +1,11 @@
 # @package _global_
-# Generated sums that are too large to do in the head, and a calculator.
+# Generated word problems with large numbers, and a calculator tool to solve them.
 task:
   train: generated
   eval: generated
   generator: large_sums
   tools: calculator
-  tool_format: plain          # as in the example that each prompt has
+  tool_format: plain          # matches the example call in each prompt
   rewards: last_number
 rollout:
   max_prompt_tokens: 512

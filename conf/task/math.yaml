@@ -3,7 +3,7 @@
 task:
   train: {path: DigitalLearningGmbH/MATH-lighteval, subset: default, split: train}
   eval: {path: HuggingFaceH4/MATH-500, split: test}
-  unreadable_answers: skip    # the training set has worked solutions only, and not every one ends in maths
+  unreadable_answers: skip    # the training set has only worked solutions, and some have no parsable final answer
   worked_solutions: true
   instruction: Put your final answer in \boxed{}.
   rewards: math

@@ -1,5 +1,5 @@
 # @package _global_
-# Generated pictures of coloured shapes, with questions on colour and count. It needs a vision-language model.
+# Generated images of coloured shapes, with questions on colour and count. It needs a vision-language model.
 task:
   train: generated
   eval: generated
