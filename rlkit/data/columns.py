@@ -1,10 +1,10 @@
 """Which columns hold what: the names that are known, and the user's choices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlkit.core.errors import suggest
-from rlkit.data.image_sources import ImageLimits
 from rlkit.data.readers.rows import Row, RowError, canonical
 
 # A name in an earlier rank wins: beside `answer`, `solution` is the working, as in MATH.
@@ -27,25 +27,23 @@ ABSENT = object()
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The user's choices of how to read a source. None leaves one to the data."""
+    """How to read a source, mostly by the `task` keys of the same names. None means to infer it from the data."""
 
-    prompt: str | None = None
-    answer: str | None = None
-    context: tuple[str, ...] | None = None
-    image: str | Literal[False] | None = None
+    splits: tuple[str, ...]  # in order of preference, for a folder, data set or workbook that has several
+    subset: str | None
+    prompt_key: str | None
+    answer_key: str | None
+    context_keys: Sequence[str] | None
+    image_key: str | Literal[False] | None
+    encoding: str | None
+    choice_answers: str | None
+    decimal_comma: bool | None
+    worked_solutions: bool  # whether they are cut to their final answers
+    max_image_pixels: int
+    fetch_image_urls: bool
     templated: frozenset[str] = frozenset()  # the columns that the user's prompt template already places
-    encoding: str | None = None
-    choice_answers: str | None = None
-    decimal_comma: bool | None = None
-    worked_solutions: bool = True  # are cut to their final answers
     needs_answer: bool = True
     skip_unreadable: bool = False
-    allowed: ImageLimits = ImageLimits()  # noqa: RUF009  (it is frozen)
-
-    def count_roles(self, columns: list[str]) -> int:
-        prompts = [canonical(self.prompt)] if self.prompt else [name for rank in PROMPTS for name in rank]
-        answers = [canonical(self.answer)] if self.answer else [name for rank in ANSWERS for name in rank]
-        return any(name in columns for name in prompts) + any(name in columns for name in answers)
 
 
 def find(row: Any, name: str) -> Any:

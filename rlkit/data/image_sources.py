@@ -2,12 +2,12 @@
 
 import base64
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from rlkit.core.images import MAX_PIXELS, Image
+from rlkit.core.images import Image
+from rlkit.data.columns import ReadOptions
 from rlkit.data.readers.rows import RowError, Rows, embedded
 
 COLUMNS = ("image", "images")
@@ -16,12 +16,6 @@ FETCH_SECONDS = 60
 _FIELDS = ("bytes", "image", "image_url", "url", "path")  # of `datasets`, verl, and a message's parts
 
 ImageSource = bytes | str
-
-
-@dataclass(frozen=True)
-class ImageLimits:
-    pixels: int = MAX_PIXELS
-    urls: bool = False
 
 
 def sources_in(value: Any) -> list[ImageSource]:
@@ -44,11 +38,11 @@ def is_local(source: ImageSource) -> bool:
     return isinstance(source, bytes) or not source.lower().startswith(("http://", "https://"))
 
 
-def checked(source: ImageSource, rows: Rows, allowed: ImageLimits) -> Image:
-    if not (is_local(source) or allowed.urls):
+def checked(source: ImageSource, rows: Rows, keys: ReadOptions) -> Image:
+    if not (is_local(source) or keys.fetch_image_urls):
         raise RowError(f"{_name(source)} is a URL. Download it, or allow that with task.fetch_image_urls=true.")
     image = read(source, rows.folder, rows.image_folders) if is_local(source) else Image(_fetched(str(source)))
-    if problem := image.problem(allowed.pixels):
+    if problem := image.problem(keys.max_image_pixels):
         raise RowError(f"{_name(source)} {problem}.")
     return image
 

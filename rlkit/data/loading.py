@@ -1,23 +1,68 @@
-"""Reading a source into a table of tasks."""
+"""Where tasks come from, in a run or for `load_tasks`, and reading each source into a table."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Literal
 
+import numpy as np
+
+from rlkit.config.settings import Settings, SourceSettings, TaskSettings
 from rlkit.core.errors import ConfigError
 from rlkit.core.images import MAX_PIXELS
 from rlkit.data.columns import ReadOptions
-from rlkit.data.image_sources import ImageLimits
 from rlkit.data.options import READINGS
-from rlkit.data.readers.rows import RowError
-from rlkit.data.readers.sources import source_rows
-from rlkit.data.schema import Schema
+from rlkit.data.readers.sources import EVAL_SPLITS, source_rows
 from rlkit.data.table import TaskTable
+from rlkit.data.templating.prompt_template import template_fields
 
 Location = str | PathLike[str]
+Split = Literal["train", "eval"]
+GENERATED = "generated"
+
+
+@dataclass(frozen=True)
+class DataSource:
+    split: Split
+    name: str
+    settings: SourceSettings
+    key: str  # its place in the config
+
+
+def sources_of(settings: Settings) -> list[DataSource]:
+    """Those that the run uses, training's first."""
+    task = settings.task
+    wanted: dict[Split, dict[str, SourceSettings]] = {
+        "train": task.train if settings.trainer.steps else {},
+        "eval": task.eval,
+    }
+    return [
+        DataSource(split, name, source, f"task.{split} ({name})" if len(named) > 1 else f"task.{split}")
+        for split, named in wanted.items()
+        for name, source in named.items()
+    ]
+
+
+def keys_of(source: DataSource, task: TaskSettings) -> ReadOptions:
+    """A source's own keys win over the task's."""
+    own = source.settings
+    usual_splits = ("train",) if source.split == "train" else EVAL_SPLITS
+    return ReadOptions(
+        splits=(own.split,) if own.split else usual_splits,
+        subset=own.subset,
+        prompt_key=own.prompt_key or task.prompt_key,
+        answer_key=own.answer_key or task.answer_key,
+        context_keys=task.context_keys,
+        image_key=task.image_key,
+        templated=template_fields(task.prompt_template),
+        encoding=own.encoding or task.encoding,
+        choice_answers=own.choice_answers or task.choice_answers,
+        decimal_comma=task.decimal_comma if own.decimal_comma is None else own.decimal_comma,
+        worked_solutions=task.worked_solutions is not False,
+        skip_unreadable=task.unreadable_answers == "skip",
+        max_image_pixels=task.max_image_pixels,
+        fetch_image_urls=task.fetch_image_urls,
+    )
 
 
 def load_tasks(
@@ -44,41 +89,35 @@ def load_tasks(
     if choice_answers not in (None, *READINGS):
         raise ConfigError(f"choice_answers must be one of {', '.join(READINGS)}, not {choice_answers!r}.")
     paths = [source] if isinstance(source, str | PathLike) else source
-    context = [context_keys] if isinstance(context_keys, str) else context_keys
     keys = ReadOptions(
-        prompt=prompt_key,
-        answer=answer_key,
-        context=None if context is None else tuple(context),
-        image=image_key,
+        splits=(split,),
+        subset=subset,
+        prompt_key=prompt_key,
+        answer_key=answer_key,
+        context_keys=[context_keys] if isinstance(context_keys, str) else context_keys,
+        image_key=image_key,
         encoding=encoding,
         choice_answers=choice_answers,
         decimal_comma=decimal_comma,
         worked_solutions=worked_solutions,
-        allowed=ImageLimits(max_image_pixels, fetch_image_urls),
+        max_image_pixels=max_image_pixels,
+        fetch_image_urls=fetch_image_urls,
     )
-    return read([fspath(path) for path in paths], [split], subset, keys)
+    return read([fspath(path) for path in paths], keys)
 
 
-def read(paths: list[str], splits: list[str], subset: str | None, keys: ReadOptions) -> TaskTable:
+def read(paths: list[str], keys: ReadOptions) -> TaskTable:
     table = TaskTable()
     for path in paths:
-        for rows in source_rows(path, splits, subset, keys, table.notes.append):
+        for rows in source_rows(path, keys, table.notes.append):
             table.add(rows, keys)
     if not table:
         raise ConfigError(" ".join(table.notes[-1:]) or f"{', '.join(paths)} has no rows.")
-    if keys.image and not table.most_images:
-        raise ConfigError(f"no row of {', '.join(paths)} has an image in '{keys.image}', which task.image_key names.")
+    if keys.image_key and not table.most_images:
+        raise ConfigError(f"task.image_key: no row of {', '.join(paths)} has an image in '{keys.image_key}'.")
     return table
 
 
-def first_golds(path: str, splits: list[str], subset: str | None, keys: ReadOptions, most: int) -> list[str | None]:
-    """The golds of each file's first rows, with None for a row that has options. What is wrong is left to `read`."""
-    golds: list[str | None] = []
-    for rows in source_rows(path, splits, subset, keys, lambda note: None):
-        layout = None
-        for _, row in islice(rows.numbered, most):
-            with suppress(RowError):
-                layout = layout or Schema.detect(row, replace(keys, worked_solutions=True), arrow=rows.arrow)
-                parts = layout.parts(row)
-                golds.append(None if parts.options else parts.answer)
-    return golds
+def overlap(train: list[TaskTable], held_out: TaskTable) -> int:
+    """How many of the held-out prompts are also trained on."""
+    return int(np.isin(held_out.prompt_digests, np.concatenate([table.prompt_digests for table in train])).sum())

@@ -69,7 +69,7 @@ READINGS: dict[str, Callable[[str, Options], int | None]] = {
     "index0": _by_index(0),
     "index1": _by_index(1),
 }
-_IN_WORDS = {"text": "text", "letter": "letter", "index0": "index from 0", "index1": "index from 1"}
+IN_WORDS = {"text": "text", "letter": "letter", "index0": "index from 0", "index1": "index from 1"}
 
 
 @dataclass
@@ -85,7 +85,7 @@ class ChoiceReading:
         picked = {name: options[i] for name, read in READINGS.items() if (i := read(answer, options)) is not None}
         tried = [self.given] if self.given else self.fitting
         if not picked.keys() & tried:
-            ways = " or by ".join(_IN_WORDS[name] for name in tried)
+            ways = " or by ".join(IN_WORDS[name] for name in tried)
             # An answer that fits in another way casts doubt on the rows before it, so it is never just skipped.
             kind = RowError if picked and not self.given else UnreadableAnswer
             raise kind(f"the answer {answer!r:.60} is none of the options by {ways}.")
@@ -95,16 +95,12 @@ class ChoiceReading:
     def doubt(self) -> str | None:
         if self.given or not self.disagreeing.intersection(combinations(self.fitting, 2)):
             return None
-        ways = " or ".join(f"its {_IN_WORDS[name]}" for name in self.fitting)
+        ways = " or ".join(f"its {IN_WORDS[name]}" for name in self.fitting)
         return f"each answer could name an option by {ways}. Set task.choice_answers to {' or '.join(self.fitting)}."
 
     @property
     def chosen(self) -> str:
         return self.given or self.fitting[0]
-
-    @property
-    def in_words(self) -> str:
-        return _IN_WORDS[self.chosen]
 
     def option(self, answer: str, options: Options) -> str:
         index = READINGS[self.chosen](answer, options)

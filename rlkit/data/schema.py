@@ -1,12 +1,12 @@
-"""From a row to a task, by the layout that a file's first row shows."""
+"""From a row to a task, by the columns that a file's first row shows."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any
 
 from rlkit.core.images import Image
 from rlkit.core.trace import Message, Task
@@ -22,13 +22,6 @@ _OPTION_COLUMN = re.compile(r"(?P<stem>(?:option|choice|answer|opt|op)_?|)(?P<fi
 _LAST_LINE_IS_A_NUMBER = re.compile(r"\nA:[^\n\w]*\d[^\n]*\s*\Z")
 
 
-class RowParts(NamedTuple):
-    messages: list[Message]
-    answer: str
-    options: Options
-    tools: tuple[dict[str, Any], ...]
-
-
 @dataclass(frozen=True)
 class Schema:
     keys: ReadOptions
@@ -42,31 +35,32 @@ class Schema:
 
     @classmethod
     def detect(cls, row: Row, keys: ReadOptions, *, arrow: bool) -> "Schema":
-        prompts = columns.present(row, columns.PROMPTS, keys.answer)
+        prompts = columns.present(row, columns.PROMPTS, keys.answer_key)
         if chats := [name for name in prompts if isinstance(find(row, name), list)]:
             prompts = chats  # beside a list of messages, a text column is what it was made from
         before: tuple[str, ...] = (*columns.SYSTEMS, columns.TOOLS, *columns.CONTEXTS)
         after: tuple[str, ...] = ()
-        if not keys.prompt and prompts == ["input", "instruction"]:  # Alpaca's, in which an input may be empty
+        if not keys.prompt_key and prompts == ["input", "instruction"]:  # Alpaca's, in which an input may be empty
             prompts, after = ["instruction"], ("input",)
-        elif not keys.prompt and len(prompts) > 1 and "instruction" in prompts:
+        elif not keys.prompt_key and len(prompts) > 1 and "instruction" in prompts:
             prompts, before = prompts[:-1], ("instruction", *before)
-        if keys.context is not None:
-            before, after = tuple(columns.require(row, name, "context_keys") for name in keys.context), ()
-        prompts = columns.choose(row, "prompt", keys.prompt, prompts)
+        if keys.context_keys is not None:
+            before, after = tuple(columns.require(row, name, "context_keys") for name in keys.context_keys), ()
+        prompts = columns.choose(row, "prompt", keys.prompt_key, prompts)
 
         answers = columns.present(row, columns.ANSWERS[: None if keys.needs_answer else -1], prompts[0])
-        if keys.needs_answer or keys.answer:
-            answers = columns.choose(row, "answer", keys.answer, answers)
+        if keys.needs_answer or keys.answer_key:
+            answers = columns.choose(row, "answer", keys.answer_key, answers)
         elif len(answers) > 1:
             answers = []
         placed = keys.templated | {canonical(name) for name in (*prompts, *answers)}
         before, after = (tuple(name for name in own if canonical(name) not in placed) for own in (before, after))
         options = _option_columns(row, answers)
-        images = image_sources.COLUMNS if keys.image is None else (keys.image,) if keys.image else ()
+        images = image_sources.COLUMNS if keys.image_key is None else (keys.image_key,) if keys.image_key else ()
         return cls(keys, prompts, answers, before, after, () if placed & set(options) else options, images, arrow)
 
-    def parts(self, row: Row) -> RowParts:
+    def parse(self, row: Row) -> Task:
+        """Its messages, answer, options and tools. `task` adds the rest."""
         for role, names in (("prompt", self.prompts), ("answer", self.answers)):
             if len(names) > 1:
                 columns.check_alike(row, role, names)
@@ -76,11 +70,10 @@ class Schema:
         }
         tools = _read(row, columns.TOOLS, read_tools) if cells.pop(columns.TOOLS, None) else ()
         if cells:
-            messages = self._with_context(
-                messages, cells, is_chat=isinstance(as_listed(find(row, self.prompts[0])), list)
-            )
+            is_chat = isinstance(as_listed(find(row, self.prompts[0])), list)
+            messages = self._with_context(messages, cells, is_chat=is_chat)
         answer, options = self._answer(row), self._options(row)
-        return RowParts(messages, _as_letter(answer, row) if options else answer, options, tools)
+        return Task(messages, _as_letter(answer, row) if options else answer, options=options, tools=tools)
 
     def sources(self, row: Row) -> list[image_sources.ImageSource]:
         """Of its images: those in the messages' parts, or else in the first column that has any."""
@@ -97,16 +90,16 @@ class Schema:
         return found
 
     def task(self, row: Row, place: str, images: tuple[Image, ...]) -> Task:
-        messages, answer, options, tools = self.parts(row)
+        parsed = self.parse(row)
         if images:
             row = _without_images(row, self.images)
         used = {canonical(name) for name in (self.prompts[0], *self.answers[:1])}
         info = {key: value for key, value in row.items() if canonical(key) not in used}
-        return Task(messages, answer, info, options, row=row, place=place, images=images, tools=tools)
+        return replace(parsed, info=info, row=row, place=place, images=images)
 
     def _with_context(self, messages: list[Message], cells: Row, *, is_chat: bool) -> list[Message]:
         """Text that the prompt already holds is not added again."""
-        named = self.keys.context is not None
+        named = self.keys.context_keys is not None
         texts = {name: text for name, cell in cells.items() if (text := _context_text(cell, named))}
         system = [texts.pop(name) for name in list(texts) if canonical(name) in columns.SYSTEMS]
         *earlier, last = messages

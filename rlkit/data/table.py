@@ -8,7 +8,7 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, overload
 
@@ -22,9 +22,9 @@ from rlkit.core.trace import Task
 from rlkit.data import image_sources
 from rlkit.data.answers import DecimalMark, UnreadableAnswer, with_decimal_point
 from rlkit.data.columns import ReadOptions
-from rlkit.data.options import ChoiceReading
+from rlkit.data.options import IN_WORDS, ChoiceReading
 from rlkit.data.readers.rows import MAX_ROW_CHARACTERS, Row, RowError, Rows, too_large
-from rlkit.data.schema import RowParts, Schema
+from rlkit.data.schema import Schema
 
 BLOCK_ROWS = 256
 BLOCK_IMAGE_BYTES = 1 << 20
@@ -35,25 +35,15 @@ class _Origin:
     """A file, with what holds for all of its rows."""
 
     def __init__(self, rows: Rows, schema: Schema) -> None:
-        self.name, self.unit, self.folder, self.schema = rows.name, rows.unit, rows.folder, schema
+        self.rows, self.schema = rows, schema
         self.choices = ChoiceReading(schema.keys.choice_answers)
         self.decimals = DecimalMark(rows.semicolons)
 
-    def see(self, number: int, parts: RowParts) -> None:
-        if parts.options and parts.answer:
-            self.choices.see(parts.answer, parts.options)
+    def see(self, number: int, task: Task) -> None:
+        if task.options and task.answer:
+            self.choices.see(task.answer, task.options)
         elif self.schema.keys.decimal_comma is None:
-            self.decimals.see(number, parts.answer)
-
-    def check(self) -> None:
-        """Refuse golds that could be read in two ways."""
-        if doubt := self.choices.doubt():
-            raise ConfigError(f"{self.name}: {doubt}")
-        if gold := self.decimals.doubt():
-            raise ConfigError(
-                f"{self.name}, {self.unit} {gold[0]}: the file does not show whether the decimal mark of the answer "
-                f"{gold[1]!r} is a comma or a point. Set task.decimal_comma to true or false."
-            )
+            self.decimals.see(number, task.answer)
 
     @property
     def has_decimal_comma(self) -> bool:
@@ -61,10 +51,10 @@ class _Origin:
 
     def task(self, number: int, row: Row, *seen: tuple[str, bytes | None]) -> Task:
         """`seen` has each image's digest, and its bytes if they were fetched. A file is read again."""
-        place, sources = f"{self.name}, {self.unit} {number}", self.schema.sources(row) if seen else []
+        place, sources = self.rows.place(number), self.schema.sources(row) if seen else []
         try:
             images = [
-                image_sources.read(kept or own, self.folder) for (_, kept), own in zip(seen, sources, strict=True)
+                image_sources.read(kept or own, self.rows.folder) for (_, kept), own in zip(seen, sources, strict=True)
             ]
         except RowError as error:
             raise ConfigError(f"{place}: {error}") from None
@@ -99,7 +89,7 @@ class TaskTable(Sequence[Task]):
             table._write(None, [replace(task, place=task.place or f"{name}, task {n}") for n, task in block])
             for number, task in block:
                 try:
-                    table._describe(RowParts(task.messages, task.answer, task.options, task.tools), task.images)
+                    table._describe(task, task.images)
                 except RowError as error:
                     raise ConfigError(f"{name}, task {number}: {error}") from None
         return table
@@ -111,19 +101,20 @@ class TaskTable(Sequence[Task]):
         for number, row in rows.numbered:
             try:
                 origin = origin or _Origin(rows, Schema.detect(row, keys, arrow=rows.arrow))
-                origin.see(number, parts := origin.schema.parts(row))
+                task = origin.schema.parse(row)
+                origin.see(number, task)
                 sources = origin.schema.sources(row)
-                images = [image_sources.checked(source, rows, keys.allowed) for source in sources]
-                size = self._describe(parts, images)
+                images = [image_sources.checked(source, rows, keys) for source in sources]
+                size = self._describe(task, images)
             except RowError as error:
-                problem, may_skip = f"{rows.name}, {rows.unit} {number}: {error}", isinstance(error, UnreadableAnswer)
+                problem, may_skip = f"{rows.place(number)}: {error}", isinstance(error, UnreadableAnswer)
                 if not (may_skip and keys.skip_unreadable):
                     remedy = " To leave such rows out, set task.unreadable_answers=skip." if may_skip else ""
                     raise ConfigError(problem + remedy) from None
                 skipped, first_skipped = skipped + 1, first_skipped or problem
                 continue
-            if size + len(parts.answer) > MAX_ROW_CHARACTERS:
-                raise too_large(f"{rows.name}, {rows.unit} {number}")
+            if size + len(task.answer) > MAX_ROW_CHARACTERS:
+                raise too_large(rows.place(number))
             pairs = zip(images, sources, strict=True)
             block.append((number, row, *((i.digest, None if image_sources.is_local(s) else i.data) for i, s in pairs)))
             held += sum(len(image.data) for image in images)
@@ -144,14 +135,20 @@ class TaskTable(Sequence[Task]):
 
     def _conclude(self, origin: _Origin) -> None:
         """How the golds are read is known only at a file's end. Unless it is the plainest way, it is in the digest."""
-        origin.check()
-        choices = origin.choices
+        rows, choices = origin.rows, origin.choices
+        if doubt := choices.doubt():
+            raise ConfigError(f"{rows.name}: {doubt}")
+        if gold := origin.decimals.doubt():
+            raise ConfigError(
+                f"{rows.place(gold[0])}: the file does not show whether the decimal mark of the answer "
+                f"{gold[1]!r} is a comma or a point. Set task.decimal_comma to true or false."
+            )
         if choices.used and choices.chosen != "text" and not choices.given:
-            self.notes.append(f"{origin.name}: each answer was read as its option's {choices.in_words}.")
+            self.notes.append(f"{rows.name}: each answer was read as its option's {IN_WORDS[choices.chosen]}.")
         if choices.used and choices.chosen != choices.fitting[0]:
             self._rows.update(choices.chosen.encode())
         if origin.decimals.comma:
-            self.notes.append(f"{origin.name}: answers such as {origin.decimals.comma[1]!r} have a decimal comma.")
+            self.notes.append(f"{rows.name}: answers such as {origin.decimals.comma[1]!r} have a decimal comma.")
         if origin.has_decimal_comma:
             self._rows.update(b"decimal comma")
 
@@ -185,9 +182,6 @@ class TaskTable(Sequence[Task]):
     def __len__(self) -> int:
         return self._starts[-1] if self._chosen is None else len(self._chosen)
 
-    def __iter__(self) -> Iterator[Task]:
-        return (self[index] for index in range(len(self)))
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and len(self) == len(other) and all(map(Task.__eq__, self, other))
 
@@ -213,11 +207,11 @@ class TaskTable(Sequence[Task]):
         values = np.frombuffer(self._facts[column::3], dtype=np.int64)
         return values if self._chosen is None else values[self._chosen]
 
-    def _describe(self, parts: RowParts, images: Sequence[Image]) -> int:
-        messages, answer, options, tools = parts
-        text = "\n".join([*(f"{message['role']}\n{message['content']}" for message in messages), *options])
-        if tools or any("tool_calls" in message for message in messages):
-            text += json.dumps([tools, [message.get("tool_calls") for message in messages]], default=str)
+    def _describe(self, task: Task, images: Sequence[Image]) -> int:
+        messages = task.messages
+        text = "\n".join([*(f"{message['role']}\n{message['content']}" for message in messages), *task.options])
+        if task.tools or any("tool_calls" in message for message in messages):
+            text += json.dumps([task.tools, [message.get("tool_calls") for message in messages]], default=str)
         if images:
             if (marks := sum(message["content"].count(MARKER) for message in messages)) not in (0, len(images)):
                 raise RowError(f"the prompt has {marks} places for an image ({MARKER}), and the row has {len(images)}.")
@@ -229,7 +223,7 @@ class TaskTable(Sequence[Task]):
             prompt = text.encode()
         except UnicodeEncodeError:
             raise RowError("the prompt holds half of a surrogate pair, which is not text.") from None
-        gold = xxh3_64_intdigest(answer.encode(errors="surrogatepass"), seed=bool(options))
+        gold = xxh3_64_intdigest(task.answer.encode(errors="surrogatepass"), seed=bool(task.options))
         self._facts.extend((xxh3_64_intdigest(prompt), gold, len(prompt)))
         return len(text)
 

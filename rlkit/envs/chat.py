@@ -14,8 +14,7 @@ from rlkit.core.protocols import Completion
 from rlkit.core.trace import Branch, Message, StopReason, Tokens, Trace
 from rlkit.data.extraction import outside_thinking, with_opening
 from rlkit.data.templating.rendering import Prompt, Renderer
-from rlkit.envs.tool_calls import Call
-from rlkit.envs.tools import Toolbox
+from rlkit.envs.tools import Call, Toolbox
 from rlkit.envs.turns import Transcript, Turn, branches_of, transcribe
 
 _ROLES = ("user", "tool", "system")

@@ -8,12 +8,20 @@ from rlkit.config.components import Component
 from rlkit.config.settings import Settings
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
+from rlkit.core.trace import Task
 from rlkit.data.templating.image_tokens import Expander
 from rlkit.data.templating.prompt_template import PromptTemplate
 from rlkit.data.templating.rendering import Renderer
-from rlkit.envs.chat import EpisodeConfig
-from rlkit.envs.environments import tool_loop
+from rlkit.envs.chat import Chat, EpisodeConfig
 from rlkit.envs.tools import Tool, Toolbox
+
+
+@registry.environment("tool_loop")
+async def tool_loop(task: Task, chat: Chat) -> None:
+    """Answer the model's calls to `task.tools` until it makes none. Without tools, that is a single turn."""
+    await chat.reply()
+    while await chat.call_tools():
+        await chat.reply()
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,18 @@
 """`task.rewards=auto`: the built-in reward that suits the data's golds."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from rlkit.config.settings import Settings
 from rlkit.core.errors import ConfigError
-from rlkit.data import loading
-from rlkit.data.splits import GENERATED, keys_of, sources_of, splits_of
+from rlkit.data.columns import ReadOptions
+from rlkit.data.loading import GENERATED, keys_of, sources_of
+from rlkit.data.readers.rows import RowError
+from rlkit.data.readers.sources import source_rows
+from rlkit.data.schema import Schema
 
 AUTO = "auto"
 CHOICES = ("math", "choice", "label")
@@ -54,10 +60,17 @@ def _golds(settings: Settings) -> list[str | None]:
     golds: list[str | None] = []
     for source in (own for own in sources if own.split == sources[0].split and own.settings.path != GENERATED):
         keys = replace(keys_of(source, settings.task), worked_solutions=True)
-        try:
-            golds += loading.first_golds(
-                source.settings.path, splits_of(source), source.settings.subset, keys, SAMPLED_ROWS
-            )
-        except ConfigError:
-            continue  # loading the source reports it, with its key
+        with suppress(ConfigError):  # loading the source reports it, with its key
+            golds += list(_first_golds(source.settings.path, keys))
     return golds
+
+
+def _first_golds(path: str, keys: ReadOptions) -> Iterator[str | None]:
+    """Those of each file's first rows, with None for a row that has options. Loading reports any bad rows."""
+    for rows in source_rows(path, keys, lambda note: None):
+        schema = None
+        for _, row in islice(rows.numbered, SAMPLED_ROWS):
+            with suppress(RowError):
+                schema = schema or Schema.detect(row, keys, arrow=rows.arrow)
+                task = schema.parse(row)
+                yield None if task.options else task.answer

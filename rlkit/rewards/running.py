@@ -7,18 +7,16 @@ import reprlib
 import threading
 import time
 from collections.abc import Awaitable
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from rlkit.config.components import Component
+from rlkit.config.components import Component, Traits
 from rlkit.config.schedule import Schedule
 from rlkit.core.context import Context
 from rlkit.core.errors import ComponentError, CorruptWeights, describe
 from rlkit.core.trace import Group, Trace
-from rlkit.rewards.signals import NeedsMainThread, OutOfTime, interrupting, off_main_thread
-from rlkit.rewards.threads import Threads
+from rlkit.rewards.threads import NeedsMainThread, OutOfTime, in_a_thread, interrupting, off_main_thread, outcome_within
 
 DEFAULT_THREADS = 16
 DEFAULT_ASYNC_CALLS = 64
@@ -44,22 +42,21 @@ class Reward:
         return self.component.name
 
     @property
-    def follows(self) -> bool:
-        return self.component.traits.follows
+    def traits(self) -> Traits:
+        return self.component.traits
 
     async def scores(self, groups: list[Group], context: Context, *, stop_at_error: bool) -> dict[Trace, Score]:
         """Calls are made one after another, so that a run repeats exactly, until they turn out to wait or be slow."""
-        units = groups if self.component.traits.by_group else [[trace] for group in groups for trace in group]
+        units = groups if self.traits.by_group else [[trace] for group in groups for trace in group]
         places = self._places.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.at_once))
-        with closing(Threads(f"reward-{self.name}")) as threads:
-            batch = _Calls(self, threads, places, stop_at_error)
-            calls, overlap = [], self.component.is_async
-            for unit, rng in zip(units, context.rng.spawn(len(units)), strict=True):
-                calls.append(asyncio.ensure_future(batch.score(unit, replace(context, rng=rng))))
-                if not overlap:
-                    _, pending = await asyncio.wait(calls[-1:], timeout=PATIENCE - batch.waited)
-                    overlap = bool(pending) or batch.waited > PATIENCE / 2
-            results = await asyncio.gather(*calls)
+        batch = _Calls(self, places, stop_at_error)
+        calls, overlap = [], self.component.is_async
+        for unit, rng in zip(units, context.rng.spawn(len(units)), strict=True):
+            calls.append(asyncio.ensure_future(batch.score(unit, replace(context, rng=rng))))
+            if not overlap:
+                _, pending = await asyncio.wait(calls[-1:], timeout=PATIENCE - batch.waited)
+                overlap = bool(pending) or batch.waited > PATIENCE / 2
+        results = await asyncio.gather(*calls)
         pairs = zip(units, results, strict=True)
         return {trace: score for unit, own in pairs for trace, score in zip(unit, own, strict=True)}
 
@@ -69,7 +66,6 @@ class _Calls:
     """Those of one reward on one batch."""
 
     reward: Reward
-    threads: Threads
     places: asyncio.Semaphore
     stop_at_error: bool
     waited: float = 0.0  # seconds in which its calls used no CPU
@@ -82,7 +78,7 @@ class _Calls:
             return await self._score(unit, context)
 
     async def _score(self, unit: Group, context: Context) -> list[Score]:
-        reward, by_group = self.reward, self.reward.component.traits.by_group
+        reward, by_group = self.reward, self.reward.traits.by_group
         try:
             result = await self._call(unit if by_group else unit[0], context)
             result = await self._awaited(result) if inspect.isawaitable(result) else result
@@ -125,12 +121,8 @@ class _Calls:
             self.waited += max(time.monotonic() - time.thread_time() - began - _NOISE, 0)
             return result
 
-        running = self.threads.submit(timed)
-        await asyncio.wait([ended := asyncio.wrap_future(running)], timeout=self.reward.timeout)
-        ended.cancel()
-        if not running.done():  # not `ended`: the sampler may have kept this loop from hearing of it
-            raise OutOfTime
-        result, error = running.result()
+        running = in_a_thread(timed, f"reward-{self.reward.name}")
+        result, error = await outcome_within(self.reward.timeout, running)
         if error:
             raise error
         return result

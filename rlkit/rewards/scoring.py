@@ -18,7 +18,7 @@ from rlkit.core.trace import Group, Task, Trace
 from rlkit.rewards import builtin, foreign
 from rlkit.rewards.builtin import marked_answer
 from rlkit.rewards.running import DEFAULT_ASYNC_CALLS, DEFAULT_THREADS, DEFAULT_TIMEOUT, Reward, Score
-from rlkit.rewards.signals import watching_signals
+from rlkit.rewards.threads import watching_signals
 
 
 class _Entry(Strict):
@@ -49,47 +49,47 @@ class Scorer:
             raise ConfigError(
                 f"task.correct names '{correct}', which is not in task.rewards. {suggest(correct, by_name)}"
             )
-        if by_name[correct].follows:
+        if by_name[correct].traits.follows:
             raise ConfigError(f"task.correct: '{correct}' cannot say what is correct. Name another of task.rewards.")
         others = [] if task.correct else [reward for reward in rewards[1:] if _may_decide(reward)]
         return cls(rewards, [by_name[correct], *others], task.on_reward_error == "count", warn)
 
     @property
     def needs_answers(self) -> bool:
-        return any(reward.component.traits.needs_answer for reward in self.rewards)
+        return any(reward.traits.needs_answer for reward in self.rewards)
 
     @property
     def is_numeric(self) -> bool:
         """Whether the golds are read only as numbers or maths."""
-        readers = [reward.component.traits for reward in self.rewards if reward.component.traits.needs_answer]
+        readers = [reward.traits for reward in self.rewards if reward.traits.needs_answer]
         return bool(readers) and all(traits.numeric for traits in readers)
 
     @property
     def checks_whole_rows(self) -> bool:
         """Whether a check of a gold may read other columns, as only a user's can."""
-        checking = [reward.component for reward in self.rewards if reward.component.traits.gold]
+        checking = [reward.component for reward in self.rewards if reward.traits.gold]
         return any(not part.is_built_in or part.traits.foreign for part in checking)
 
     def read_golds(self, golds: Callable[[], list[str]]) -> None:
         for reward in self.rewards:
-            if read := reward.component.traits.golds:
+            if read := reward.traits.golds:
                 read(golds())
 
     def gold_problem(self, task: Task) -> str | None:
         """Why a reward cannot judge by this task's gold, if one cannot."""
         for reward in self.rewards:
-            if (check := reward.component.traits.gold) and (problem := check(task)):
+            if (check := reward.traits.gold) and (problem := check(task)):
                 return f"{task.place}: the answer {task.answer!r:.80} {problem}, which the reward '{reward.name}' needs"
         return None
 
     def instruction(self, task: Task) -> str | None:
         """What a prompt must ask for, so that the rewards can find the answer."""
-        return next((ask(task) for reward in self.rewards if (ask := reward.component.traits.instruction)), None)
+        return next((ask(task) for reward in self.rewards if (ask := reward.traits.instruction)), None)
 
     def answer(self, trace: Trace) -> str | None:
         """The answer that a trace votes for."""
         applied = (reward for reward in self.deciding if trace.scores.get(reward.name) is not None)
-        if extract := next(applied, self.deciding[0]).component.traits.answer:
+        if extract := next(applied, self.deciding[0]).traits.answer:
             return extract(trace)
         return marked_answer(trace) or trace.response.strip()
 
@@ -107,7 +107,7 @@ class Scorer:
             calls = {
                 reward.name: reward.scores(groups, own, stop_at_error=not self.count_errors)
                 for reward, own in zip(self.rewards, apart, strict=True)
-                if reward.follows == following
+                if reward.traits.follows == following
             }
             with watching_signals():
                 columns.update(zip(calls, await asyncio.gather(*calls.values()), strict=True))
@@ -126,7 +126,7 @@ class Scorer:
         for trace in group:
             score = columns[reward.name][trace]
             trace.correctness = None if isinstance(score, ComponentError) else score
-            if extract := reward.component.traits.answer:
+            if extract := reward.traits.answer:
                 context.log("response/unanswered_fraction", not (trace.correctness or extract(trace)))
 
     def _combine(self, trace: Trace, scores: dict[str, Score], context: Context) -> None:
@@ -147,7 +147,7 @@ class Scorer:
 
 def _may_decide(reward: Reward) -> bool:
     """`format` and `length` apply to every row, and say nothing about an answer."""
-    return not reward.follows and reward.component.target not in (builtin.format, builtin.length)
+    return not reward.traits.follows and reward.component.target not in (builtin.format, builtin.length)
 
 
 def _reward(key: str, entry: Any, limits: Limits) -> Reward:

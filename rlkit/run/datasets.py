@@ -14,9 +14,9 @@ from rlkit.core.errors import ConfigError, counted
 from rlkit.core.trace import Task
 from rlkit.data.columns import OPTIONS
 from rlkit.data.extraction import gold_answer
+from rlkit.data.loading import DataSource, Split, overlap
 from rlkit.data.readers.rows import canonical
 from rlkit.data.schema import is_worked
-from rlkit.data.splits import DataSource, Split, overlap
 from rlkit.data.table import TaskTable
 from rlkit.data.templating.prompt_template import asks_for_a_format
 from rlkit.data.templating.prompts import Prompts

@@ -14,8 +14,8 @@ from rlkit.config.settings import Settings, TaskSettings
 from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Task
 from rlkit.data import loading
+from rlkit.data.loading import GENERATED, DataSource, keys_of, sources_of
 from rlkit.data.readers import sources
-from rlkit.data.splits import GENERATED, DataSource, keys_of, sources_of, splits_of
 from rlkit.data.table import TaskTable
 from rlkit.rewards.scoring import Scorer
 
@@ -64,7 +64,7 @@ class SourceReader:
                 keys = replace(
                     keys, worked_solutions=bool(self.task.worked_solutions), decimal_comma=bool(keys.decimal_comma)
                 )
-            return loading.read([source.settings.path], splits_of(source), source.settings.subset, keys)
+            return loading.read([source.settings.path], keys)
         assert self.generator
         tasks = list(self.generator(source.split))
         if not tasks or not all(isinstance(task, Task) for task in tasks):

@@ -6,21 +6,21 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from rlkit.core.errors import ConfigError
-from rlkit.data.readers.grid import HEADER_WITHIN, CountRoles, grid_rows, header_merit, note_title
+from rlkit.data.columns import ReadOptions
+from rlkit.data.readers.grid import HEADER_WITHIN, grid_rows, header_score, note_title
 from rlkit.data.readers.rows import MAX_ROW_CHARACTERS, Note, Numbered, too_large
-from rlkit.data.readers.text import bounded_lines
 
 DELIMITERS = ",;\t|"
 
 
-def csv_rows(file: IO[str], name: str, count_roles: CountRoles, note: Note) -> tuple[Numbered, str]:
+def csv_rows(file: IO[str], name: str, keys: ReadOptions, note: Note) -> tuple[Numbered, str]:
     """The rows, and the delimiter that the header shows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = bounded_lines(file, name)
+    lines = _bounded_lines(file, name)
     head = list(islice(lines, HEADER_WITHIN))
     if not any(line.strip() for line in head):
         return iter(()), ""
-    start, delimiter = _find_header(head, count_roles)
+    start, delimiter = _find_header(head, keys)
     note_title(name, "line", [line.strip(f' \n"{delimiter}') for line in head[:start]], note)
     # "prompt, answer" has a space after each delimiter. Otherwise a leading space belongs to the cell.
     spaced = all(cell.startswith(" ") for cell in head[start].split(delimiter)[1:])
@@ -28,6 +28,13 @@ def csv_rows(file: IO[str], name: str, count_roles: CountRoles, note: Note) -> t
     rest = chain(head[start:], lines)
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
     return grid_rows(_cells(reader, start, name, note), f"{name}, line", note), delimiter
+
+
+def _bounded_lines(file: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_large(f"{name}, line {number}")
+        yield line
 
 
 def _cells(reader: Any, skipped: int, name: str, note: Note) -> Iterator[tuple[int, list[str]]]:
@@ -49,16 +56,16 @@ def _cells(reader: Any, skipped: int, name: str, note: Note) -> Iterator[tuple[i
         ) from None
 
 
-def _find_header(head: list[str], count_roles: CountRoles) -> tuple[int, str]:
+def _find_header(head: list[str], keys: ReadOptions) -> tuple[int, str]:
     """Its index, and the delimiter that shows it."""
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+    def score(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
         index, delimiter = candidate
         cells = head[index][:10_000].replace('"', "").split(delimiter)
-        return *header_merit(cells, count_roles), -index, sum(bool(cell.strip()) for cell in cells)
+        return *header_score(cells, keys), -index, sum(bool(cell.strip()) for cell in cells)
 
     filled = [index for index, line in enumerate(head) if line.strip()]
-    best = max(((index, delimiter) for index in filled for delimiter in DELIMITERS), key=merit)
+    best = max(((index, delimiter) for index in filled for delimiter in DELIMITERS), key=score)
     # With one column, take a line whole, where a comma in it is then no delimiter.
     return best if best[1] in head[best[0]] else (best[0], "\x1f")
 

@@ -2,19 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from itertools import chain
 
 from rlkit.core.errors import ConfigError
+from rlkit.data.columns import ANSWERS, PROMPTS, ReadOptions
 from rlkit.data.readers.rows import Note, Numbered, canonical
 
 HEADER_WITHIN = 50  # lines or rows
-CountRoles = Callable[[list[str]], int]  # how many of the prompt and the answer some column names name
 _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
 
 
-def header_merit(cells: list[str], count_roles: CountRoles) -> tuple[int, bool]:
-    """The header is the first line that names the most roles. Failing that, it is the first with several cells."""
-    return count_roles([canonical(cell) for cell in cells]), sum(bool(cell.strip()) for cell in cells) > 1
+def header_score(cells: list[str], keys: ReadOptions) -> tuple[int, bool]:
+    """The header is the first line that names both the prompt and the answer, else one, else has several cells."""
+    names = set(map(canonical, cells))
+    prompts = [canonical(keys.prompt_key)] if keys.prompt_key else chain(*PROMPTS)
+    answers = [canonical(keys.answer_key)] if keys.answer_key else chain(*ANSWERS)
+    roles = sum(1 for known in (prompts, answers) if names.intersection(known))
+    return roles, sum(bool(cell.strip()) for cell in cells) > 1
 
 
 def note_title(name: str, unit: str, above: list[str], note: Note) -> None:

@@ -27,6 +27,9 @@ class Rows:
     arrow: bool = False  # so a float may be a widened float32
     image_folders: tuple[Path, ...] | None = None  # for a stranger's data, the only ones that it may read from
 
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
 
 class RowError(Exception):
     """What is wrong with a row. The loader adds where it is."""

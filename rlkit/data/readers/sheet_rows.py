@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import warnings
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import islice
@@ -9,31 +10,46 @@ from typing import Any
 
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.data.answers import PartialDate, plain_digits
-from rlkit.data.readers.grid import HEADER_WITHIN, CountRoles, grid_rows, header_merit, note_title
+from rlkit.data.columns import ReadOptions
+from rlkit.data.readers.grid import HEADER_WITHIN, grid_rows, header_score, note_title
 from rlkit.data.readers.rows import Note, Numbered
 
 _LITERALS = re.compile(r'"[^"]*"|\[[^]]*]|[\\_*].')  # the parts of a number format that are not about the value
 
 
-def data_sheets(workbook: Any, count_roles: CountRoles) -> dict[str, Any]:
+def workbook_rows(file: Any, name: str, keys: ReadOptions, note: Note, *, optional: bool) -> tuple[Numbered, str]:
+    """One sheet's rows, and its name. An `optional` workbook, found in a folder, has none unless it holds data."""
+    import openpyxl
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    except Exception as error:  # openpyxl raises its own, and those of the zip and XML parsers
+        raise ConfigError(f"{name} cannot be read as an Excel workbook ({error}). Save it as .xlsx or CSV.") from None
+    if optional and not _data_sheets(workbook, keys):
+        return iter(()), name
+    sheet = _choose_sheet(workbook, name, keys)
+    name = f"{name} [{sheet.title}]" if len(workbook.sheetnames) > 1 else name
+    return _sheet_rows(sheet, name, keys, note), name
+
+
+def _data_sheets(workbook: Any, keys: ReadOptions) -> dict[str, Any]:
     """By title, the visible sheets whose headers name the most roles. Notes beside the data name none."""
     visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-    roles = {
-        sheet: max((header_merit(cells, count_roles)[0] for cells in _head(sheet)), default=0) for sheet in visible
-    }
+    roles = {sheet: max((header_score(cells, keys)[0] for cells in _head(sheet)), default=0) for sheet in visible}
     return {sheet.title: sheet for sheet in visible if roles[sheet] == max(roles.values()) > 0}
 
 
-def choose_sheet(workbook: Any, name: str, count_roles: CountRoles, splits: list[str], subset: str | None) -> Any:
-    if subset is not None:
-        if subset not in workbook.sheetnames:
-            raise ConfigError(f"{name} has no sheet '{subset}'. {suggest(subset, workbook.sheetnames)}")
-        return workbook[subset]
-    sheets = data_sheets(workbook, count_roles)
+def _choose_sheet(workbook: Any, name: str, keys: ReadOptions) -> Any:
+    if keys.subset is not None:
+        if keys.subset not in workbook.sheetnames:
+            raise ConfigError(f"{name} has no sheet '{keys.subset}'. {suggest(keys.subset, workbook.sheetnames)}")
+        return workbook[keys.subset]
+    sheets = _data_sheets(workbook, keys)
     if len(sheets) < 2:
         return next(iter(sheets.values()), workbook.worksheets[0])
     by_split = {title.strip().lower().removesuffix("ing"): sheet for title, sheet in sheets.items()}
-    if named := [by_split[split] for split in splits if split in by_split]:
+    if named := [by_split[split] for split in keys.splits if split in by_split]:
         return named[0]
     raise ConfigError(
         f"{name} has data in the sheets {', '.join(map(repr, sheets))}. Name one as the source's `subset`, "
@@ -41,12 +57,12 @@ def choose_sheet(workbook: Any, name: str, count_roles: CountRoles, splits: list
     )
 
 
-def sheet_rows(sheet: Any, name: str, count_roles: CountRoles, note: Note) -> Numbered:
+def _sheet_rows(sheet: Any, name: str, keys: ReadOptions, note: Note) -> Numbered:
     head = _head(sheet)
     if not any(map(any, head)):
         return iter(())
     filled = [index for index, cells in enumerate(head) if any(cells)]
-    start = max(filled, key=lambda index: header_merit(head[index], count_roles))
+    start = max(filled, key=lambda index: header_score(head[index], keys))
     note_title(name, "row", [" ".join(cells).strip() for cells in head[:start]], note)
     width = len(head[start])  # a cell beyond the header is a remark in the margin
     lines = ((number, (cells + [""] * width)[:width]) for number, cells in enumerate(_lines(sheet), 1))

@@ -2,17 +2,17 @@
 
 import glob
 import gzip
+import io
+import json
 import re
 import shutil
 import tempfile
-import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
@@ -22,8 +22,7 @@ from rlkit.data.columns import ReadOptions
 from rlkit.data.readers.csv_rows import csv_rows
 from rlkit.data.readers.json_rows import json_rows
 from rlkit.data.readers.rows import Note, Numbered, Rows
-from rlkit.data.readers.sheet_rows import choose_sheet, data_sheets, sheet_rows
-from rlkit.data.readers.text import open_bytes, open_text
+from rlkit.data.readers.sheet_rows import workbook_rows
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
 EVAL_SPLITS = ("test", "validation", "val", "valid", "dev", "eval")
@@ -35,25 +34,36 @@ def exists(source: str) -> bool:
     return bool(_matches(source)) or is_hub_name(source)
 
 
-def source_rows(source: str, wanted: list[str], subset: str | None, keys: ReadOptions, note: Note) -> Iterator[Rows]:
-    """`wanted` lists splits in order of preference. It matters where a folder or data set has several."""
+def source_rows(source: str, keys: ReadOptions, note: Note) -> Iterator[Rows]:
     paths = _matches(source)
     if not paths and not is_hub_name(source):
         raise ConfigError(f"there is no file {source} (looked from {Path.cwd()}).")
     if not paths or (len(paths) == 1 and _is_data_set(paths[0])):
-        yield _data_set_rows(source, paths[0] if paths else None, wanted, subset, note)
+        yield _data_set_rows(source, paths[0] if paths else None, keys.splits, keys.subset, note)
         return
     for path in paths:
-        for file in _folder_files(path, wanted, note) if path.is_dir() else [path]:
-            with _read_errors(file, keys.encoding), ExitStack() as opened:
-                kind = _format(file)
-                if kind == "workbook":
-                    rows = _workbook_rows(file, wanted, subset, keys, note, opened, optional=path.is_dir())
-                elif kind == "parquet":
-                    rows = Rows(str(file), "row", _parquet_rows(file), file.absolute().parent, arrow=True)
-                else:
-                    rows = _text_rows(file, kind, keys, note, opened)
-                yield replace(rows, numbered=_guarded(rows.numbered, file, keys.encoding))
+        for file in _folder_files(path, keys.splits, note) if path.is_dir() else [path]:
+            with _read_errors(file, keys.encoding):
+                yield from _file_rows(file, keys, note, in_folder=path.is_dir())
+
+
+def _file_rows(path: Path, keys: ReadOptions, note: Note, *, in_folder: bool) -> Iterator[Rows]:
+    """It yields once, so that the file stays open while its rows are read."""
+    kind = _format(path, keys.encoding)
+    is_text = kind in ("json", "csv")
+    name, delimiter = str(path), ""
+    with _open_text(path, keys.encoding) if is_text else _open_bytes(path) as file:
+        if kind == "json":
+            numbered = json_rows(file, name)
+        elif kind == "csv":
+            numbered, delimiter = csv_rows(file, name, keys, note)
+        elif kind == "parquet":
+            numbered = _parquet_rows(file, name)
+        else:
+            numbered, name = workbook_rows(file, name, keys, note, optional=in_folder)
+        unit = "line" if is_text else "row"
+        numbered = _guarded(numbered, path, keys.encoding)
+        yield Rows(name, unit, numbered, path.absolute().parent, semicolons=delimiter == ";", arrow=kind == "parquet")
 
 
 def _matches(source: str) -> list[Path]:
@@ -62,7 +72,7 @@ def _matches(source: str) -> list[Path]:
     return [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
 
 
-def _folder_files(folder: Path, wanted: list[str], note: Note) -> list[Path]:
+def _folder_files(folder: Path, wanted: tuple[str, ...], note: Note) -> list[Path]:
     def is_data(file: Path) -> bool:
         hidden = any(part.startswith((".", "_", "~$")) for part in file.relative_to(folder).parts)
         return file.is_file() and not hidden and file.name.lower().removesuffix(".gz").endswith(SUFFIXES)
@@ -88,8 +98,8 @@ def _splits_in(file: Path) -> set[str]:
     return {word.removesuffix("ing") for word in re.split(r"[^a-z]+", str(file).lower())}
 
 
-def _format(path: Path) -> str:
-    with open_bytes(path) as file:
+def _format(path: Path, encoding: str | None) -> str:
+    with _open_bytes(path) as file:
         head = file.read(4)
     name = path.name.lower().removesuffix(".gz")
     if head == b"PAR1" or name.endswith(".parquet"):
@@ -98,60 +108,44 @@ def _format(path: Path) -> str:
         raise ConfigError(f"{path} is an old Excel file, or has a password. Save it as .xlsx without one.")
     if head == b"PK\x03\x04" or name.endswith(".xlsx"):
         return "workbook"
-    return "csv" if name.endswith((".csv", ".tsv")) else "json" if name.endswith(SUFFIXES) else "unknown"
+    if name.endswith(SUFFIXES):
+        return "csv" if name.endswith((".csv", ".tsv")) else "json"
+    with _open_text(path, encoding) as file:
+        return "json" if file.read(4096).lstrip().startswith(("{", "[")) else "csv"
 
 
-def _text_rows(path: Path, kind: str, keys: ReadOptions, note: Note, opened: ExitStack) -> Rows:
-    file = opened.enter_context(open_text(path, keys.encoding))
-    if kind == "unknown":
-        kind = "json" if file.read(4096).lstrip().startswith(("{", "[")) else "csv"
-        file.seek(0)
-    if kind == "json":
-        return Rows(str(path), "line", json_rows(file, str(path)), path.absolute().parent)
-    numbered, delimiter = csv_rows(file, str(path), keys.count_roles, note)
-    return Rows(str(path), "line", numbered, path.absolute().parent, semicolons=delimiter == ";")
+def _open_bytes(path: Path) -> Any:
+    """Gzip is recognised by content, since a download is often unpacked and keeps its name."""
+    with path.open("rb") as file:
+        packed = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if packed else path.open("rb")
 
 
-def _workbook_rows(
-    path: Path,
-    wanted: list[str],
-    subset: str | None,
-    keys: ReadOptions,
-    note: Note,
-    opened: ExitStack,
-    *,
-    optional: bool,
-) -> Rows:
-    """An `optional` workbook, which merely lies in the folder, has no rows unless it holds data."""
-    import openpyxl
-
-    file = opened.enter_context(open_bytes(path))
+def _open_text(path: Path, encoding: str | None) -> IO[str]:
+    """Unicode, unless the user has named another encoding. Every kind of line end reads as a newline."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
-            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    except Exception as error:  # openpyxl raises its own, and those of the zip and XML parsers
-        raise ConfigError(f"{path} cannot be read as an Excel workbook ({error}). Save it as .xlsx or CSV.") from None
-    if optional and not data_sheets(workbook, keys.count_roles):
-        return Rows(str(path), "row", iter(()), path.absolute().parent)
-    sheet = choose_sheet(workbook, str(path), keys.count_roles, wanted, subset)
-    name = f"{path} [{sheet.title}]" if len(workbook.sheetnames) > 1 else str(path)
-    return Rows(name, "row", sheet_rows(sheet, name, keys.count_roles, note), path.absolute().parent)
+        "".encode(encoding or "utf-8")
+    except LookupError:
+        raise ConfigError(f"task.encoding: there is no encoding '{encoding}'. Use a name such as cp1252.") from None
+    file = _open_bytes(path)
+    unicode = json.detect_encoding(file.peek(4))
+    return io.TextIOWrapper(file, encoding if encoding and unicode == "utf-8" else unicode)
 
 
-def _parquet_rows(path: Path) -> Numbered:
+def _parquet_rows(file: Any, name: str) -> Numbered:
     import pyarrow
     import pyarrow.parquet
 
-    with open_bytes(path) as file, tempfile.TemporaryFile() as unpacked:
+    with tempfile.TemporaryFile() as unpacked:
         if isinstance(file, gzip.GzipFile):  # Parquet is read from its end, and gzip cannot seek
             shutil.copyfileobj(file, unpacked)
+            file = unpacked
         try:
-            seekable = unpacked if isinstance(file, gzip.GzipFile) else file
             # With a buffer, a column is read page by page, however large its row group is.
-            table = pyarrow.parquet.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             yield from _numbered(table.iter_batches(_batch_rows(table.schema_arrow.names), use_threads=False))
         except pyarrow.ArrowException as error:
-            raise ConfigError(f"{path} cannot be read as Parquet: {error}") from None
+            raise ConfigError(f"{name} cannot be read as Parquet: {error}") from None
 
 
 def _batch_rows(columns: list[str]) -> int:
@@ -188,12 +182,11 @@ def _is_data_set(path: Path) -> bool:
 
 
 def _is_saved(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or all(
-        (path / f).is_file() for f in ("state.json", "dataset_info.json")
-    )
+    is_one_split = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    return is_one_split or (path / "dataset_dict.json").is_file()
 
 
-def _data_set_rows(source: str, folder: Path | None, wanted: list[str], subset: str | None, note: Note) -> Rows:
+def _data_set_rows(source: str, folder: Path | None, wanted: tuple[str, ...], subset: str | None, note: Note) -> Rows:
     image_folders = None if folder else _download_folders(source)
     problem = None if folder else hub_problem(source, ".gitattributes", "dataset")
     import datasets
@@ -216,7 +209,8 @@ def _data_set_rows(source: str, folder: Path | None, wanted: list[str], subset: 
         if split is None and len(loaded) > 1:
             raise ConfigError(f"{source} has no split '{wanted[0]}'. {suggest(wanted[0], loaded)} Set it with `split`.")
         if split is None:
-            note(f"{source} has no split '{wanted[0]}', so its only one was read: '{(split := next(iter(loaded)))}'.")
+            split = next(iter(loaded))
+            note(f"{source} has no split '{wanted[0]}', so its only one was read: '{split}'.")
         source, loaded = f"{source} [{split}]", loaded[split]
     batches = loaded.with_format("arrow").iter(_batch_rows(loaded.column_names))
     return Rows(

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rlkit.core.errors import ConfigError
-from rlkit.core.trace import Message
 
 RENDERED_END = "rendered_end"  # a message's key: what followed its question in the text that was rendered beforehand
 _QUESTION, _SYSTEM = "rlkit5question", "rlkit5system"
@@ -21,17 +20,17 @@ class TemplateMarks:
     cue: str  # the end of the turn and the opening of the reply
 
     @classmethod
-    def of(cls, render: Callable[[list[Message], bool], str], bos: str | None) -> "TemplateMarks | None":
-        """`render` takes messages, and whether a reply follows. None if the template adds nothing to go by."""
+    def of(cls, render: Callable[..., list[str]], bos: str | None) -> "TemplateMarks | None":
+        """`render` is `Renderer.render`. None if the template adds no text by which to recognise it."""
         question = [{"role": "user", "content": _QUESTION}]
         try:
-            before, _, cue = render(question, True).partition(_QUESTION)
-            end_of_turn = render(question, False).partition(_QUESTION)[2]
+            before, _, cue = "".join(render(question)).partition(_QUESTION)
+            end_of_turn = "".join(render(question, reply_follows=False)).partition(_QUESTION)[2]
         except ConfigError:
             return None
         starts = [before]
         with suppress(ConfigError):  # some templates take no system message
-            starts.append(render([{"role": "system", "content": _SYSTEM}, *question], True).partition(_SYSTEM)[0])
+            starts.append("".join(render([{"role": "system", "content": _SYSTEM}, *question])).partition(_SYSTEM)[0])
         bos = bos if bos and before.startswith(bos) else ""
         openings = tuple(filter(None, (start.removeprefix(bos).strip().partition("\n")[0] for start in starts)))
         return cls(bos, openings, end_of_turn, cue) if openings and cue.strip() else None

@@ -60,9 +60,7 @@ class Renderer:
         # What is kept from becoming a token of its own: in a task's messages, a reply, and an observation.
         self._guards = [_any_of(own.values()) for own in (special, unspoken, self._added)]
         self._size = len(tokenizer)
-        self._marks: TemplateMarks | None = None
-        if not self.raw:
-            self._marks = TemplateMarks.of(self._text, tokenizer.bos_token)
+        self._marks = None if self.raw else TemplateMarks.of(self.render, tokenizer.bos_token)
 
     def for_task(self, task: Task) -> "Renderer":
         """One that also gives the template the task's own tools. A tool of the run wins over one of its name."""
@@ -226,9 +224,6 @@ class Renderer:
         if len(located) <= limit and head == text:
             return text
         return head[: located[limit][1] if len(located) > limit else None] + CUT_OFF
-
-    def _text(self, messages: list[Message], reply_follows: bool) -> str:
-        return "".join(self.render(messages, reply_follows=reply_follows))
 
     def _encoded(self, piece: str, as_text: bool) -> list[int]:
         tokens = self.tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=as_text)

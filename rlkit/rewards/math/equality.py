@@ -1,13 +1,13 @@
 """Whether an answer equals the gold. Each method is one paragraph of the rule in docs/verifier.md."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from rlkit.rewards.math import brackets, reading, shapes, words
 from rlkit.rewards.math.numerals import DECIMAL_COMMA, Numeral, numeral
-from rlkit.rewards.math.question import Question
+from rlkit.rewards.math.pool import shared_pool
+from rlkit.rewards.math.question import A_LIST, AN_EXPRESSION, AN_ORDER, Question
 from rlkit.rewards.math.reading import Item
 from rlkit.rewards.math.spelling import WORD, key, variables
 
@@ -22,7 +22,7 @@ class Comparison:
     """All texts are respelled."""
 
     question: Question
-    equivalent: Callable[[str, str, Fraction], bool]  # of two formulas, the gold first, within a tolerance
+    seconds: float  # for one comparison of formulas, after which it raises TimeoutError
 
     def answers(self, given: str, gold: str) -> bool:
         if key(given) == key(gold):
@@ -53,7 +53,7 @@ class Comparison:
             is_ordered = not all(_name(reading.item(each)) for each in ours)
         else:
             may_be_decimals = all(re.fullmatch(r"-?\d+,\d+", text) for text in (given, gold))
-            is_ordered = self.question.asks_for_an_order or (may_be_decimals and not self.question.asks_for_a_list)
+            is_ordered = self.question.asks_for(AN_ORDER) or (may_be_decimals and not self.question.asks_for(A_LIST))
         return self.in_order(ours, theirs) if is_ordered else self.in_any_order(ours, theirs)
 
     def bare_members(self, ours: list[str], gold: shapes.Group) -> bool:
@@ -73,7 +73,7 @@ class Comparison:
             if not all(words.words_agree(each, Item(each.value), self.question) for each in items):
                 return False
             formulas.append((r" \lor " if "«or»" in text else r" \land ").join(map(_equation, items)))
-        return self.equivalent(formulas[0], formulas[1], Fraction(0))
+        return self.equivalent(formulas[0], formulas[1])
 
     def in_order(self, ours: list[str], theirs: list[str]) -> bool:
         return len(ours) == len(theirs) and all(map(self.items, ours, theirs))
@@ -137,7 +137,7 @@ class Comparison:
         if our_group or their_group:
             other = gold if our_group else given
             is_region = shapes.is_inequality(other) or r"\mathbb" in other
-            return is_region and self.equivalent(gold, given, Fraction(0))
+            return is_region and self.equivalent(gold, given)
         if (text := shapes.as_text(gold)) is not None:
             return factor == 1 and shapes.as_text(given) == text
         if self.is_left_to_work_out(given, gold):
@@ -153,7 +153,7 @@ class Comparison:
             return False
         if _atoms(given) != _atoms(gold) and self.question.has_formula(given):
             return True
-        if self.question.asks_for_an_expression or shapes.leaves_arithmetic(gold):
+        if self.question.asks_for(AN_EXPRESSION) or shapes.leaves_arithmetic(gold):
             return False
         if ours and theirs:
             is_whole_fraction = ours.form == "fraction" and ours.value.denominator == 1
@@ -163,6 +163,11 @@ class Comparison:
 
     def formulas(self, given: str, gold: str, tolerance: Fraction = Fraction(0)) -> bool:
         return key(given) == key(gold) or self.equivalent(gold, given, tolerance)
+
+    def equivalent(self, gold: str, given: str, tolerance: Fraction = Fraction(0)) -> bool:
+        if (equal := shared_pool().ask(gold, given, self.seconds, float(tolerance))) is None:
+            raise TimeoutError
+        return equal
 
 
 def _same_number(given: Numeral, gold: Numeral, factor: Fraction) -> bool:

@@ -13,22 +13,24 @@ _ENGLISH = re.compile(r"\b(?:the|what|how|which|find|many|much|are|does|and|has|
 _COUNTED = re.compile(
     r"(?:\d|多少|几|何|몇|wie ?viele?|combien d[e']|cu[aá]nt[oa]s|quant[oa]s|quant[ie]|hoeveel|сколько) ?([^\W\d_]+)"
 )
-_ASKS_FOR_AN_EXPRESSION = re.compile(
+# What a question may ask for.
+AN_EXPRESSION = re.compile(
     r"\b(?:write|give|create|build|form|make|construct|find|provide)(?: \w+){0,2} an? (?:\w+ )?(?:expression|equation)"
     r"|\b(?:as|with) an? (?:\w+ )?(?:expression|product|power|sum of)|\b(?:which|what) expression"
     r"|prime factori[sz]ation|do not (?:evaluate|simplify)|without (?:evaluating|simplifying)"
 )
-_ASKS_FOR_A_PERCENTAGE = re.compile(
+A_PERCENTAGE = re.compile(
     r"\b(?:what|which|how many|how much|in|as an?|nearest(?: \w+){0,3}) per ?cent|\b(?:is|was|find) the percent"
     r"|\bin %|百分之[几多]|wie ?viel prozent|quel pourcentage|qué porcentaje|сколько процентов"
 )
-_ASKS_FOR_A_LIST = re.compile(
-    r"\bcommas?\b|\b(?:find|enter|list|give|compute|determine|are) all\b|\b(?:values|solutions|roots|zeros|list)\b"
-)
-_ASKS_FOR_AN_ORDER = re.compile(
+AN_ORDER = re.compile(
     r"\b(?:(?:in|de)creasing|(?:a|de)scending|that|this|the same|alphabetical) order\b|\bin order\b(?! (?:to|for))"
     r"|\b(?:sort|arrange|rank)\b|\border (?:the|these)\b|\b(?:least|\w+est) to (?:the )?(?:least|\w+est)\b"
     r"|\brespectively ?\?|\b(?:first|next) \w+ terms\b|从[小大]到[大小]"
+)
+A_LIST = re.compile(
+    r"\bcommas?\b|\b(?:find|enter|list|give|compute|determine|are) all\b|\b(?:values|solutions|roots|zeros|list)\b"
+    f"|{AN_ORDER.pattern}"
 )
 
 
@@ -40,21 +42,8 @@ class Question:
     def _lower(self) -> str:
         return self.text[-MAX_QUESTION_CHARACTERS:].casefold()
 
-    @property
-    def asks_for_an_expression(self) -> bool:
-        return bool(_ASKS_FOR_AN_EXPRESSION.search(self._lower))
-
-    @property
-    def asks_for_a_percentage(self) -> bool:
-        return bool(_ASKS_FOR_A_PERCENTAGE.search(self._lower))
-
-    @property
-    def asks_for_a_list(self) -> bool:
-        return bool(_ASKS_FOR_A_LIST.search(self._lower)) or self.asks_for_an_order
-
-    @property
-    def asks_for_an_order(self) -> bool:
-        return bool(_ASKS_FOR_AN_ORDER.search(self._lower))
+    def asks_for(self, request: re.Pattern[str]) -> bool:
+        return bool(request.search(self._lower))
 
     @property
     def compares(self) -> bool:

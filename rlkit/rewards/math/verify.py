@@ -1,14 +1,13 @@
 """Whether a final answer equals the gold. The rule is in docs/verifier.md, and its parts are in `math/`."""
 
 import re
-from fractions import Fraction
 
 from rlkit.data.extraction import MAX_ANSWER_CHARACTERS, after_the_box, final_answer, gold_answer, undressed
 from rlkit.rewards.math import brackets, reading, shapes
 from rlkit.rewards.math.equality import Comparison
 from rlkit.rewards.math.numerals import DECIMAL_COMMA
 from rlkit.rewards.math.pool import shared_pool
-from rlkit.rewards.math.question import Question
+from rlkit.rewards.math.question import A_LIST, Question
 from rlkit.rewards.math.spelling import WORD, key, respelled
 
 TIME_LIMIT = 5.0  # seconds, for one comparison of formulas
@@ -28,12 +27,6 @@ def verify_math(response: str, answer: str, question: str = "") -> bool:
 
 def is_correct(response: str, gold: str, question: str = "", seconds: float = TIME_LIMIT) -> bool | None:
     """None if time ran out."""
-
-    def equivalent(gold: str, given: str, tolerance: Fraction) -> bool:
-        if (equal := shared_pool().ask(gold, given, seconds, float(tolerance))) is None:
-            raise TimeoutError
-        return equal
-
     given, gold = final_answer(response) or "", undressed(gold)
     if not (_is_within_limits(given) and _is_within_limits(gold)):
         return False
@@ -41,7 +34,7 @@ def is_correct(response: str, gold: str, question: str = "", seconds: float = TI
     if not given.endswith("»"):
         given += reading.opening_unit(respelled("1 " + after_the_box(response).replace("$", "")).removeprefix("1"))
     try:
-        return Comparison(Question(question), equivalent).answers(given, respelled(gold))
+        return Comparison(Question(question), seconds).answers(given, respelled(gold))
     except TimeoutError:
         return None
 
@@ -60,10 +53,6 @@ def gold_problem(gold: str, question: str = "") -> str | None:
     return None
 
 
-def is_readable(gold: str, question: str = "") -> bool:
-    return gold_problem(gold, question) is None
-
-
 def _is_within_limits(text: str) -> bool:
     return 0 < len(text) <= MAX_ANSWER_CHARACTERS and brackets.deepest(text) <= MAX_DEPTH
 
@@ -73,7 +62,7 @@ def _has_ambiguous_comma(text: str, question: Question) -> bool:
     outside = "".join(re.split(r"[(\[{].*[)\]}]", text))
     if re.search(r"\d,0\d|\d\.\d{3},\d+(?![.,]?\d)", outside):
         return True
-    return outside.count(",") == 1 and bool(DECIMAL_COMMA.search(outside)) and not question.asks_for_a_list
+    return outside.count(",") == 1 and bool(DECIMAL_COMMA.search(outside)) and not question.asks_for(A_LIST)
 
 
 def _is_readable(text: str) -> bool:

@@ -4,7 +4,7 @@ from fractions import Fraction
 from itertools import pairwise
 
 from rlkit.rewards.math import units, vocabulary
-from rlkit.rewards.math.question import Question
+from rlkit.rewards.math.question import A_PERCENTAGE, Question
 from rlkit.rewards.math.reading import Item, Unit
 from rlkit.rewards.math.spelling import WORD
 
@@ -31,12 +31,12 @@ def factors(given: Item, gold: Item, question: Question) -> list[Fraction]:
         return [factor]
     if PERCENT in given.unit:
         as_share, bare = factor / 100, gold.number
-        if question.asks_for_a_percentage:  # so a gold of 0.25 means 0.25%
+        if question.asks_for(A_PERCENTAGE):  # so a gold of 0.25 means 0.25%
             return [factor] if bare and abs(bare.value) <= 1 else [factor, as_share]
     else:
         as_share, bare = factor * 100, given.number
     # A bare 25 may be a percentage that lost its sign. A bare 0.25 is a share.
-    is_percentage = question.asks_for_a_percentage or not bare or abs(bare.value) > 1
+    is_percentage = question.asks_for(A_PERCENTAGE) or not bare or abs(bare.value) > 1
     return [as_share, factor] if is_percentage else [as_share]
 
 

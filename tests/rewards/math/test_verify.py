@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rlkit import verify_math
 from rlkit.data.extraction import final_answer, gold_answer
 from rlkit.rewards.math.pool import MathPool, shared_pool
-from rlkit.rewards.math.verify import is_readable
+from rlkit.rewards.math.verify import gold_problem
 from tests.support import runs
 
 SEEDED = settings(derandomize=True, database=None, max_examples=300, deadline=None)
@@ -252,7 +252,7 @@ def test_every_gold_of_math_500_is_readable_and_equals_its_own_box_and_its_solut
     assert len(rows) == 500
     for row in rows:
         gold, question = row["answer"], row["problem"]
-        assert is_readable(gold, question), gold
+        assert gold_problem(gold, question) is None, gold
         assert verify_math(rf"So $\boxed{{{gold}}}$.", gold) and verify_math(f"Answer: {gold}", gold, question), gold
         assert verify_math(rf"\boxed{{{gold}}}", row["solution"], question), gold
 
