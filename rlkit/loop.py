@@ -9,8 +9,8 @@ from rlkit.core.protocols import Cluster
 from rlkit.records.checkpoint.manager import CheckpointManager
 from rlkit.records.logger import Logger
 from rlkit.rollout.async_rollouts import AsyncRollouts
+from rlkit.rollout.early_stopping import Steps
 from rlkit.rollout.evaluation import Evaluator
-from rlkit.rollout.steps import Steps
 
 
 @dataclass(frozen=True)

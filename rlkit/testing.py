@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.algorithm import returns
+from rlkit.algorithm import outputs
 from rlkit.algorithm.credit import estimate
 from rlkit.algorithm.losses import ClipRange, LossInputs
 from rlkit.algorithm.weighters import reweigh
@@ -70,11 +70,11 @@ async def _reward(component: Component, groups: list[Group], context: Context) -
 
 
 async def _shaper(component: Component, groups: list[Group], context: Context) -> Any:
-    return [returns.numbers(component, await component.run(group, context), len(group), "trace") for group in groups]
+    return [outputs.numbers(component, await component.run(group, context), len(group), "trace") for group in groups]
 
 
 async def _filter(component: Component, groups: list[Group], context: Context) -> Any:
-    return [returns.verdicts(component, await component.run(group, context), len(group)) for group in groups]
+    return [outputs.verdicts(component, await component.run(group, context), len(group)) for group in groups]
 
 
 async def _advantage(component: Component, groups: list[Group], context: Context) -> Any:
@@ -88,7 +88,7 @@ async def _weighter(component: Component, groups: list[Group], context: Context)
 
 async def _aggregator(component: Component, groups: list[Group], context: Context) -> Any:
     async def weights(*counts: int) -> Any:
-        return returns.numbers(component, await component.run(np.array(counts), context), len(counts), "trace")
+        return outputs.numbers(component, await component.run(np.array(counts), context), len(counts), "trace")
 
     found = [await weights(1), await weights(1, 16, 5), await weights(5, 16, 1)]
     _require(

@@ -46,7 +46,7 @@ async def step(traces: int, tokens: int) -> dict[str, float]:
     settings, rng = validate(Settings, compose(["--config-name", "dapo_32b"])), np.random.default_rng(0)
     size, learners = settings.rollout.group_size, Learners()
     limits = Limits(1, traces // size, size, PROMPT_TOKENS, settings.rollout.max_response_tokens)
-    algorithm, context = Algorithm.build(settings.algorithm, limits), Context(1, limits, rng)
+    algorithm, context = Algorithm(settings.algorithm, limits), Context(1, limits, rng)
     logprob_scorer = LogprobScorer(learners, exact_sampler=False)  # type: ignore[arg-type]
     groups = [synthetic(rng, size, tokens) for _ in range(limits.prompts_per_step)]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.algorithm import returns
+from rlkit.algorithm import outputs
 from rlkit.config.components import Component
 from rlkit.core.batching import all_of
 from rlkit.core.context import Context
@@ -46,15 +46,15 @@ def _is_by_group(result: Any, groups: list[Group]) -> bool:
 
 def _flatten(estimator: Component, by_group: list[Any], groups: list[Group]) -> list[Any]:
     pairs = zip(by_group, groups, strict=True)
-    return [answer for part, group in pairs for answer in returns.items(estimator, part, len(group), "trace")]
+    return [answer for part, group in pairs for answer in outputs.items(estimator, part, len(group), "trace")]
 
 
 def _credits(estimator: Component, trace: Trace, answer: Any) -> list[Credit]:
     answer = [answer] if isinstance(answer, Credit) else answer
     if isinstance(answer, list | tuple):
-        given = returns.items(estimator, answer, len(trace.branches), "branch")
+        given = outputs.items(estimator, answer, len(trace.branches), "branch")
         return [_checked(estimator, credit, branch) for credit, branch in zip(given, trace.branches, strict=True)]
-    (value,) = returns.numbers(estimator, [answer], 1, "trace")
+    (value,) = outputs.numbers(estimator, [answer], 1, "trace")
     if estimator.traits.loss == "ce":
         return [Credit(np.zeros(len(b.mask)), np.zeros_like(b.mask), value * b.mask) for b in trace.branches]
     return [Credit(np.where(branch.mask, value, 0.0), branch.mask) for branch in trace.branches]
@@ -62,7 +62,7 @@ def _credits(estimator: Component, trace: Trace, answer: Any) -> list[Credit]:
 
 def _checked(estimator: Component, credit: Any, branch: Branch) -> Credit:
     def per_token(values: Any) -> Any:
-        return returns.numbers(estimator, values, len(branch.tokens), "token of the branch")
+        return outputs.numbers(estimator, values, len(branch.tokens), "token of the branch")
 
     def refuse(reason: str) -> ConfigError:
         return ConfigError(f"The advantage '{estimator.name}' {reason}.")

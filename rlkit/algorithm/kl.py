@@ -13,13 +13,15 @@ from rlkit.core.trace import Floats, Trace, log_ratios
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_ERROR = 0.2  # of the KL from its target, relatively, that the coefficient responds to
+MAX_ERROR = 0.2  # the KL's relative error from its target is clipped to this
 
 
 def divergence(estimator: str, logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """For d = log p - log p_ref: k1 = d, k2 = d^2 / 2, k3 = exp(-d) + d - 1."""
     d = bounded(logprobs - reference_logprobs)
-    return d if estimator == "k1" else d.square() / 2 if estimator == "k2" else (-d).expm1() + d
+    if estimator == "k1":
+        return d
+    return d.square() / 2 if estimator == "k2" else (-d).expm1() + d
 
 
 class KlControl:
@@ -31,7 +33,7 @@ class KlControl:
         return self.settings.coef.at(progress) * (self._factor if self.settings.target else 1)
 
     def of(self, trace: Trace) -> Floats:
-        """For each sampled token of a trace that has been measured."""
+        """The KL of each sampled token. The trace must have been scored by the policy and the reference."""
         import torch
 
         d = torch.tensor(log_ratios(trace.sampled("logprobs"), trace.sampled("reference_logprobs")))

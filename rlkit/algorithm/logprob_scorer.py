@@ -1,4 +1,4 @@
-"""The passes over a step's traces that come before its updates. None is made twice, or unless something needs it."""
+"""The passes over a step's traces that come before its updates. Each is made at most once, and only if needed."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass

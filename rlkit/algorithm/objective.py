@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,9 +41,7 @@ class PolicyObjective:
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, update: Update) -> tuple[Tensor, Totals]:
         samples = update.samples
-
-        def joined(arrays: Iterable[Any]) -> Tensor:
-            return _joined(logprobs, arrays)
+        joined = partial(_joined, logprobs)
 
         def each(values: Iterable[int]) -> Tensor:
             return joined([np.repeat(list(values), [len(sample.targets) for sample in samples])]).long()
@@ -64,10 +63,8 @@ class PolicyObjective:
                 losses = losses * self._mismatch_weights(tokens)
             if update.kl_coef:
                 kls = divergence(self.kl.estimator, tokens.logprobs, joined(s.reference_logprobs for s in samples)[rl])
-                losses, kl = (
-                    losses + update.kl_coef * (kls * tokens.ratio if self.kl.by_ratio else kls),
-                    kls.sum().item(),
-                )
+                losses = losses + update.kl_coef * (kls * tokens.ratio if self.kl.by_ratio else kls)
+                kl = kls.sum().item()
             if update.entropy_coef:
                 losses = losses - update.entropy_coef * entropy[rl]
             total = total + (weights[rl] * losses).sum()

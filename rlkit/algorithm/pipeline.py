@@ -1,11 +1,11 @@
 """An algorithm's components, and the order in which they apply: shapers, filters, replay, advantage, weighters."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from rlkit.algorithm import returns
+from rlkit.algorithm import outputs
 from rlkit.algorithm.credit import Credits, estimate
 from rlkit.algorithm.kl import KlControl
 from rlkit.algorithm.logprob_scorer import LogprobScorer
@@ -21,37 +21,20 @@ from rlkit.core.state import Stateful
 from rlkit.core.trace import Group, NamedModel, Trace
 
 
-@dataclass(frozen=True)
 class Algorithm:
-    settings: AlgorithmSettings
-    shapers: list[Component]
-    filters: list[Component]
-    replay: Replay | None
-    advantage: Component
-    weighters: list[Component]
-    aggregator: Component
-    objective: PolicyObjective
-    critic: CriticObjective | None
-    kl: KlControl
-
-    @classmethod
-    def build(cls, settings: AlgorithmSettings, limits: Limits) -> "Algorithm":
-        (advantage,) = registry.advantage.build(settings.advantage, "algorithm.advantage", limits)
-        (aggregator,) = registry.aggregator.build(settings.aggregator, "algorithm.aggregator", limits)
+    def __init__(self, settings: AlgorithmSettings, limits: Limits) -> None:
+        self.settings = settings
+        (self.advantage,) = registry.advantage.build(settings.advantage, "algorithm.advantage", limits)
+        (self.aggregator,) = registry.aggregator.build(settings.aggregator, "algorithm.aggregator", limits)
         (loss,) = registry.loss.build(settings.loss, "algorithm.loss", limits)
+        self.shapers = registry.shaper.build(settings.shapers, "algorithm.shapers", limits)
+        self.filters = registry.filter.build(settings.filters, "algorithm.filters", limits)
+        self.weighters = registry.weighter.build(settings.weighters, "algorithm.weighters", limits)
+        self.replay = Replay(settings.replay, str(self.advantage)) if settings.replay.capacity else None
         clip = ClipRange(settings.clip_low, settings.clip_high)
-        return cls(
-            settings=settings,
-            shapers=registry.shaper.build(settings.shapers, "algorithm.shapers", limits),
-            filters=registry.filter.build(settings.filters, "algorithm.filters", limits),
-            replay=Replay(settings.replay, str(advantage)) if settings.replay.capacity else None,
-            advantage=advantage,
-            weighters=registry.weighter.build(settings.weighters, "algorithm.weighters", limits),
-            aggregator=aggregator,
-            objective=PolicyObjective(loss, clip, settings.kl, settings.mismatch),
-            critic=CriticObjective(settings.critic.clip) if "values" in advantage.traits.needs else None,
-            kl=KlControl(settings.kl),
-        )
+        self.objective = PolicyObjective(loss, clip, settings.kl, settings.mismatch)
+        self.critic = CriticObjective(settings.critic.clip) if "values" in self.advantage.traits.needs else None
+        self.kl = KlControl(settings.kl)
 
     @property
     def components(self) -> list[Component]:
@@ -77,7 +60,7 @@ class Algorithm:
         """Shape the group's rewards, and take out the traces that filters drop. If none is left, say which did it."""
         await self._shape(group, context)
         for filter in self.filters:
-            keep = returns.verdicts(filter, await filter.run(group, context), len(group))
+            keep = outputs.verdicts(filter, await filter.run(group, context), len(group))
             for verdict in keep:
                 context.log(f"filter/{filter.name}/flagged_fraction", not verdict)
             if filter.options["enforce"]:
@@ -93,7 +76,7 @@ class Algorithm:
         groups: list[Group],
         context: Context,
     ) -> list[Group]:
-        """With replayed groups, whose stored scores are weighed and shaped as this step's are."""
+        """The batch with replayed groups added. Their stored scores are weighted and shaped as this step's are."""
 
         async def renew(group: Group) -> None:
             for trace in group:
@@ -121,7 +104,7 @@ class Algorithm:
 
     async def _shape(self, group: Group, context: Context) -> None:
         for shaper in self.shapers:
-            rewards = returns.numbers(shaper, await shaper.run(group, context), len(group), "trace")
+            rewards = outputs.numbers(shaper, await shaper.run(group, context), len(group), "trace")
             for trace, reward in zip(group, rewards, strict=True):
                 trace.reward = float(reward)
 

@@ -45,7 +45,7 @@ class Replay:
         return list(batch.values())
 
     def remember(self, groups: list[Group], credits: Credits, step: int) -> None:
-        """The step's own groups that have variance, with a priority of sum |A| x the deviation of their rewards."""
+        """Store the step's own groups that have variance. The priority is sum |A| x the deviation of their rewards."""
         for group in groups:
             if group[0].age or is_flat(rewards := [trace.reward for trace in group]):
                 continue

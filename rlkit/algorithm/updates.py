@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlkit.algorithm import returns
+from rlkit.algorithm import outputs
 from rlkit.algorithm.credit import Credits
 from rlkit.algorithm.logprob_scorer import LogprobScorer
 from rlkit.algorithm.pipeline import Algorithm
@@ -41,8 +41,8 @@ class UpdatePlanner:
         """The step's `minibatches x epochs` updates, or one for each trace if that is fewer; then a critic's."""
         trained = {trace for trace, own in credits.items() if any(len(_targets(credit)) for credit in own)}
         minibatches = self._minibatches([[trace for trace in group if trace in trained] for group in groups], context)
-        blank = await self._policy_update([trace for trace in credits if trace in trained], context)
-        needed = self._needed(credits, blank)
+        empty = await self._policy_update([trace for trace in credits if trace in trained], context)
+        needed = self._needed(credits, empty)
         # The first update meets the policy that sampled, so its own forward pass gives the old log-probs.
         later = {trace: None for own in minibatches[1:] for trace in own if trace in needed and not trace.off_policy}
         await self.logprob_scorer.fill(later, ["logprobs"])
@@ -50,22 +50,22 @@ class UpdatePlanner:
             await self._weighed([_samples(trace, credits[trace], later=index > 0) for trace in minibatch], context)
             for index, minibatch in enumerate(minibatches)
         ]
-        trimmed = [_only(needed, *pair) for pair in zip(minibatches, batches, strict=True)]
-        if blank and (sampled := _sampled_tokens(batches)):
+        trimmed = [_only_needed(needed, *pair) for pair in zip(minibatches, batches, strict=True)]
+        if empty and (sampled := _sampled_tokens(batches)):
             context.log("rollout/skipped_fraction", 1 - _sampled_tokens(trimmed) / sampled)
-        plans = [(blank, trimmed), (self._critic_update(credits, context), batches)]
-        return [replace(blank, samples=samples) for blank, own in plans if blank for samples in own]
+        plans = [(empty, trimmed), (self._critic_update(credits, context), batches)]
+        return [replace(empty, samples=samples) for empty, own in plans if empty for samples in own]
 
-    def _needed(self, credits: Credits, blank: Update | None) -> set[Trace]:
+    def _needed(self, credits: Credits, empty: Update | None) -> set[Trace]:
         """The traces that may add to the policy's gradient. The others only count in the aggregator's weights."""
-        if blank is None:
+        if empty is None:
             return set()
-        if blank.kl_coef or blank.entropy_coef or not self.algorithm.objective.loss.traits.proportional:
+        if empty.kl_coef or empty.entropy_coef or not self.algorithm.objective.loss.traits.proportional:
             return set(credits)
         return {trace for trace, own in credits.items() if any(credit.teaches for credit in own)}
 
     async def _policy_update(self, traces: list[Trace], context: Context) -> Update | None:
-        """Without its samples. None while a critic warms up."""
+        """The policy's update, as yet without samples. None while a critic warms up."""
         settings, kl = self.algorithm.settings, self.algorithm.kl
         training = context.step > settings.critic.warmup_steps
         lr = learning_rate(self.trainer, context.step, context.limits.horizon) * training
@@ -128,11 +128,11 @@ class UpdatePlanner:
         if (trained := counts > 0).any():
             aggregator = self.algorithm.aggregator
             result = await aggregator.run(counts[trained], context)
-            weights[trained] = returns.numbers(aggregator, result, int(trained.sum()), "trace")
+            weights[trained] = outputs.numbers(aggregator, result, int(trained.sum()), "trace")
         return weights
 
 
-def _only(needed: set[Trace], minibatch: list[Trace], samples: list[Sample]) -> list[Sample]:
+def _only_needed(needed: set[Trace], minibatch: list[Trace], samples: list[Sample]) -> list[Sample]:
     """Adam takes its step even on a gradient of 0, so one trace always stays."""
     places = {place for place, trace in enumerate(minibatch) if trace in needed} or {0}
     return [sample for sample in samples if sample.trace in places]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from rlkit.algorithm import returns
+from rlkit.algorithm import outputs
 from rlkit.algorithm.credit import Credits
 from rlkit.config import registry
 from rlkit.config.components import Component
@@ -36,10 +36,10 @@ def entropy(trace: Trace) -> list[Floats]:
 
 
 async def reweigh(weighter: Component, credits: Credits, context: Context) -> Credits:
-    """It sees the traces that still have a token to train on."""
+    """Apply a weighter to the traces that still have a token to train on."""
     live = [trace for trace, own in credits.items() if any(c.mask.any() or c.ce_weights is not None for c in own)]
     if weighter.traits.scope == "batch" and live:
-        answers = returns.items(weighter, await weighter.run(live, context), len(live), "trace")
+        answers = outputs.items(weighter, await weighter.run(live, context), len(live), "trace")
     else:
         answers = [await weighter.run(trace, context) for trace in live]
     weighed, applied = dict(credits), [np.zeros(0)]
@@ -75,9 +75,9 @@ def token_weights(
 
 
 def _factors(weighter: Component, credits: list[Credit], answer: Any) -> list[Floats]:
-    by_branch = zip(credits, returns.items(weighter, answer, len(credits), "branch"), strict=True)
+    by_branch = zip(credits, outputs.items(weighter, answer, len(credits), "branch"), strict=True)
     factors: list[Floats] = [
-        returns.numbers(weighter, own, len(credit.mask), "token of the branch") for credit, own in by_branch
+        outputs.numbers(weighter, own, len(credit.mask), "token of the branch") for credit, own in by_branch
     ]
     if not weighter.traits.source:
         return factors

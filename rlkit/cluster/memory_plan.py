@@ -18,7 +18,7 @@ Breakdown = dict[str, float]  # bytes, by what they hold
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """For responses that all run to their limit."""
+    """The worst case, in which every response runs to the length limit."""
 
     placement: Placement
     policy: Dimensions
@@ -33,31 +33,32 @@ class MemoryPlan:
     group_size: int
     minibatch_traces: int
     most_samples: int  # that a step or an evaluation asks for at once
-    most_prompts: int  # that differ, among those
+    most_prompts: int  # the distinct prompts among those
     checkpointed_layers: int = 0
     micro_batch_tokens: int = 1
     max_sequences: int = 1
 
     @property
     def sequences(self) -> int:
-        """That one sampler generates at once."""
+        """How many sequences one sampler generates at once."""
         return min(self.max_sequences, self.most_samples)
 
     @property
     def phases(self) -> dict[str, Breakdown]:
         """What one device holds, at each of the times or in each of the roles at which it may be fullest."""
-        placement, resident, passing = self.placement, self._resident(), self._passing() if self.training else {}
+        placement, resident = self.placement, self._resident()
+        transient = self._transient() if self.training else {}
         if placement.backend == "embedded":
-            training = _sum(resident, passing, self._sampler() if self.overlap else {})
+            training = _sum(resident, transient, self._sampler() if self.overlap else {})
             found = {"training": training, "sampling": _sum(resident, self._sampler())}
         elif not placement.on_gpus:
             workers = placement.engines * placement.tensor_parallel
-            found = {"all workers": _sum(*[resident, passing] * placement.learners, *[self._engine()] * workers)}
+            found = {"all workers": _sum(*[resident, transient] * placement.learners, *[self._engine()] * workers)}
         elif placement.colocated:
-            training = _sum(resident, passing, {"runtime": RUNTIME["other"]})
+            training = _sum(resident, transient, {"runtime": RUNTIME["other"]})
             found = {"training": training, "sampling": _sum(resident, self._engine(), {"buffers": BUCKET_BYTES})}
         else:
-            found = {"a learner": _sum(resident, passing), "an engine": self._engine()}
+            found = {"a learner": _sum(resident, transient), "an engine": self._engine()}
         return {name: parts for name, parts in found.items() if self.training or name != "training"}
 
     @property
@@ -66,7 +67,7 @@ class MemoryPlan:
 
     @property
     def least(self) -> float:
-        """With one sequence at a time, to which a run backs off by itself."""
+        """The peak with one sequence at a time, which is as far as a run can back off after running out of memory."""
         return replace(self, micro_batch_tokens=1, max_sequences=1).peak
 
     @property
@@ -85,8 +86,10 @@ class MemoryPlan:
             buffers = 4 if placement.zero_stage == 3 else 2 if self._width == 2 else 8
             offloaded["optimizer"] = (8 + 8 * self.training + buffers) * share * sum(model.trained for model in models)
         if placement.offload == "all":
-            copies = [self.policy] * (self.copies_the_policy and not self.policy.adapters)
-            offloaded["weights"] = self._width * share * sum(m.parameters for m in (*models, *copies, *self.frozen))
+            parameters = sum(model.parameters for model in (*models, *self.frozen))
+            if self.copies_the_policy and not self.policy.adapters:
+                parameters += self.policy.parameters
+            offloaded["weights"] = self._width * share * parameters
         if placement.on_gpus and placement.colocated and self._engine_adapter:
             offloaded["sleeping engines"] = self._engine_weights * placement.learners / placement.nodes
         # Weights that are to be fp32 are widened before they go to the device. The others are only mapped.
@@ -109,7 +112,7 @@ class MemoryPlan:
 
     @property
     def engine_share(self) -> float:
-        """Of a GPU, for an engine's weights and cache."""
+        """The fraction of a GPU for an engine's weights and cache: vLLM's `gpu_memory_utilization`."""
         if not (self.placement.colocated and self.placement.capacity):
             return USABLE
         left = USABLE * self.placement.capacity - sum(self._resident().values()) - BUCKET_BYTES
@@ -118,12 +121,12 @@ class MemoryPlan:
 
     @property
     def engine_tokens(self) -> int:
-        """That the cache of an engine on GPUs holds."""
+        """How many tokens the KV cache of an engine on GPUs holds."""
         return int(self._engine()["KV cache"] / max(self._engine_token, 1))
 
     @property
     def batched_tokens(self) -> int | None:
-        """In one pass of an engine on GPUs: as many as cost its cache no more than a tenth."""
+        """vLLM's `max_num_batched_tokens` on GPUs: the most whose activations take a tenth of the KV cache or less."""
         if not self.placement.on_gpus:
             return None
         each = self._width * (4 * self.policy.hidden + 3 * self.policy.inner / self.placement.tensor_parallel)
@@ -131,9 +134,8 @@ class MemoryPlan:
         return next((tokens for tokens in BATCHED_TOKENS if tokens * each <= room), BATCHED_TOKENS[-1])
 
     def cpu_cache_bytes(self, model: Dimensions) -> int:
-        sequence = (
-            model.cached * self._width * (self._sampled_length + 64)
-        )  # vLLM rounds up to blocks, and keeps one back
+        tokens = self._sampled_length + 64  # vLLM rounds up to blocks, and reserves one
+        sequence = model.cached * self._width * tokens
         return max(2 * sequence, min(self.sequences * sequence, CPU_CACHE_BYTES))
 
     @property
@@ -172,7 +174,7 @@ class MemoryPlan:
         return "cpu" if self.placement.device == "cpu" else "other"
 
     def _share(self, stage: int) -> float:
-        """Of what ZeRO divides from this stage on."""
+        """One learner's fraction of whatever ZeRO shards from this stage on."""
         return 1 / self.placement.learners if self.placement.zero_stage >= stage else 1
 
     def _resident(self) -> Breakdown:
@@ -183,27 +185,24 @@ class MemoryPlan:
         weights_share = 0 if placement.on_gpus and placement.offload == "all" else self._share(3)
 
         def weights(model: Dimensions) -> float:
-            own = (
-                width * model.parameters + trained_width * model.adapters
-                if model.adapters
-                else trained_width * model.parameters
-            )
-            return own * weights_share
+            if model.adapters:
+                return (width * model.parameters + trained_width * model.adapters) * weights_share
+            return trained_width * model.parameters * weights_share
 
         models = [self.policy, *filter(None, [self.critic])]
         trained = sum(model.trained for model in models) * (not offloaded)
-        masters, moments = 4 * (placement.zero_stage > 0), 8 * self.training  # DeepSpeed makes the first in any run
+        masters, moments = 4 * (placement.zero_stage > 0), 8 * self.training  # masters exist in evaluation too
         copy = weights(self.policy) * (self.copies_the_policy and not self.policy.adapters)
         return {
             "weights": sum(map(weights, models)),
             "other models": copy + width * weights_share * sum(model.parameters for model in self.frozen),
             "optimizer": trained * (masters + moments) * self._share(1),
-            "gradients": 4 * trained * self._share(2) * (placement.zero_stage == 3),  # that one keeps its buffer
+            "gradients": 4 * trained * self._share(2) * (placement.zero_stage == 3),  # ZeRO-3 keeps its buffer
             "runtime": RUNTIME[self._kind],
         }
 
-    def _passing(self) -> Breakdown:
-        """What comes on top in an update."""
+    def _transient(self) -> Breakdown:
+        """What a learner holds in addition during an update."""
         placement, model, width = self.placement, self.policy, self._width
         traces = -(-self.minibatch_traces // placement.learners)
         whole = traces * self.response_tokens + -(-traces // self.group_size) * self.prompt_tokens
@@ -242,12 +241,8 @@ class MemoryPlan:
         groups = -(-tokens // (self.prompt_tokens + self.group_size * self.response_tokens))
         if on_cuda:  # in one layer's backward pass, each reply has a copy of its prompt's keys, and their gradients
             replies = min(groups * self.group_size, -(-tokens // max(self.response_tokens, 1)))
-            kept += (
-                (tokens + replies * self.prompt_tokens)
-                * width
-                * (6 * model.key_heads + 2 * model.heads)
-                * model.head_size
-            )
+            gathered = tokens + replies * self.prompt_tokens
+            kept += gathered * width * (6 * model.key_heads + 2 * model.heads) * model.head_size
         if not (model.adapters or model.tower_frozen):  # as if a prompt were all images
             kept += width * groups * self.prompt_tokens * model.tower_activations // (8 if checkpointed else 1)
         return kept

@@ -12,9 +12,9 @@ from rlkit.model.dimensions import Dimensions
 # ZeRO's stage and offload, from the fastest to the one that leaves a GPU the most room.
 SHARDINGS: tuple[tuple[int, Offload], ...] = ((2, "none"), (3, "none"), (2, "optimizer"), (3, "optimizer"), (3, "all"))
 SIZES = sorted({size for power in range(15) for size in (1 << power, 3 << power)}, reverse=True)
-FEWEST_GPU_TOKENS = 4096  # in a micro-batch; below this, checkpointing more layers costs less than a smaller one
-FEWEST_SAMPLED = 32  # replies at a time, likewise
-FEWEST_CACHED = 16  # whole sequences in a colocated engine's cache; below this, offloading costs less than waiting
+MIN_GPU_TOKENS = 4096  # in a micro-batch; below this, checkpointing more layers costs less than a smaller one
+MIN_SEQUENCES = 32  # replies at a time, likewise
+MIN_CACHED = 16  # whole sequences in a colocated engine's cache; below this, offloading costs less than waiting
 SUGGESTED_RANK = 32
 
 
@@ -32,7 +32,7 @@ class UserSizes:
 def fit(plan: MemoryPlan, given: UserSizes) -> MemoryPlan:
     """The fastest choice that fits. If none does, the one that comes nearest."""
     # Where sampler and learner hold their memory at the same time, the learner must leave room for a useful batch.
-    plan = replace(plan, max_sequences=given.max_sequences or FEWEST_SAMPLED)
+    plan = replace(plan, max_sequences=given.max_sequences or MIN_SEQUENCES)
     options = [_size_sampling(_size_training(own, given), given) for own in _shardings(plan, given)]
     fitting = [option for option in options if option.fits]
     if not fitting:
@@ -42,7 +42,7 @@ def fit(plan: MemoryPlan, given: UserSizes) -> MemoryPlan:
     roomy = [option for option in fitting if _has_room(option, "training")] or fitting
     if not (plan.placement.on_gpus and plan.placement.colocated):
         return roomy[0]
-    wanted = min(FEWEST_CACHED, plan.most_samples) * (plan.prompt_tokens + plan.response_tokens)
+    wanted = min(MIN_CACHED, plan.most_samples) * (plan.prompt_tokens + plan.response_tokens)
     enough = min(wanted, max(option.engine_tokens for option in roomy) / 2)
     return next(option for option in roomy if option.engine_tokens >= enough)
 
@@ -75,17 +75,17 @@ def _shardings(plan: MemoryPlan, given: UserSizes) -> list[MemoryPlan]:
 def _size_training(plan: MemoryPlan, given: UserSizes) -> MemoryPlan:
     """The fewest checkpointed layers with which a micro-batch of a useful size fits, then the largest that does."""
     layers, on_cuda = plan.policy.layers, plan.placement.device.startswith("cuda")
-    useful, most = (FEWEST_GPU_TOKENS, 16384) if on_cuda else (1, 1024)  # on a CPU, more saves no time
+    useful, most = (MIN_GPU_TOKENS, 16384) if on_cuda else (1, 1024)  # on a CPU, more saves no time
     counts = range(layers + 1) if given.checkpointing is None else [layers if given.checkpointing else 0]
     counts = counts if plan.policy.checkpointable else [0]
-    sizes = [given.micro_batch_tokens] if given.micro_batch_tokens else [size for size in SIZES if size <= most]
     tokens = given.micro_batch_tokens or useful
-    plan = _first_with_room(
-        [replace(plan, checkpointed_layers=n, micro_batch_tokens=tokens) for n in counts], "training"
-    )
-    # Whatever the setting, a micro-batch must hold the longest sequence. That much is never too much.
+    options = [replace(plan, checkpointed_layers=count, micro_batch_tokens=tokens) for count in counts]
+    plan = _first_with_room(options, "training")
+    if given.micro_batch_tokens:
+        return plan
+    # Whatever its size, a micro-batch must hold the longest sequence, so a smaller size would save nothing.
     enough = min(plan.prompt_tokens + plan.response_tokens, most)
-    sizes = sizes if given.micro_batch_tokens else [*(size for size in sizes if size > enough), enough]
+    sizes = [*(size for size in SIZES if enough < size <= most), enough]
     return _first_with_room([replace(plan, micro_batch_tokens=size) for size in sizes], "training")
 
 
@@ -106,7 +106,7 @@ def _first_with_room(plans: list[MemoryPlan], phase: str) -> MemoryPlan:
 
 
 def _has_room(plan: MemoryPlan, phase: str) -> bool:
-    """With a margin for what the allocator cannot use. Where a layout has no such phase, its first holds a learner."""
+    """With a margin for what the allocator cannot use. If there is no such phase, the first one is a learner's."""
     phases = plan.phases
     if plan.placement.capacity is None or (phase == "training" and not plan.training):
         return True
@@ -117,7 +117,7 @@ Change = Callable[[MemoryPlan, UserSizes], tuple[MemoryPlan, UserSizes]]
 
 
 def _changes(plan: MemoryPlan, given: UserSizes) -> Iterator[tuple[str, Change]]:
-    """Those that leave the experiment as it is come first."""
+    """Overrides that save memory. Those that leave the experiment unchanged come first."""
     placement, model = plan.placement, plan.policy
 
     def placed(**changes: Any) -> Change:

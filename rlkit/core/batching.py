@@ -13,7 +13,7 @@ SERVER = "rlkit-batch"  # the name of the task that does the work
 
 
 class Batcher(Generic[Q, A]):
-    """`work` answers a list of queries, one list at a time. Until that `is_full`, it waits a moment for more."""
+    """`work` answers a list of queries, one list at a time. Unless the list `is_full`, it waits briefly for more."""
 
     def __init__(
         self, work: Callable[[list[Q]], Awaitable[list[A]]], is_full: Callable[[list[Q]], bool] = lambda _: True
@@ -38,7 +38,7 @@ class Batcher(Generic[Q, A]):
 
     async def _serve(self) -> None:
         while self._pending:
-            await self._settle()
+            await self._wait_for_more()
             batch, self._pending = [each for each in self._pending if not each[1].cancelled()], []
             try:
                 answers = await self.work([query for query, _ in batch]) if batch else []
@@ -50,7 +50,7 @@ class Batcher(Generic[Q, A]):
                     if not future.done():
                         future.set_result(answer)
 
-    async def _settle(self) -> None:
+    async def _wait_for_more(self) -> None:
         deadline = None
         while True:
             count = len(self._pending)
@@ -64,7 +64,7 @@ class Batcher(Generic[Q, A]):
 
 
 async def all_of(calls: Iterable[Awaitable[A]]) -> list[A]:
-    """Their results. The first failure is raised as it is, once the others have been ended."""
+    """Like `asyncio.gather`, but on a failure the other calls are cancelled and awaited before it is raised."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         return list(await asyncio.gather(*tasks))

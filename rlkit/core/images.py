@@ -96,18 +96,18 @@ Images = tuple[ImageSpan, ...]
 def keyed(tokens: NDArray[np.int32], images: Images, numbers: Mapping[str, int] | None = None) -> NDArray[np.int32]:
     """Tokens to compare contexts by, in which different images differ: by their `numbers`, or else by their digests."""
     keys = tokens.copy() if images else tokens
-    for placed in images:
-        digest, span = placed.image.digest, keys[placed.start : placed.stop]
+    for span in images:
+        digest, own = span.image.digest, keys[span.start : span.stop]
         words = [numbers[digest]] if numbers else np.frombuffer(bytes.fromhex(digest), "<u4") >> 1
-        span[:] = -1 - np.resize(words, len(span)).astype(np.int64)
+        own[:] = -1 - np.resize(words, len(own)).astype(np.int64)
     return keys
 
 
 def collapsed(tokens: Sequence[int], images: Images, placeholder: int) -> list[int]:
     """With one placeholder for each image."""
     found = list(tokens)
-    for placed in reversed(images):
-        found[placed.start : placed.stop] = [placeholder]
+    for span in reversed(images):
+        found[span.start : span.stop] = [placeholder]
     return found
 
 

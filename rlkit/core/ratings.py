@@ -1,4 +1,4 @@
-"""Rewards whose scores are no verdicts, such as a judge's from 1 to 5. They have a mean, and no accuracy."""
+"""Rewards whose scores do not mean right or wrong, such as a judge's 1 to 5. They have a mean, and no accuracy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from rlkit.core.trace import Trace, accuracy
 
 @dataclass
 class Ratings:
-    """A verdict is from 0 to 1, or -1 for wrong. A reward that has given any other correctness rates from then on."""
+    """A verdict is from 0 to 1, or -1 for wrong. A reward that gives any other score is a rating from then on."""
 
     names: set[str] = field(default_factory=set)
 

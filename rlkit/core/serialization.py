@@ -1,5 +1,6 @@
 """Groups as plain data, so that a checkpoint holds exactly what an unbroken run does."""
 
+import dataclasses
 import json
 from typing import Any
 
@@ -9,20 +10,8 @@ from rlkit.core.images import Image, ImageSpan
 from rlkit.core.trace import Branch, Group, Task, Trace
 
 Stored = dict[str, Any]
-_TRACE = (
-    "prompt",
-    "messages",
-    "response",
-    "stop",
-    "actor",
-    "scores",
-    "correctness",
-    "reward",
-    "weights",
-    "info",
-    "turns",
-    "forked_tokens",
-)
+_NOT_AS_JSON = ("task", "branches", "models", "age", "staleness", "tool_calls")  # stored apart, or not at all
+_TRACE = [field.name for field in dataclasses.fields(Trace) if field.name not in _NOT_AS_JSON]
 _BRANCH = ("tokens", "mask", "roles", "logprobs", "observed")
 
 
@@ -30,7 +19,7 @@ def serialize_group(group: Group) -> Stored:
     task = group[0].task
 
     def arrays(branch: Branch) -> Stored:
-        places = [[task.images.index(placed.image), placed.start, placed.stop] for placed in branch.images]
+        places = [[task.images.index(span.image), span.start, span.stop] for span in branch.images]
         return {name: getattr(branch, name) for name in _BRANCH} | {"images": places}
 
     traces = [
@@ -47,8 +36,8 @@ def deserialize_group(group: Stored, **fields: Any) -> Group:
     task = Task(**group["task"] | tuples | {"images": images})
 
     def branch(arrays: Stored) -> Branch:
-        placed = tuple(ImageSpan(images[index], start, stop) for index, start, stop in arrays.get("images", ()))
-        return Branch(**{name: arrays[name] for name in _BRANCH if name in arrays}, images=placed)
+        spans = tuple(ImageSpan(images[index], start, stop) for index, start, stop in arrays.get("images", ()))
+        return Branch(**{name: arrays[name] for name in _BRANCH if name in arrays}, images=spans)
 
     return [
         Trace(task, **_plain(own["fields"]), branches=[*map(branch, own["branches"])], **fields)

@@ -40,14 +40,14 @@ class Task:
 
 
 class NamedModel:
-    """One of `trace.models`. Each kind answers one of these."""
+    """One of `trace.models`. Each kind of model implements its own method, and refuses the others."""
 
     async def logprobs(self, trace: "Trace", prompt: list[Message] | None = None) -> list[Floats]:
         """For each branch, a language model's log-probs of the sampled tokens, at the rollout's temperature.
 
         Entry t is about token t, and 0 outside the mask. With `prompt`, it sees those in place of the task's messages.
         """
-        raise ConfigError("A component asked for the log-probs of a model that is no language model.")
+        raise ConfigError("A component asked for the log-probs of a model that is not a language model.")
 
     async def values(self, trace: "Trace") -> list[Floats]:
         """In the same form, the critic's value before each sampled token."""
@@ -59,7 +59,7 @@ class NamedModel:
 
     def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
         """A sequence classifier's logit of the label, for each conversation."""
-        raise ConfigError("A component asked for a score from a model that is no sequence classifier.")
+        raise ConfigError("A component asked for a score from a model that is not a sequence classifier.")
 
 
 class Role(IntEnum):
@@ -161,7 +161,7 @@ Group = list[Trace]
 
 @dataclass(frozen=True)
 class EvalResult:
-    """One evaluation set, played."""
+    """The scored rollouts of one evaluation set."""
 
     name: str
     groups: list[Group]
@@ -191,7 +191,7 @@ class Rollout:
     kept: list[Group] = field(default_factory=list)  # the step's batch, less unscored and filtered traces, with replay
     dropped: Counter[str] = field(default_factory=Counter)  # groups, by the filter that dropped them
     refills: int = 0
-    prompts: list[tuple[int, int]] = field(default_factory=list)  # source and index of all that it took, played or not
+    prompts: list[tuple[int, int]] = field(default_factory=list)  # (source, index) of each prompt taken, sampled or not
 
 
 def accuracy(traces: list[Trace]) -> float | None:

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface
 
 from rlkit.model.device import upload
 from rlkit.model.gpu.kernels import Bounds, VarlenKernel
-from rlkit.model.packing import Indices, PrefixTree, Segment
+from rlkit.model.packing import Indices, NodeMask, PrefixTree, Segment
 
 IMPLEMENTATION = "rlkit"
 BLOCK_TOKENS = 192  # short segments share one masked call up to this size, since each call has a fixed cost
@@ -43,18 +42,18 @@ def tree_attention(
     device: torch.device,
     dtype: torch.dtype,
     kernel: VarlenKernel | None = None,
-    asking: NDArray[np.bool_] | None = None,
+    queried: NodeMask | None = None,
 ) -> Attend:
-    """It takes keys and values for every node, and queries for those that are `asking`: the ends of some segments."""
-    asking = np.ones(len(tree.tokens), dtype=bool) if asking is None else asking
-    return VarlenAttention(tree, asking, device, kernel) if kernel else BlockAttention(tree, asking, device, dtype)
+    """It takes keys and values for every node, and queries for the `queried` ones, which end their segments."""
+    queried = np.ones(len(tree.tokens), dtype=bool) if queried is None else queried
+    return VarlenAttention(tree, queried, device, kernel) if kernel else BlockAttention(tree, queried, device, dtype)
 
 
 class VarlenAttention:
     """One call for the whole tree. Each segment is a sequence, whose keys are its ancestors' and then its own."""
 
-    def __init__(self, tree: PrefixTree, asking: NDArray[np.bool_], device: torch.device, kernel: VarlenKernel) -> None:
-        queries, keys = zip(*_nodes([[segment] for segment in tree.segments], asking), strict=True)
+    def __init__(self, tree: PrefixTree, queried: NodeMask, device: torch.device, kernel: VarlenKernel) -> None:
+        queries, keys = zip(*_nodes([[segment] for segment in tree.segments], queried), strict=True)
         lengths = np.array([[0, *map(len, queries)], [0, *map(len, keys)]])
         self.bounds = Bounds(*upload(lengths.cumsum(1), device, torch.int32), *lengths.max(1).tolist())
         self.keys, self.kernel = upload(np.concatenate(keys), device), kernel
@@ -102,10 +101,10 @@ class _Block:
 class BlockAttention:
     """For a device with no variable-length kernel: a call for each block of segments."""
 
-    def __init__(self, tree: PrefixTree, asking: NDArray[np.bool_], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, tree: PrefixTree, queried: NodeMask, device: torch.device, dtype: torch.dtype) -> None:
         self.blocks: list[_Block] = []
         keys = []
-        for own, seen in _nodes(_runs(tree.segments), asking):
+        for own, seen in _nodes(_runs(tree.segments), queried):
             keys.append(seen)
             is_chain = own[-1] == seen[-1] and own[-1] - own[0] < len(own) and tree.ends[seen].min() > own[-1]
             mask_is_cheaper = len(seen) > 2 * len(own) or len(own) < len(seen) <= SHORT_KEYS  # than idle queries
@@ -139,13 +138,13 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scale: flo
     return output[:, :, idle:] if idle else output
 
 
-def _nodes(runs: list[list[Segment]], asking: NDArray[np.bool_]) -> Iterator[tuple[Indices, Indices]]:
+def _nodes(runs: list[list[Segment]], queried: NodeMask) -> Iterator[tuple[Indices, Indices]]:
     """For each run of segments that has queries: their nodes, and the nodes that they may see."""
     for run in runs:
         # In depth-first order, every earlier node that a run can see is an ancestor of its first node.
         own = np.arange(run[0].start, run[-1].stop)
-        if asking[own].any():
-            yield own[asking[own]], np.concatenate([run[0].ancestors, own])
+        if queried[own].any():
+            yield own[queried[own]], np.concatenate([run[0].ancestors, own])
 
 
 def _runs(segments: list[Segment]) -> list[list[Segment]]:

@@ -7,7 +7,7 @@ from rlkit.model.vision.processing import in_tower, is_vlm
 
 LLAMA_STYLE = ("llama", "mistral", "qwen2", "qwen3")
 CHUNK_LOGITS = 1 << 23  # that the learner makes at once: 32 MiB in fp32
-ACCELERATOR_FACTOR = 16  # there a chunk of a few dozen rows would spend its time reading the weights
+ACCELERATOR_FACTOR = 16  # on a GPU, a chunk of a few dozen rows would spend its time reading the weights
 KEPT_CHUNKS = 4  # for the backward pass: on a CPU, those of a usual micro-batch
 
 
@@ -15,10 +15,10 @@ KEPT_CHUNKS = 4  # for the backward pass: on a CPU, those of a usual micro-batch
 class Dimensions:
     parameters: int  # without adapters
     adapters: int
-    active: int  # of those within the layers, the ones that a token meets
+    active: int  # the parameters within the layers that are active for one token
     layers: int
     hidden: int
-    inner: int  # of the feed-forward block, over the experts that a token meets
+    inner: int  # of the feed-forward block, summed over a token's active experts
     heads: int
     key_heads: int
     head_size: int
@@ -72,12 +72,12 @@ class Dimensions:
 
     @property
     def cached(self) -> int:
-        """The numbers that a sampler keeps for each token."""
+        """The elements of KV cache for each token."""
         return 2 * self.layers * self.key_heads * self.head_size
 
     @property
     def attention_cost(self) -> float:
-        """Of attending to one more token, where a token's way through the weights costs 1."""
+        """The cost of attending to one more token, relative to that of a token's pass through the weights."""
         return 2 * self.layers * self.heads * self.head_size / self.active
 
     def training_flops(self, tokens: int, attended: int, predictions: int) -> float:
@@ -90,9 +90,5 @@ def _tower_activations(config: Any) -> int:
     """A layer keeps about 16 times its width for each patch."""
     vision = config.vision_config.to_dict()
     patches = (vision.get("spatial_merge_size") or config.scale_factor) ** 2
-    return (
-        16
-        * patches
-        * (vision.get("depth") or vision["num_hidden_layers"])
-        * vision.get("embed_dim", vision["hidden_size"])
-    )
+    layers = vision.get("depth") or vision["num_hidden_layers"]
+    return 16 * patches * layers * vision.get("embed_dim", vision["hidden_size"])

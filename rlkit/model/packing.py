@@ -10,6 +10,7 @@ from rlkit.core.images import Image
 from rlkit.core.trace import Tokens
 
 Indices = NDArray[np.int64]
+NodeMask = NDArray[np.bool_]  # for each node of a tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ def pack(sequences: Sequence[Tokens]) -> PrefixTree:
 def share_out(sequences: Sequence[Tokens], ranks: int, budget: int, attention_cost: float) -> list[list[list[int]]]:
     """For each rank, the indices of its micro-batches: runs of neighbours in the tree, of at most `budget` nodes.
 
-    ZeRO communicates in every pass, so a round of passes takes as long as its dearest. The batches are therefore cut
+    ZeRO communicates in every pass, so a round of passes takes as long as its slowest. The batches are therefore cut
     to about equal cost, as many as fill whole rounds, and each round gets those that are most alike.
     A node costs 1, and `attention_cost` for each node above it.
     """
@@ -62,15 +63,14 @@ def share_out(sequences: Sequence[Tokens], ranks: int, budget: int, attention_co
     whole, common = (size * (1 + attention_cost * size / 2) for size in (lengths, shared))
     nodes, costs = np.cumsum(lengths - shared), np.cumsum(whole - common)
 
-    def cut(most: float) -> list[tuple[float, list[int]]]:
+    def cut(max_cost: float) -> list[tuple[float, list[int]]]:
         """Each batch with its cost. Its first sequence shares nothing."""
         batches, start = [], 0
         while start < len(order):
             nodes_before, cost_before = nodes[start] - lengths[start], costs[start] - whole[start]
-            stop = min(
-                nodes.searchsorted(nodes_before + budget, "right"), costs.searchsorted(cost_before + most, "right")
-            )
-            stop = max(stop, start + 1)
+            within_budget = nodes.searchsorted(nodes_before + budget, "right")
+            within_cost = costs.searchsorted(cost_before + max_cost, "right")
+            stop = max(min(within_budget, within_cost), start + 1)
             batches.append((costs[stop - 1] - cost_before, order[start:stop]))
             start = stop
         return batches
@@ -83,7 +83,7 @@ def share_out(sequences: Sequence[Tokens], ranks: int, budget: int, attention_co
     shares: list[list[list[int]]] = [[] for _ in range(ranks)]
     for number, (_, batch) in enumerate(sorted(cut(high), reverse=True)):
         turn, place = divmod(number, ranks)
-        shares[ranks - 1 - place if turn % 2 else place].append(batch)  # to and fro, so that the totals are alike too
+        shares[ranks - 1 - place if turn % 2 else place].append(batch)  # in snake order, to even out the totals
     return shares
 
 
@@ -115,7 +115,7 @@ def padded_batches(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
 
 
 def common_length(a: Tokens, b: Tokens) -> int:
-    """Of the opening that two sequences share."""
+    """The length of their common prefix."""
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     return int(differs.argmax()) if differs.any() else length

@@ -30,18 +30,18 @@ def majority(group: Group, votes: dict[Trace, str | None]) -> float:
 
 def accuracy_metrics(groups: list[Group], votes: dict[Trace, str | None], k: int) -> dict[str, float]:
     """Over the traces that have a correctness score, of `k` that were sampled for each prompt."""
-    judged = [own for group in groups if (own := [trace for trace in group if trace.correctness is not None])]
-    if not judged:
+    scored = [own for group in groups if (own := [trace for trace in group if trace.correctness is not None])]
+    if not scored:
         return {"prompts": 0}
-    share = mean(accuracy(group) or 0.0 for group in judged)
-    low, high = wilson_interval(share, len(judged))
-    metrics = {"prompts": len(judged), "accuracy": share, "accuracy_low": low, "accuracy_high": high}
+    share = mean(accuracy(group) or 0.0 for group in scored)
+    low, high = wilson_interval(share, len(scored))
+    metrics = {"prompts": len(scored), "accuracy": share, "accuracy_low": low, "accuracy_high": high}
     if k == 1:
         return metrics
     for size in sorted({k, *(2**power for power in range(k.bit_length()))}):
-        if enough := [group for group in judged if len(group) >= size]:
+        if enough := [group for group in scored if len(group) >= size]:
             metrics[f"pass@{size}"] = mean(pass_at(size, len(g), sum(map(_is_right, g))) for g in enough)
-    return metrics | {f"avg@{k}": share, f"majority@{k}": float(mean(majority(group, votes) for group in judged))}
+    return metrics | {f"avg@{k}": share, f"majority@{k}": float(mean(majority(group, votes) for group in scored))}
 
 
 def _is_right(trace: Trace) -> bool:

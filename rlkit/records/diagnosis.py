@@ -35,32 +35,31 @@ class History:
         return _mean(self.steps[:WINDOW], name)
 
     def at(self, step: float, name: str) -> float:
-        """Over the steps up to this one, or the first ones."""
+        """The mean over the window that ends at this step, or over the first window if the step lies within it."""
         return _mean([line for line in self.steps if line["step"] <= max(step, WINDOW)][-WINDOW:], name)
 
     @property
-    def level(self) -> bool:
+    def plateaued(self) -> bool:
         """Accuracy is hardly above that of the steps before."""
         return self.now("accuracy") < _mean(self.steps[-2 * WINDOW : -WINDOW], "accuracy") + 0.05
 
     @property
     def stuck(self) -> bool:
-        """Next to no answer is right, or few are and that stays so. A distillation does not need any to be."""
+        """Accuracy is near 0, or is low and not rising. Distillation can learn without a right answer."""
         right = self.now("accuracy")
-        return (right < 0.02 or (right < 0.2 and self.level)) and "teacher/kl" not in self.steps[-1]
+        return (right < 0.02 or (right < 0.2 and self.plateaued)) and "teacher/kl" not in self.steps[-1]
 
 
-Verdict = tuple[str, str] | None  # the evidence, and the remedy
+Advice = tuple[str, str] | None  # the evidence, and the remedy
 
 
-def masked(run: History) -> Verdict:
+def masked(run: History) -> Advice:
     for metric in run.steps[-1]:
         match metric.split("/"):
             case ["weighter", name, "masked_fraction"] if (share := run.now(metric)) > 0.9 and run.stuck:
-                evidence = (
-                    f"{name} masked {share:.0%} of the tokens, and {run.now('accuracy'):.0%} of the answers were right."
-                )
-                return evidence, "Take it out of algorithm.weighters, or change what makes it mask them."
+                right = run.now("accuracy")
+                evidence = f"{name} masked {share:.0%} of the tokens, and {right:.0%} of the answers were right."
+                return evidence, "Remove it from algorithm.weighters, or fix the cause of the masking."
     return None
 
 
@@ -69,23 +68,23 @@ def _flat(run: History) -> str | None:
     if not flat > 0.95 or masked(run):
         return None
     if math.isnan(right := run.now("accuracy")):
-        return f"In {WINDOW} steps {flat:.0%} of the groups taught nothing."
-    return f"In {WINDOW} steps {flat:.0%} of the groups taught nothing, and {right:.0%} of the answers were right."
+        return f"In {WINDOW} steps {flat:.0%} of the groups had zero advantage."
+    return f"In {WINDOW} steps {flat:.0%} of the groups had zero advantage, and {right:.0%} of the answers were right."
 
 
-def too_hard(run: History) -> Verdict:
+def too_hard(run: History) -> Advice:
     if (evidence := _flat(run)) and run.now("accuracy") <= 0.1:
         return evidence, "Raise rollout.group_size, or choose easier data in task.train or a stronger model.path."
     return None
 
 
-def too_easy(run: History) -> Verdict:
+def too_easy(run: History) -> Advice:
     if (evidence := _flat(run)) and run.now("accuracy") >= 0.9:
         return evidence, "Choose harder data in task.train."
     return None
 
 
-def no_variance(run: History) -> Verdict:
+def no_variance(run: History) -> Advice:
     if (evidence := _flat(run)) and not (too_hard(run) or too_easy(run)):
         return evidence, (
             "Raise trainer.prompts_per_step or rollout.temperature, so that rare answers are still tried, or check "
@@ -94,21 +93,21 @@ def no_variance(run: History) -> Verdict:
     return None
 
 
-def truncated(run: History) -> Verdict:
+def truncated(run: History) -> Advice:
     if (share := run.now("response/truncated_fraction")) > 0.75 and run.stuck:
         evidence = f"{share:.0%} of the responses hit the length limit, and {run.now('accuracy'):.0%} were right."
         return evidence, "Raise rollout.max_response_tokens, or ask for a short answer in task.instruction."
     return None
 
 
-def unanswered(run: History) -> Verdict:
+def unanswered(run: History) -> Advice:
     if (share := run.now("response/unanswered_fraction")) > 0.75 and run.stuck and not truncated(run):
         evidence = f"The reward found no answer in {share:.0%} of the responses."
         return evidence, "Read them in rollouts/. Ask for the format in task.instruction, or change task.rewards."
     return None
 
 
-def idle_clip(run: History) -> Verdict:
+def idle_clip(run: History) -> Advice:
     if math.isnan(run.now("clip/high")) or run.now("rollout/flat_fraction") > 0.7:
         return None  # the loss has no range, or too little is left to make a second update from
     clipped = run.now("clip/low_fraction") + run.now("clip/high_fraction")
@@ -118,19 +117,18 @@ def idle_clip(run: History) -> Verdict:
     return None
 
 
-def entropy_collapse(run: History) -> Verdict:
-    if (now := run.now("entropy")) < 0.1 * (first := run.first("entropy")) and run.now("accuracy") < 0.5 and run.level:
-        evidence = (
-            f"The entropy fell from {first:.2g} to {now:.2g}, with {run.now('accuracy'):.0%} of the answers right."
-        )
+def entropy_collapse(run: History) -> Advice:
+    right = run.now("accuracy")
+    if (now := run.now("entropy")) < 0.1 * (first := run.first("entropy")) and right < 0.5 and run.plateaued:
+        evidence = f"The entropy fell from {first:.2g} to {now:.2g}, with {right:.0%} of the answers right."
         return evidence, "Raise algorithm.clip_high or algorithm.entropy.coef, or lower trainer.lr."
     return None
 
 
-def sampler_gap(run: History) -> Verdict:
+def sampler_gap(run: History) -> Advice:
     now, first = run.now("sampler/logprob_gap"), run.first("sampler/logprob_gap")
     if now > 0.3 or now > max(0.03, 3 * first):
-        evidence = f"Sampler and learner differ by {now:.2g} in a token's log-prob, and did by {first:.2g} at first."
+        evidence = f"The sampler's and learner's log-probs differ by {now:.2g} a token ({first:.2g} at the start)."
         return evidence, (
             "Lower rollout.max_staleness or trainer.lr, or set rollout.top_p=1 or model.dtype=fp32. "
             "`python -m rlkit.check` shows whether new weights arrive."
@@ -138,7 +136,7 @@ def sampler_gap(run: History) -> Verdict:
     return None
 
 
-def overfitting(run: History) -> Verdict:
+def overfitting(run: History) -> Advice:
     last = run.evaluations[-1] if run.evaluations else {}
     earlier = [line for line in run.evaluations[:-1] if line["eval/prompts"] == last["eval/prompts"]]
     best = max(earlier, key=lambda line: line["eval/accuracy"], default=None)
@@ -153,19 +151,16 @@ def overfitting(run: History) -> Verdict:
     return None
 
 
-def runaway_length(run: History) -> Verdict:
-    now, first, cut = (
-        run.now("response/length_mean"),
-        run.first("response/length_mean"),
-        run.now("response/truncated_fraction"),
-    )
+def runaway_length(run: History) -> Advice:
+    now, first = run.now("response/length_mean"), run.first("response/length_mean")
+    cut = run.now("response/truncated_fraction")
     if now > 2 * first and cut > 0.25 and run.now("accuracy") < run.first("accuracy") + 0.05:
-        evidence = f"Responses grew from {first:.0f} to {now:.0f} tokens and no more are right; {cut:.0%} are cut off."
+        evidence = f"Responses grew from {first:.0f} to {now:.0f} tokens with no accuracy gain; {cut:.0%} are cut off."
         return evidence, "Add soft_overlong to algorithm.shapers, or raise its factor."
     return None
 
 
-RULES: dict[str, Callable[[History], Verdict]] = {
+RULES: dict[str, Callable[[History], Advice]] = {
     "The task is too hard": too_hard,
     "The task is too easy": too_easy,
     "Groups have no variance": no_variance,
@@ -183,28 +178,23 @@ RULES: dict[str, Callable[[History], Verdict]] = {
 class Diagnosis:
     """Each rule is reported once, at the first step at which it holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, lines: list[Metrics]) -> None:
         self.history = History([], [])
         self.findings: dict[str, Finding] = {}
+        for line in lines:
+            self.observe(line)
 
     def observe(self, line: Metrics) -> list[Finding]:
-        """The new ones."""
+        """Add a line of metrics, and return the findings that are new."""
         known = len(self.findings)
         if "updates" in line:
             self.history.steps.append(line)
         if "eval/accuracy" in line:
             self.history.evaluations.append(line)
         for name, rule in RULES.items() if len(self.history.steps) >= WINDOW else ():
-            if name not in self.findings and (verdict := rule(self.history)):
-                self.findings[name] = Finding(name, int(line["step"]), *verdict)
+            if name not in self.findings and (advice := rule(self.history)):
+                self.findings[name] = Finding(name, int(line["step"]), *advice)
         return list(self.findings.values())[known:]
-
-    @classmethod
-    def of(cls, lines: list[Metrics]) -> "Diagnosis":
-        diagnosis = cls()
-        for line in lines:
-            diagnosis.observe(line)
-        return diagnosis
 
 
 def _mean(lines: list[Metrics], name: str) -> float:

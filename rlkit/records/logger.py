@@ -55,7 +55,7 @@ class Logger:
             closing(Tracker(self.project, self.folder.path, config_yaml, self.terminal.warn)) as self._tracker,
         ):
             self.lines, self._line, self._busy = self.folder.read_metrics(), {}, busy
-            self._first, self._diagnosis = min(self._first, step), Diagnosis.of(self.lines)
+            self._first, self._diagnosis = min(self._first, step), Diagnosis(self.lines)
             comparable = [line for line in self.lines if line["step"] >= self.comparable_from]
             self.ratings.names = {name for line in comparable for name in ratings_in(line) | ratings_in(line, "eval/")}
             yield
@@ -140,7 +140,7 @@ class Logger:
         earlier = f", after {self._first} in earlier launches" if self._first else ""
         self.terminal.say(f"\n{steps - self._first} steps in {timedelta(seconds=taken)}{earlier}", "bold")
         rows = [(label, str(path)) for label, path in places.items() if path and path.exists()]
-        found = [(f"at step {each.step}", str(each)) for each in Diagnosis.of(self.lines).findings.values()]
+        found = [(f"at step {each.step}", str(each)) for each in Diagnosis(self.lines).findings.values()]
         self.terminal.table([*self._before_and_after(), *found, *rows])
 
     def _note_ratings(self, groups: list[Group]) -> None:
@@ -150,7 +150,7 @@ class Logger:
             self._line = as_rated(self._line, name)
             self.lines = [as_rated(line, name) if line["step"] >= self.comparable_from else line for line in self.lines]
             self.folder.rewrite_metrics(self.lines)
-            self._diagnosis = Diagnosis.of(self.lines)
+            self._diagnosis = Diagnosis(self.lines)
 
     def _last_step(self) -> int:
         return int(self.lines[-1]["step"]) if self.lines else 0

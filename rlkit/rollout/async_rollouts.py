@@ -28,7 +28,7 @@ class _Launch:
 
 @dataclass
 class AsyncRollouts:
-    stream: GroupStream[Any]
+    stream: GroupStream
     top_up: Callable[[list[Group], Context], Awaitable[list[Group]]]  # adds replayed groups
     staleness: int
     pauses: bool  # whether a rollout may pause for new weights and then go on, beside other rollouts
@@ -74,7 +74,7 @@ class AsyncRollouts:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """A finished rollout is kept whole. Of any other the prompts are, to be played again."""
+        """A finished rollout is kept whole. Of an unfinished one only the prompts are, to be sampled again."""
         return {
             "finished": {step: _serialize(launch) for step, launch in self._launches.items() if not launch.task},
             "prompts": [key for launch in self._launches.values() if launch.task for key in launch.rollout.prompts],

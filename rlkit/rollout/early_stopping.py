@@ -1,12 +1,14 @@
-"""The guard against a run that has nothing to train on, or whose updates are all skipped."""
+"""When a run stops: at its last step, on a signal, or early if it has nothing to train on or skips every update."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rlkit.core.context import Context, Limits, RngStream, seeded_rng
 from rlkit.core.errors import RunError
+from rlkit.core.interrupts import StopSignal
 from rlkit.core.protocols import Update, UpdateResult
 from rlkit.core.ratings import Ratings
 from rlkit.core.trace import Rollout, accuracy, is_flat
@@ -44,8 +46,10 @@ class IdleGuard:
         flat = [is_flat([trace.reward for trace in group]) for group in rollout.kept]
         traces = [trace for group in rollout.sampled for trace in group]
         share = None if self.ratings.means(traces) else accuracy(traces)
-        level = self.by_rewards and is_flat([trace.reward for group in rollout.kept for trace in group])
-        if has_credit(updates) and not (level and self._accuracies[-1:] in ([], [share])):
+        all_equal = self.by_rewards and is_flat([trace.reward for group in rollout.kept for trace in group])
+        samples = (sample for update in updates for sample in update.samples)
+        has_credit = any(sample.advantages.any() or sample.ce_weights.any() for sample in samples)
+        if has_credit and not (all_equal and self._accuracies[-1:] in ([], [share])):
             self._accuracies, self._causes = [], Counter()
         elif self.limit:
             self._accuracies.append(share)
@@ -95,10 +99,34 @@ class IdleGuard:
         )
 
 
+@dataclass(frozen=True)
+class Steps:
+    limits: Limits
+    seed: int
+    guard: IdleGuard
+    stop: StopSignal
+
+    def context(self, step: int) -> Context:
+        return Context(step, self.limits, seeded_rng(self.seed, RngStream.COMPONENTS, step))
+
+    def after(self, step: int) -> Iterator[Context]:
+        self.stop.check()
+        while not self.is_last(step):
+            step += 1
+            yield self.context(step)
+            self.stop.check()
+
+    def is_last(self, step: int) -> bool:
+        return step >= self.limits.steps or self.guard.verdict() is not None
+
+    def observe(self, rollout: Rollout, updates: list[Update], results: list[UpdateResult]) -> None:
+        self.guard.observe(rollout, updates, results)
+
+
 def _evidence(update: Update, result: UpdateResult) -> str:
     """The first stage at which the numbers went wrong."""
     if update.model == "critic":
-        return f"They were the critic's, whose loss was {result.totals.loss:.3g}. Lower algorithm.critic.lr."
+        return f"They were the critic's updates, and its loss was {result.totals.loss:.3g}. Lower algorithm.critic.lr."
     largest = max(float(abs(sample.advantages).max()) for sample in update.samples)
     if not math.isfinite(result.totals.sampler_gap):
         return "The model's log-probs were not finite: it has diverged. Go back a checkpoint, with a lower trainer.lr."
@@ -110,7 +138,3 @@ def _evidence(update: Update, result: UpdateResult) -> str:
         f"The loss was finite ({result.totals.loss:.3g}), so the fault is in the backward pass. Look for a root or "
         "a logarithm of 0 in algorithm.loss, or try model.dtype=fp32 or a lower trainer.lr."
     )
-
-
-def has_credit(updates: Iterable[Update]) -> bool:
-    return any(sample.advantages.any() or sample.ce_weights.any() for update in updates for sample in update.samples)

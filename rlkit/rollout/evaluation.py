@@ -20,12 +20,12 @@ class Evaluator:
         return bool(self.sets) and (step == 0 or last or is_periodic)
 
     async def run(self, context: Context) -> list[EvalResult]:
-        """Every evaluation draws the same seeds, apart from training's, so only the policy differs between two."""
+        """Every evaluation draws the same seeds, separate from training's, so only the policy differs between two."""
         results = []
         for name, prompts in self.sets.items():
             rng = seeded_rng(self.seed, RngStream.EVALUATION, 0)
-            apart = Context(context.step, replace(context.limits, group_size=self.runner.group_size), rng)
-            groups = await self.runner.play(prompts, rng, apart)
+            own = Context(context.step, replace(context.limits, group_size=self.runner.group_size), rng)
+            groups = await self.runner.play(prompts, rng, own)
             votes = {trace: self.runner.scorer.answer(trace) for group in groups for trace in group}
-            results.append(EvalResult(name, groups, votes, apart.metrics))
+            results.append(EvalResult(name, groups, votes, own.metrics))
         return results

@@ -1,9 +1,7 @@
 """The models of a run, as components reach them through `trace.models`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +12,6 @@ from rlkit.core.probes import PROBES, needed_probes
 from rlkit.core.protocols import LOGPROBS, Detail, Inference, ModelName, Sample
 from rlkit.core.trace import Branch, Floats, Measure, Message, NamedModel, Tokens, Trace
 from rlkit.data.templating.rendering import Renderer
-
-Reworded = Callable[[Branch], tuple[Tokens, Images]]
 
 
 class Models(dict[str, NamedModel]):
@@ -41,7 +37,7 @@ class ModelLimits:
 
 
 class LanguageModel(NamedModel):
-    """One with the policy's tokenizer. Calls that are made side by side go through it as one batch."""
+    """A model with the policy's tokenizer. Concurrent calls go through it as one batch."""
 
     def __init__(self, name: str, backend: Inference, part: ModelName, renderer: Renderer, limits: ModelLimits) -> None:
         self.name, self.backend, self.part, self.renderer, self.limits = name, backend, part, renderer, limits
@@ -51,10 +47,10 @@ class LanguageModel(NamedModel):
     async def logprobs(self, trace: Trace, prompt: list[Message] | None = None) -> list[Floats]:
         if self.part == "critic":
             return await super().logprobs(trace)
-        return await self._outputs(trace, _as_it_is if prompt is None else self._reworder(trace, prompt))
+        return await self._outputs(trace, prompt)
 
     async def values(self, trace: Trace) -> list[Floats]:
-        return await (self._outputs(trace, _as_it_is) if self.part == "critic" else super().values(trace))
+        return await (self._outputs(trace, None) if self.part == "critic" else super().values(trace))
 
     async def measure(self, trace: Trace, need: Measure) -> None:
         (probe,) = needed_probes([need])
@@ -76,42 +72,36 @@ class LanguageModel(NamedModel):
             self.limits.check(self.name, sample.tokens)
         found = await self.backend.score(self.part, samples, detail)
         if not all(np.isfinite(each).all() for each in found):
-            raise (CorruptWeights if self.name == "policy" else RunError)(
-                f"The outputs of '{self.name}' are not finite."
-            )
+            error = CorruptWeights if self.name == "policy" else RunError
+            raise error(f"The outputs of '{self.name}' are not finite.")
         return found
 
-    async def _outputs(self, trace: Trace, reworded: Reworded) -> list[Floats]:
-        async def of(branch: Branch) -> Any:
-            tokens, images = reworded(branch)
+    async def _outputs(self, trace: Trace, prompt: list[Message] | None) -> list[Floats]:
+        async def of(branch: Branch, tokens: Tokens, images: Images) -> Floats:
             targets, found = np.flatnonzero(branch.mask), np.zeros(len(branch.mask))
             self.limits.check(self.name, tokens, f"On {trace.task.place}, the model ")
             if len(targets):
-                found[targets] = await self._batcher(
-                    Sample.unweighted(tokens, targets + len(tokens) - len(found), images)
-                )
+                shift = len(tokens) - len(branch.tokens)
+                found[targets] = await self._batcher(Sample.unweighted(tokens, targets + shift, images))
             return found
 
-        return await all_of(map(of, trace.branches))
+        if prompt is None:
+            return await all_of(of(branch, branch.tokens, branch.images) for branch in trace.branches)
+        return await all_of(of(*context) for context in self._with_prompt(trace, prompt))
 
-    def _reworder(self, trace: Trace, prompt: list[Message]) -> Reworded:
-        """The ending that the two prompts share is left alone, since a template may write it anew in later turns."""
+    def _with_prompt(self, trace: Trace, prompt: list[Message]) -> list[tuple[Branch, Tokens, Images]]:
+        """Each branch with its tokens and images once `prompt` has replaced the task's messages.
+
+        The ending that the two prompts share is left alone, since a template may write it anew in later turns.
+        """
         renderer = self.renderer.for_task(trace.task)
         before, after = (renderer.context(own, trace.task.images) for own in (trace.task.messages, prompt))
         old, new = before[1].tolist(), after[1].tolist()
         while len(old) > 1 < len(new) and old[-1] == new[-1]:
             old.pop(), new.pop()
-
-        def reworded(branch: Branch) -> tuple[Tokens, Images]:
-            if branch.tokens[: len(old)].tolist() != old or branch.images != before[2]:
-                raise ConfigError(
-                    f"On {trace.task.place}, the environment changed the task's messages, so another prompt cannot "
-                    "take their place. Leave them in the chat."
-                )
-            return np.concatenate([new, branch.tokens[len(old) :]]).astype(np.int32), after[2]
-
-        return reworded
-
-
-def _as_it_is(branch: Branch) -> tuple[Tokens, Images]:
-    return branch.tokens, branch.images
+        if any(branch.tokens[: len(old)].tolist() != old or branch.images != before[2] for branch in trace.branches):
+            raise ConfigError(
+                f"On {trace.task.place}, the environment changed the task's messages, so another prompt cannot "
+                "replace them. Leave the task's messages unchanged in the chat."
+            )
+        return [(b, np.concatenate([new, b.tokens[len(old) :]]).astype(np.int32), after[2]) for b in trace.branches]

@@ -1,4 +1,4 @@
-"""Playing prompts: a group of episodes for each, side by side, and their scores."""
+"""Rollouts: a group of concurrent episodes for each prompt, and their scores."""
 
 import asyncio
 import itertools
@@ -64,7 +64,7 @@ class RolloutRunner:
     group_size: int
     models: Mapping[str, NamedModel]
     limits: ModelLimits  # the policy's
-    at_once: int | None  # episodes; None where each is one turn, and so leaves nothing with the sampler
+    at_once: int | None  # the most concurrent episodes; None for single turns, which leave nothing in the KV cache
     on_error: Callable[[str], None] | None  # None stops the run
     batched: bool = True  # false for a sampler that takes new requests while it works, so that no turn need wait
     _warned: set[type] = field(default_factory=set)
@@ -73,7 +73,7 @@ class RolloutRunner:
         """Every reply has a seed of its own, so it does not depend on its batch or on the engine that serves it."""
         seeds = rng.integers(2**63 - 1, size=len(prompts) * self.group_size).tolist()
         live: set[int] = set()
-        places = asyncio.Semaphore(self.at_once or len(seeds))
+        semaphore = asyncio.Semaphore(self.at_once or len(seeds))
         generate = partial(self._generate, next(_SESSIONS) if self.at_once else 0)
         batcher = Batcher(generate, is_full=lambda queries: live <= {query.episode for query in queries})
 
@@ -83,7 +83,7 @@ class RolloutRunner:
                     return await batcher(_Query(number, *query))
                 return (await generate([_Query(number, *query)]))[0]
 
-            async with places:
+            async with semaphore:
                 live.add(number)
                 own = replace(context, rng=np.random.default_rng([seed, 1]))
                 prompt = prompts[number // self.group_size]
@@ -121,7 +121,7 @@ class RolloutRunner:
             self.on_error(f"{message} Such episodes are scored as they stand, unless `failed_episodes` filters them.")
 
     async def _generate(self, session: int, queries: list[_Query]) -> list[Completion]:
-        """In the episodes' order, whatever that of their arrival. Neighbours with one context are one request."""
+        """Requests go in episode order, not arrival order. Neighbours with the same context share a request."""
         order = sorted(range(len(queries)), key=lambda index: queries[index][:2])
 
         def context_of(query: _Query) -> Any:

@@ -1,24 +1,70 @@
-"""Filling a step's batch with groups that the filters keep."""
+"""Filling a step's batch: the order in which prompts are taken, and refills for the groups that filters drop."""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, cast
 
 import numpy as np
 
 from rlkit.core.context import Context, RngStream, seeded_rng
+from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Group, Rollout
-from rlkit.rollout.order import DataOrder
+from rlkit.data.templating.prompts import Prompts
+from rlkit.data.templating.rendering import Prompt
 
-P = TypeVar("P")
+Key = tuple[int, int]  # of a prompt: its source, and its index there
+MAX_SKIPS = 10_000  # overlong prompts in a row
 UNSCORED = "having no score"
 
 
+class DataOrder:
+    """Each source is an endless run of epochs, shuffled anew. The seed, `positions` and `returned` are the state.
+
+    Sources take turns in proportion to their weights, or to their sizes if they have none.
+    """
+
+    def __init__(self, sources: list[Prompts], seed: int, weights: list[float] | None = None) -> None:
+        self.sources, self.seed = sources, seed
+        self.weights = np.array(weights or [len(source) for source in sources], dtype=np.float64)
+        self.positions = np.zeros(len(sources), dtype=np.int64)
+        self.skipped = 0
+        self.returned: list[Key] = []  # taken but never sampled, so they come first
+        self._orders = [(-1, np.arange(0))] * len(sources)
+
+    def take(self, count: int, keys: list[Key] | None = None) -> list[Prompt]:
+        """The next prompts. Their keys are appended to `keys`."""
+        again, self.returned = self.returned[:count], self.returned[count:]
+        taken = [(key, cast(Prompt, self.sources[key[0]][key[1]])) for key in again]
+        taken += [self._next(int(np.argmin((self.positions + 0.5) / self.weights))) for _ in range(count - len(again))]
+        if keys is not None:
+            keys += [key for key, _ in taken]
+        return [prompt for _, prompt in taken]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"positions": self.positions.tolist(), "returned": self.returned}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.positions[:], self.returned = state["positions"], state.get("returned", [])
+
+    def _next(self, source: int) -> tuple[Key, Prompt]:
+        prompts = self.sources[source]
+        for _ in range(MAX_SKIPS):
+            epoch, offset = divmod(int(self.positions[source]), len(prompts))
+            if epoch != self._orders[source][0]:
+                rng = seeded_rng(self.seed, RngStream.DATA, epoch * len(self.sources) + source)
+                self._orders[source] = epoch, rng.permutation(len(prompts))
+            self.positions[source] += 1
+            if (prompt := prompts[index := int(self._orders[source][1][offset])]) is not None:
+                return (source, index), prompt
+            self.skipped += 1
+        raise ConfigError(f"task.train: {MAX_SKIPS:,} prompts in a row were overlong. Raise rollout.max_prompt_tokens.")
+
+
 @dataclass(frozen=True)
-class GroupStream(Generic[P]):
-    order: DataOrder[P]
-    play: Callable[[Sequence[P], np.random.Generator, Context], Awaitable[list[Group]]]
+class GroupStream:
+    order: DataOrder
+    play: Callable[[Sequence[Prompt], np.random.Generator, Context], Awaitable[list[Group]]]
     shape_and_filter: Callable[[Group, Context], Awaitable[str | None]]  # that of `Algorithm`
     max_refills: int
     seed: int

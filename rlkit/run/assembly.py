@@ -9,19 +9,16 @@ from rlkit.config.components import stateful
 from rlkit.core.interrupts import StopSignal
 from rlkit.core.protocols import Sampling
 from rlkit.core.state import GlobalRandomness, Stateful
-from rlkit.data.templating.rendering import Prompt
 from rlkit.loop import Loop
 from rlkit.records.checkpoint.manager import CheckpointManager
 from rlkit.records.checkpoint.resume import ResumeState
 from rlkit.records.checkpoint.store import CheckpointStore
 from rlkit.records.logger import Logger
 from rlkit.rollout.async_rollouts import AsyncRollouts
-from rlkit.rollout.early_stopping import IdleGuard
+from rlkit.rollout.early_stopping import IdleGuard, Steps
 from rlkit.rollout.evaluation import Evaluator
-from rlkit.rollout.order import DataOrder
 from rlkit.rollout.runner import RolloutRunner
-from rlkit.rollout.steps import Steps
-from rlkit.rollout.stream import GroupStream
+from rlkit.rollout.stream import DataOrder, GroupStream
 from rlkit.run.models import RunningModels
 from rlkit.run.plan import Plan
 
@@ -56,7 +53,7 @@ def assemble(plan: Plan, running: RunningModels, logger: Logger, start: ResumeSt
     runner = replace(runner, batched=eval_runner.batched or actor != "policy")
     train, held_out = plan.data.of("train"), plan.data.evaluation_sets()
     weights = [source.settings.weight for source in train if source.settings.weight]
-    order: DataOrder[Prompt] = DataOrder(list(train.values()), seed, weights)
+    order = DataOrder(list(train.values()), seed, weights)
     guard = IdleGuard(trainer.max_idle_steps, algorithm.whitens_noise, logger.ratings)
 
     # Sampled ahead, a group that its own step had no room for would be too old for the next.

@@ -51,7 +51,7 @@ async def run_checks(plan: Plan, terminal: Terminal, scratch: Path) -> list[Chec
 class _Checks:
     plan: Plan
     cluster: OomRetry
-    stream: GroupStream[Prompt]
+    stream: GroupStream
     planner: UpdatePlanner
     limits: Limits
     prompts: list[Prompt]

@@ -62,7 +62,7 @@ def check_config(settings: Settings, terminal: Terminal) -> CheckedConfig:
             BY_SLOT[key].require(name, key)
     settings, chosen_reward = with_reward_chosen(settings)
     limits = settings.limits
-    algorithm = Algorithm.build(settings.algorithm, limits)
+    algorithm = Algorithm(settings.algorithm, limits)
     scorer = Scorer.build(settings.task, limits, terminal.warn)
     env = EnvSpec.build(settings, limits)
     rewards = [(reward.component, reward.weight) for reward in scorer.rewards]

@@ -12,7 +12,7 @@ from tests.support import build, naive
 from tests.support.build import wait
 from tests.support.models import tiny
 
-MEASURER = LogprobScorer(None, True)
+SCORER = LogprobScorer(None, True)
 
 
 def group(prompt, *scores):
@@ -27,7 +27,7 @@ def step(algorithm, number, groups, weight=1.0, seed=0, wanted=2):
     """The step's batch, its credit, and what it logged."""
     context = rlkit.Context(number, replace(build.LIMITS, prompts_per_step=wanted), np.random.default_rng(seed))
     batch = wait(algorithm.top_up(lambda _: {"s": weight}, {}, groups, context))
-    return batch, wait(algorithm.credit(batch, context, MEASURER)), context.metrics
+    return batch, wait(algorithm.credit(batch, context, SCORER)), context.metrics
 
 
 def prompts(batch):
@@ -102,6 +102,6 @@ def test_a_replayed_sample_is_off_policy_even_in_the_first_update():
     algorithm, trainer = replaying(), build.settings("trainer.minibatches=1").trainer
     step(algorithm, 1, [group(1, 1, 0)])
     batch, credits, _ = step(algorithm, 2, [group(2, 1, 0)])
-    (update,) = wait(UpdatePlanner(trainer, algorithm, MEASURER, 0).plan(batch, credits, build.context(2)))
+    (update,) = wait(UpdatePlanner(trainer, algorithm, SCORER, 0).plan(batch, credits, build.context(2)))
     old = [None if sample.old_logprobs is None else sample.old_logprobs.tolist() for sample in update.samples]
     assert old == [None, None, [-1, -0.5], [-2, -0.5]]

@@ -29,7 +29,7 @@ def found(change):
         {"step": 0} | result(0.5),
         *({"step": step} | HEALTHY | (change if step > 10 else {}) for step in range(1, 21)),
     ]
-    return list(Diagnosis.of(lines).findings.values())
+    return list(Diagnosis(lines).findings.values())
 
 
 PROVOKING = [

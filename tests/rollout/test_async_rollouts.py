@@ -8,8 +8,7 @@ import pytest
 
 from rlkit.core.state import Snapshot
 from rlkit.rollout.async_rollouts import AsyncRollouts
-from rlkit.rollout.order import DataOrder
-from rlkit.rollout.stream import GroupStream
+from rlkit.rollout.stream import DataOrder, GroupStream
 from tests.support import build
 
 STEPS = 12
@@ -20,21 +19,21 @@ class Simulation:
     """The filter drops every third prompt."""
 
     def __init__(self, staleness, pauses, seed):
-        self.delays, self.published, self.played, self.batches = random.Random(seed), 0, [], {}
+        self.delays, self.synced, self.played, self.batches = random.Random(seed), 0, [], {}
         self.order = DataOrder([range(1000)], 0)
-        stream = GroupStream(self.order, self.play, self.judge, 9, 0, surplus=not staleness)
+        stream = GroupStream(self.order, self.play, self.shape_and_filter, 9, 0, surplus=not staleness)
         self.ahead = AsyncRollouts(stream, self.as_it_is, staleness, pauses, {})
         self.parts = {"order": self.order, "ahead": self.ahead}
 
     async def play(self, prompts, rng, context):
-        first = self.published
+        first = self.synced
         await self.delay()
         self.played += prompts
         context.log("launched_for", context.step)
-        info = {"first": first, "last": self.published}
+        info = {"first": first, "last": self.synced}
         return [[replace(build.trace(reward), info={"prompt": each, **info}) for reward in (0, 1)] for each in prompts]
 
-    async def judge(self, group, context):
+    async def shape_and_filter(self, group, context):
         return None if group[0].info["prompt"] % 3 else "picky"
 
     async def as_it_is(self, groups, context):
@@ -50,7 +49,7 @@ class Simulation:
             assert context.metrics["launched_for"] == step
             await self.delay()
             await self.ahead.drain()
-            self.published = step
+            self.synced = step
         state = Snapshot.of(self.parts)
         await self.ahead.aclose()
         return state
@@ -93,7 +92,7 @@ def test_a_resumed_schedule_loses_no_prompt(pauses):
         first, second = Simulation(2, pauses, seed), Simulation(2, pauses, seed)
         state = build.wait(first.run(range(1, 6)))
         state.load_into(second.parts)
-        second.published, replayed = 5, replayed + len(second.order.returned)
+        second.synced, replayed = 5, replayed + len(second.order.returned)
         build.wait(second.run(range(6, STEPS + 1)))
         trained = first.trained() | second.trained()
         taken = DataOrder([range(1000)], 0).take(int(second.order.positions[0]))
@@ -105,11 +104,11 @@ def test_a_resumed_schedule_loses_no_prompt(pauses):
 def test_a_failure_ahead_waits_for_its_own_step():
     simulation, steps = Simulation(1, False, 0), []
 
-    async def judge(group, context):
+    async def shape_and_filter(group, context):
         if context.step == 3:
             raise ValueError("broken")
 
-    simulation.ahead.stream = replace(simulation.ahead.stream, shape_and_filter=judge)
+    simulation.ahead.stream = replace(simulation.ahead.stream, shape_and_filter=shape_and_filter)
     with pytest.raises(ValueError, match="broken"):
         build.wait(simulation.run(steps.append(step) or step for step in range(1, 6)))
-    assert steps == [1, 2, 3] and simulation.published == 2
+    assert steps == [1, 2, 3] and simulation.synced == 2

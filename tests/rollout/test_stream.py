@@ -1,8 +1,7 @@
 from dataclasses import replace
 
 from rlkit.core.trace import Rollout
-from rlkit.rollout.order import DataOrder
-from rlkit.rollout.stream import GroupStream
+from rlkit.rollout.stream import DataOrder, GroupStream
 from tests.support import build
 
 CONTEXT = build.context(limits=replace(build.LIMITS, prompts_per_step=4))
@@ -16,10 +15,10 @@ def collect(verdicts, max_refills=3, scores=(0.0, 1.0)):
         rounds.append(len(prompts))
         return [[build.trace(score) for score in scores] for _ in prompts]
 
-    async def judge(group, context):
+    async def shape_and_filter(group, context):
         return None if next(remaining) == "y" else "picky"
 
-    stream = GroupStream(DataOrder([range(100)], 0), play, judge, max_refills, 0)
+    stream = GroupStream(DataOrder([range(100)], 0), play, shape_and_filter, max_refills, 0)
     build.wait(stream.fill(rollout := Rollout(), CONTEXT))
     return rollout, rounds
 

@@ -29,7 +29,7 @@ def settings(*overrides):
 
 
 def algorithm(*overrides, limits=LIMITS):
-    return Algorithm.build(settings(*overrides).algorithm, limits)
+    return Algorithm(settings(*overrides).algorithm, limits)
 
 
 def context(step=1, limits=LIMITS):
@@ -91,7 +91,7 @@ def advantages(groups, *overrides, logged=None):
 def updates(cluster, groups, *overrides, reuse_sampler_logprobs=True):
     """The updates that a step with these scored groups makes."""
     config = settings(*overrides)
-    built = Algorithm.build(config.algorithm, LIMITS)
+    built = Algorithm(config.algorithm, LIMITS)
     logprob_scorer = LogprobScorer(cluster, reuse_sampler_logprobs)
     credits = wait(built.credit(groups, context(), logprob_scorer))
     return wait(UpdatePlanner(config.trainer, built, logprob_scorer, 0).plan(groups, credits, context()))

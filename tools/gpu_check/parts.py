@@ -67,7 +67,7 @@ def rlkit_part(folder: Path) -> Part:
     sized = plans(transformers.AutoConfig.from_pretrained(folder))
     layers = max(plan.checkpointed_layers for plan in sized.values())  # the model is loaded only once
     first = next(iter(sized.values()))
-    algorithm = Algorithm.build(validate(Settings, compose([])).algorithm, Limits(1, 1, GROUP_SIZE, 4000, 4000))
+    algorithm = Algorithm(validate(Settings, compose([])).algorithm, Limits(1, 1, GROUP_SIZE, 4000, 4000))
     spec = PolicySpec(
         folder=folder,
         precision=first.placement.precision,

@@ -1,15 +1,19 @@
-"""The sampler's keys and values: a prompt's are kept once for its whole group, and each reply has its own."""
+"""The sampler's KV cache. A prompt's keys and values are kept once for its whole group, and each reply has its own."""
 
+from bisect import bisect_left, insort
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.core.trace import Tokens
 from rlkit.model.device import upload
-from rlkit.model.generate.prefix_cache import KeysAndValues
 from rlkit.model.gpu.kernels import SlotAttention, SlotKernel
+from rlkit.model.packing import common_length
 
 T = TypeVar("T")
+KeysAndValues = dict[int, list[Tensor]]  # by layer, each [heads, tokens, size]
 
 
 class KvStore:
@@ -20,7 +24,7 @@ class KvStore:
         self.layers: dict[int, list[Tensor]] = {}
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        """It is made on first use, with the heads and sizes of these."""
+        """Allocated on first use, with the heads and head sizes of `key` and `value`."""
         if number not in self.layers:
             self.layers[number] = [self._blank(x) for x in (key, value)]
         return self.layers[number]
@@ -38,9 +42,9 @@ class KvStore:
         return {number: [x[slot, :, :tokens] for x in pair] for number, pair in self.layers.items()}
 
     def compact(self, entries: list[tuple[int, int, T]]) -> list[T]:
-        """Give each entry one of the first slots, and return them in that order. Whatever can stays where it is.
+        """Give each entry one of the first slots, copying as few as possible, and return the items in slot order.
 
-        An entry is its present slot, which others may share, the number of its tokens there, and anything.
+        An entry is (its present slot, which others may share; the number of its tokens there; an item).
         """
         placed: dict[int, T] = {}
         movers = []
@@ -66,10 +70,49 @@ class KvStore:
         return like.new_zeros(self.slots, like.shape[1], self.room, like.shape[3])
 
 
+class PrefixCache:
+    """The keys and values of episodes between two turns. The oldest are evicted first, and all in a new session."""
+
+    def __init__(self) -> None:
+        self.session = 0
+        self._kept: dict[bytes, KeysAndValues] = {}  # oldest first
+        self._sorted: list[bytes] = []
+
+    def clear(self) -> None:
+        self._kept, self._sorted = {}, []
+
+    def enter(self, session: int) -> None:
+        if session != self.session:
+            self.session = session
+            self.clear()
+
+    def longest(self, prompt: Tokens) -> tuple[int, KeysAndValues]:
+        """The length of the prompt's longest cached prefix, and keys and values that begin with that prefix."""
+        place, best = bisect_left(self._sorted, prompt.tobytes()), (0, b"")
+        for key in self._sorted[max(place - 1, 0) : place + 1]:
+            best = max(best, (common_length(np.frombuffer(key, prompt.dtype), prompt), key))
+        return best[0], self._kept.get(best[1], {})
+
+    def keep(self, tokens: Tokens, found: KeysAndValues, capacity: int) -> None:
+        """The new entry replaces any entry that is a prefix of it."""
+        key = tokens.tobytes()
+        place = bisect_left(self._sorted, key)
+        for near in self._sorted[max(place - 1, 0) : place + 1]:
+            if key.startswith(near):
+                self._drop(near)
+        self._kept[key] = found
+        insort(self._sorted, key)
+        while len(self._kept) > capacity:
+            self._drop(next(iter(self._kept)))
+
+    def _drop(self, key: bytes) -> None:
+        del self._kept[key], self._sorted[bisect_left(self._sorted, key)]
+
+
 class StepInputs(NamedTuple):
     """All that differs between two decoding steps of one shape. Row i has slot i of the replies' store.
 
-    The rows of a prompt sit side by side, so that its keys are read once for all. Nobody reads an empty seat's result.
+    The rows of a prompt sit side by side, so that its keys are read once for all. Results for padding are ignored.
     """
 
     tokens: Tensor  # [rows]
@@ -77,7 +120,7 @@ class StepInputs(NamedTuple):
     lengths: Tensor  # [rows], of what is in each one's slot before this step
     owners: Tensor  # [rows], the slot of each one's prompt
     places: Tensor  # [rows], among those of its prompt
-    group_rows: Tensor  # [prompts, seats], the row in each
+    group_rows: Tensor  # [prompts, places], the row at each place, padded with 0
     prompt_lengths: Tensor  # [prompts]
 
 
@@ -92,7 +135,7 @@ class GroupIndex(NamedTuple):
 
 
 class StepAttention:
-    """One new token for each row. It attends to its prompt and to its reply apart, and merges by the log-sum-exps."""
+    """One new token for each row. It attends to its prompt and its reply separately, and merges by log-sum-exp."""
 
     def __init__(
         self, prompts: KvStore, replies: KvStore, inputs: StepInputs, extents: tuple[int, int], kernel: SlotKernel
@@ -112,12 +155,12 @@ class StepAttention:
         query = query.reshape(rows * heads, -1, size)  # those that share a key head are stacked
         stack, shared = query.shape[1], self.prompts.layers[layer]
         group_rows = query.index_select(0, index.group_rows).view(prompts * heads, -1, size)
-        on_prompt, prompt_total = (
+        on_prompt, prompt_lse = (
             x.reshape(-1, stack, x.shape[2]).index_select(0, index.places)
             for x in index.on_prompt(group_rows, *_first(shared, prompts, self.extents[0]), scale)
         )
-        on_reply, reply_total = index.on_reply(query, *_first(own, rows, self.extents[1]), scale)
-        merged = on_reply.float().lerp(on_prompt.float(), prompt_total.sub_(reply_total).sigmoid_())
+        on_reply, reply_lse = index.on_reply(query, *_first(own, rows, self.extents[1]), scale)
+        merged = on_reply.float().lerp(on_prompt.float(), prompt_lse.sub_(reply_lse).sigmoid_())
         return merged.to(value.dtype).view(rows, -1, 1, value.shape[3])
 
     def _index(self, heads: int) -> GroupIndex:

@@ -19,7 +19,7 @@ from rlkit.model.gpu.graphs import Eager
 from rlkit.model.gpu.kernels import SlotKernel, plain_slots
 
 GROWTH_TOKENS = 256  # the least by which the replies' room grows: most end long before the limit
-FEWEST_ROWS = 8  # of a fixed shape
+MIN_ROWS = 8  # in a step of fixed shape
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class DecodeMethod:
     runner: Callable[[], Eager] = Eager
 
 
-Row = list[SamplingState]  # those of one request that have the same tokens so far
+Row = list[SamplingState]  # replies to one request that have the same tokens so far
 
 
 class Decoding:
-    """Of one call's replies, at most `max_sequences` at a time, in the order given."""
+    """Decodes one call's replies in the order given, at most `max_sequences` at a time."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Decoding:
         self.rows: list[Row] = []
         self.hidden: list[Tensor] = []  # the state that predicts each row's next token, in pieces
         requests = dict.fromkeys(reply.request for reply in replies)
-        self.most_prompts = min(len(requests), max_sequences + 1)  # one may have only replies that wait
+        self.max_prompts = min(len(requests), max_sequences + 1)  # one may have only replies that wait
         self.longest_prompt = max(len(request.prompt) for request in requests)
         self.longest_reply = max(reply.limit for reply in replies)
         self.largest_group = max(len(request.seeds) for request in requests)
@@ -82,7 +82,7 @@ class Decoding:
         new = [request for request in by_request if request not in slots]
         if (needed := len(slots) + len(new)) > self.cache.store.slots:
             self.runner.forget()
-            self.cache.store.resize(min(_power_of_two(needed), self.most_prompts), self.longest_prompt)
+            self.cache.store.resize(min(_power_of_two(needed), self.max_prompts), self.longest_prompt)
         yield from self.cache.add(new)
         rows = list(by_request.values()) if self.method.burst == 1 else [[reply] for reply in admitted]
         slots = self._prompt_slots()
@@ -92,10 +92,8 @@ class Decoding:
     def _draw(self) -> None:
         replies, count = [reply for row in self.rows for reply in row], self._burst()
         sources = self.policy.tensor([number for number, row in enumerate(self.rows) for _ in row])
-        uniforms, head = (
-            draws.next_uniforms(replies, count, self.policy.device),
-            self.policy.model.get_output_embeddings(),
-        )
+        uniforms = draws.next_uniforms(replies, count, self.policy.device)
+        head = self.policy.model.get_output_embeddings()
         drawn = [draws.draw(head(torch.cat(self.hidden)), sources, uniforms[0], self.sampling)]
         if count > 1:
             step = self._stepper(0, count - 1)
@@ -105,12 +103,12 @@ class Decoding:
         self.hidden = []
 
     def _burst(self) -> int:
-        """The last one takes in what would be too short for a burst of its own."""
+        """How many tokens to draw now. The last burst also takes any remainder that is too short for a burst."""
         left = max(row[0].limit - len(row[0].tokens) for row in self.rows)
         return left if self.method.burst > 1 and left < 2 * self.method.burst else self.method.burst
 
     def _retire(self) -> None:
-        """Take out the finished replies and their prompts, and divide each row whose replies have parted."""
+        """Take out the finished replies and their prompts, and split each row whose replies have diverged."""
         entries = []
         for slot, row in enumerate(self.rows):
             by_token: dict[int, Row] = {}
@@ -125,7 +123,7 @@ class Decoding:
         self.cache.keep_only({row[0].request for row in self.rows} | next_in_line)
 
     def _remember(self, reply: SamplingState, slot: int) -> None:
-        """For the episode's next turn. Its last token has not been through the model."""
+        """Cache it for the episode's next turn, without its last token, which has not been through the model."""
         owner = self._prompt_slots()[reply.request]
         prompt = self.cache.prompts[owner].tokens
         own = self.store.view(slot, len(reply.tokens) - 1) if len(reply.tokens) > 1 else {}
@@ -158,7 +156,7 @@ class Decoding:
             rows, prompts, width = len(firsts), len(slots), max(places) + 1
             extents = max(prompt_lengths), int(lengths.max()) + 1
         else:
-            rows = min(max(_power_of_two(len(firsts)), FEWEST_ROWS), self.store.slots)
+            rows = min(max(_power_of_two(len(firsts)), MIN_ROWS), self.store.slots)
             prompts, width = min(rows + 1, self.cache.store.slots), min(rows, self.largest_group)
             extents = self.cache.store.room, self.store.room
         group_rows = np.zeros((prompts, width), dtype=np.int64)

@@ -21,7 +21,7 @@ _BELOW_ONE = 1 - 1e-12
 
 @dataclass(eq=False)
 class SamplingState:
-    """One sample. Its tokens are drawn by inverse CDF, from uniforms that its seed alone decides."""
+    """One reply in progress. Its tokens are drawn by inverse CDF, from uniforms that its seed alone decides."""
 
     request: Request
     seed: int
@@ -39,11 +39,11 @@ class SamplingState:
         return self.stopped or len(self.tokens) == self.limit
 
     @cached_property
-    def generator(self) -> np.random.Generator:
+    def rng(self) -> np.random.Generator:
         return np.random.default_rng(self.seed)
 
     def extend(self, drawn: Iterable[tuple[float, float]]) -> None:
-        """By tokens with their log-probs. Any that were drawn after its end are dropped."""
+        """Append (token, log-prob) pairs. Those drawn after the reply has finished are dropped."""
         for token, logprob in drawn:
             if self.finished:
                 return
@@ -58,7 +58,7 @@ class SamplingState:
 
 def next_uniforms(replies: list[SamplingState], count: int, device: torch.device) -> Tensor:
     """[count, replies], in fp64. MPS has none, so its draws are finished on the CPU."""
-    uniforms: NDArray[np.float64] = np.stack([reply.generator.random(count) for reply in replies], 1)
+    uniforms: NDArray[np.float64] = np.stack([reply.rng.random(count) for reply in replies], 1)
     return upload(uniforms, torch.device("cpu") if device.type == "mps" else device, torch.float64)
 
 

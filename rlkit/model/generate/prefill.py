@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rlkit.core.images import keyed
 from rlkit.core.protocols import Request
 from rlkit.core.trace import Tokens
 from rlkit.model.attention import tree_attention
-from rlkit.model.generate.cache import KvStore
-from rlkit.model.generate.prefix_cache import KeysAndValues, PrefixCache
-from rlkit.model.packing import Indices, PrefixTree, common_length
+from rlkit.model.generate.cache import KeysAndValues, KvStore, PrefixCache
+from rlkit.model.packing import Indices, NodeMask, PrefixTree, common_length
 from rlkit.model.policy import Policy
 
 Known = tuple[int, KeysAndValues]  # how many of a prompt's tokens need no computing, and where they are
@@ -23,9 +21,9 @@ Known = tuple[int, KeysAndValues]  # how many of a prompt's tokens need no compu
 @dataclass(frozen=True, eq=False)
 class CachedPrompt:
     request: Request
-    tokens: Tokens  # keyed
+    tokens: Tokens  # as `keyed` gives them, so that different images differ
     end: int  # the position of a reply's first token
-    hidden: Tensor  # its last state
+    hidden: Tensor  # the hidden state of its last token
 
 
 class PromptCache:
@@ -37,7 +35,7 @@ class PromptCache:
         self.prompts: list[CachedPrompt] = []
 
     def add(self, requests: list[Request]) -> Iterator[None]:
-        """In passes of up to `budget` new tokens, after each of which it yields. The store must have the room."""
+        """Prefill in passes of up to `budget` new tokens, yielding after each. The store must have room for them."""
         waiting = sorted(((keyed(r.prompt, r.images), r) for r in requests), key=lambda pair: pair[0].tobytes())
         while waiting:
             known: list[Known] = []
@@ -97,7 +95,7 @@ class PromptCache:
         return policy.tree_hidden(part, attend_and_keep)[policy.tensor([sources[path[-1]] for path in tree.paths])]
 
 
-def _new_nodes(tree: PrefixTree, known_lengths: list[int]) -> NDArray[np.bool_]:
+def _new_nodes(tree: PrefixTree, known_lengths: list[int]) -> NodeMask:
     """Those to compute: in each segment, all from the first that some prompt does not know."""
     new = np.zeros(len(tree.tokens), dtype=bool)
     for path, length in zip(tree.paths, known_lengths, strict=True):
@@ -107,9 +105,7 @@ def _new_nodes(tree: PrefixTree, known_lengths: list[int]) -> NDArray[np.bool_]:
     return new
 
 
-def _sources(
-    tree: PrefixTree, new: NDArray[np.bool_], known: list[Known]
-) -> tuple[list[tuple[KeysAndValues, slice]], Indices]:
+def _sources(tree: PrefixTree, new: NodeMask, known: list[Known]) -> tuple[list[tuple[KeysAndValues, slice]], Indices]:
     """Pieces of what is known, and each node's place once the new nodes and these pieces are laid end to end."""
     sources, size, pieces = np.where(new, new.cumsum() - 1, -1), int(new.sum()), []
     for path, (_, found) in zip(tree.paths, known, strict=True):

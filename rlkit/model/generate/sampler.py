@@ -15,10 +15,10 @@ from rlkit.core.errors import OutOfMemory
 from rlkit.core.memory import oom_guard
 from rlkit.core.protocols import Completion, Request, Sampling
 from rlkit.model.generate import draws
+from rlkit.model.generate.cache import PrefixCache
 from rlkit.model.generate.decoding import DecodeMethod, Decoding
 from rlkit.model.generate.draws import SamplingState
 from rlkit.model.generate.prefill import PromptCache
-from rlkit.model.generate.prefix_cache import PrefixCache
 from rlkit.model.policy import BatchLayout, Policy
 
 
@@ -46,7 +46,7 @@ class Sampler:
         ]
         try:
             for _ in self.decode(replies, sampling):
-                await asyncio.sleep(0)  # tools, environments and a stop have their turn
+                await asyncio.sleep(0)  # let tools, environments and an interrupt run
         except OutOfMemory:
             self._rescued.update(done)
             raise
@@ -56,43 +56,35 @@ class Sampler:
         return [[done[request][seed] for seed in request.seeds] for request in requests]
 
     def decode(self, replies: list[SamplingState], sampling: Sampling) -> Iterator[None]:
-        """Finish the replies. It yields now and then, outside its own autograd mode."""
-        switch = self.policy.rope_switch
-        work = self._across(switch, replies, sampling) if switch else self._run(replies, sampling, self.prefix_cache)
-        while replies:
-            with torch.inference_mode() if self.policy.lean else torch.no_grad():
-                if next(work, StopIteration):
-                    return
-            yield
+        """Finish the replies, yielding now and then. As a decorator, the autograd mode is left at every yield."""
+        without_gradients = torch.inference_mode() if self.policy.lean else torch.no_grad()
+        if self.policy.rope_switch:
+            return without_gradients(self._across)(self.policy.rope_switch, replies, sampling)
+        return without_gradients(self._run)(replies, sampling, self.prefix_cache)
 
     def _run(self, replies: list[SamplingState], sampling: Sampling, prefix_cache: PrefixCache) -> Iterator[None]:
         if replies and self.policy.layout is BatchLayout.PACKED:
-            yield from self._packed(replies, sampling, prefix_cache)
+            with oom_guard(min(self.max_sequences, len(replies))):
+                cache = PromptCache(self.policy, prefix_cache, self.prefill_tokens)
+                yield from Decoding(cache, self.method, replies, sampling, self.max_sequences).run()
         else:
             yield from self._stock(replies, sampling)
 
     def _across(self, switch: int, replies: list[SamplingState], sampling: Sampling) -> Iterator[None]:
-        """Under LongRoPE: first all that has the short factors, then the rest, on keys that are computed anew."""
-        short = {
-            reply: SamplingState(reply.request, reply.seed, min(reply.limit, room), reply.stop_ids)
-            for reply in replies
-            if (room := switch + 1 - len(reply.request.prompt)) > 0
-        }
-        yield from self._run(list(short.values()), sampling, self.prefix_cache)
-        for reply, part in short.items():
-            reply.extend(zip(part.tokens, part.logprobs, strict=True))
-        long = {reply: _remainder(reply) for reply in replies if not reply.finished}
-        yield from self._run(list(long.values()), sampling, PrefixCache())  # those that are kept have the short factors
-        for reply, part in long.items():
-            reply.extend(zip(part.tokens, part.logprobs, strict=True))
+        """Under LongRoPE: first the tokens that have the short factors, then the rest, on recomputed keys."""
+        short = {reply: min(reply.limit, switch + 1 - len(reply.request.prompt)) for reply in replies}
+        yield from self._extend_to(short, sampling, self.prefix_cache)
+        long = {reply: reply.limit for reply in replies if not reply.finished}
+        yield from self._extend_to(long, sampling, PrefixCache())  # the cached keys have the short factors
 
-    def _packed(self, replies: list[SamplingState], sampling: Sampling, prefix_cache: PrefixCache) -> Iterator[None]:
-        with oom_guard(min(self.max_sequences, len(replies))):
-            cache = PromptCache(self.policy, prefix_cache, self.prefill_tokens)
-            yield from Decoding(cache, self.method, replies, sampling, self.max_sequences).run()
+    def _extend_to(self, limits: dict[SamplingState, int], sampling: Sampling, cache: PrefixCache) -> Iterator[None]:
+        parts = {reply: _remainder(reply, limit) for reply, limit in limits.items() if limit > 0}
+        yield from self._run(list(parts.values()), sampling, cache)
+        for reply, part in parts.items():
+            reply.extend(zip(part.tokens, part.logprobs, strict=True))
 
     def _stock(self, replies: list[SamplingState], sampling: Sampling) -> Iterator[None]:
-        """One prompt at a time, so that none is padded."""
+        """With transformers' `generate`, one prompt at a time, so that none is padded."""
         for _, run in groupby(replies, lambda reply: reply.request):
             group, size = list(run), self.max_sequences
             for batch in (group[start : start + size] for start in range(0, len(group), size)):
@@ -127,12 +119,12 @@ class Sampler:
             model.generation_config = saved
 
 
-def _remainder(reply: SamplingState) -> SamplingState:
-    """What is left of a reply, as one of its own. Its uniforms go on from those that its tokens have used."""
+def _remainder(reply: SamplingState, limit: int) -> SamplingState:
+    """The rest of a reply up to `limit` tokens, as a reply of its own that continues the same random stream."""
     request = reply.request
     if reply.tokens:
         prompt = np.concatenate([request.prompt, reply.tokens], dtype=request.prompt.dtype)
         request = replace(request, prompt=prompt, seeds=[reply.seed])
-    remainder = SamplingState(request, reply.seed, reply.limit - len(reply.tokens), reply.stop_ids)
-    remainder.generator.random(len(reply.tokens))
+    remainder = SamplingState(request, reply.seed, limit - len(reply.tokens), reply.stop_ids)
+    remainder.rng.random(len(reply.tokens))
     return remainder

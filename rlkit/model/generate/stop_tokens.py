@@ -56,7 +56,7 @@ def template_stop_ids(tokenizer: Any, template_kwargs: dict[str, Any], declared:
 
 
 def given_stop_ids(tokenizer: Any, tokens: Iterable[int | str], vocabulary: int) -> frozenset[int]:
-    """Of `model.stop_tokens`. `vocabulary` is the number of rows in the model's output layer."""
+    """The ids of `model.stop_tokens`. `vocabulary` is the number of rows in the model's output layer."""
     ids = frozenset(token if isinstance(token, int) else _single_token(tokenizer, token) for token in tokens)
     if beyond := sorted(token for token in ids if token >= vocabulary):
         raise ConfigError(
@@ -72,8 +72,8 @@ def _single_token(tokenizer: Any, text: str) -> int:
     if len(ids) == 1 and tokenizer.decode(ids).strip() == text.strip():  # and so not the unknown token
         return ids[0]
     raise ConfigError(
-        f"model.stop_tokens: {text!r} is not a single token. The tokenizer makes "
-        f"{tokenizer.convert_ids_to_tokens(ids)} of it, with the ids {ids}. Give one token, as text or as its id."
+        f"model.stop_tokens: {text!r} is not a single token. The tokenizer splits it into "
+        f"{tokenizer.convert_ids_to_tokens(ids)}, with the ids {ids}. Give one token, as text or as its id."
     )
 
 

@@ -32,7 +32,7 @@ Note = Callable[[str], None]
 
 
 def choose_tree_kernel(policy: Policy, dtype: torch.dtype, note: Note) -> VarlenKernel | None:
-    """The first whose output and gradients are right for every shape of heads that the model has."""
+    """The first kernel whose output and gradients are right for every shape of heads that the model has."""
     shapes, tree = set(), _forked_tree()
 
     def recording(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -84,9 +84,8 @@ def fuse_layers(
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype != stored):
                 return layer(x, position_embeddings=angles, attend=attend)
 
-        return _with_gradients(
-            forward, [states, *(p for name, p in layer.named_parameters() if name.endswith("weight"))]
-        )
+        parameters = [p for name, p in layer.named_parameters() if name.endswith("weight")]
+        return _with_gradients(forward, [states, *parameters])
 
     def compare(change: Callable[[Any], None]) -> Pairs:
         return zip(results(change), results(lambda _: None), strict=True)
@@ -110,8 +109,8 @@ def choose_decoding(policy: Policy, note: Note) -> DecodeMethod:
         fast, plain = flash_slots(used, room), plain_slots(used, room)
 
         def attend(*arguments: Any) -> tuple[Tensor, Tensor]:
-            (output, total), expected = fast(*arguments), plain(*arguments)
-            pairs.extend([(output, expected[0]), ((total - expected[1]).exp(), torch.ones_like(total))])
+            (output, lse), expected = fast(*arguments), plain(*arguments)
+            pairs.extend([(output, expected[0]), ((lse - expected[1]).exp(), torch.ones_like(lse))])
             return expected
 
         return attend
@@ -164,9 +163,9 @@ def _with_gradients(function: Callable[..., Tensor], inputs: list[Tensor]) -> li
 
 def _plain_attention(tree: PrefixTree, scale: float, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     nodes = np.arange(len(tree.tokens))
-    sees = upload((nodes <= nodes[:, None]) & (nodes[:, None] < tree.ends), query.device, torch.bool)
+    visible = upload((nodes <= nodes[:, None]) & (nodes[:, None] < tree.ends), query.device, torch.bool)
     key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    return (query.float() @ key.mT * scale).masked_fill(~sees, -torch.inf).softmax(-1) @ value
+    return (query.float() @ key.mT * scale).masked_fill(~visible, -torch.inf).softmax(-1) @ value
 
 
 def _forked_tree() -> PrefixTree:

@@ -5,7 +5,7 @@ filled cache in PyTorch 2.11, and may choose cuDNN in 2.14. The operators are th
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,26 +15,12 @@ _CAUSAL_FROM_LOWER_RIGHT = 2  # the memory-efficient kernel's number for that ma
 
 
 class Bounds(NamedTuple):
-    """Of sequences that lie one after another: cumulative int32 lengths, and the longest."""
+    """Where each sequence lies in a packed tensor: cumulative int32 lengths, and the longest."""
 
-    queries: Tensor
-    keys: Tensor
-    most_queries: int
-    most_keys: int
-
-
-class VarlenKernel(Protocol):
-    """Causal attention in which each sequence's last query sees all its keys. Tensors are [tokens, heads, size]."""
-
-    name: str
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, bounds: Bounds, scale: float) -> tuple[Tensor, ...]:
-        """The output, and after it whatever else the backward pass needs."""
-
-    def backward(
-        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, kept: list[Tensor], bounds: Bounds, scale: float
-    ) -> tuple[Tensor, ...]:
-        """The gradients of query, key and value."""
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
 class FlashKernel:
@@ -79,6 +65,10 @@ class EfficientKernel:
         copies = query.shape[1] // key.shape[1]
         return query[None], *(x.repeat_interleave(copies, dim=1)[None] for x in (key, value))
 
+
+# Causal attention in which each sequence's last query sees all its keys. Tensors are [tokens, heads, size]. `forward`
+# returns the output and then whatever else `backward` needs. `backward` returns the gradients of query, key and value.
+VarlenKernel = FlashKernel | EfficientKernel
 
 # Attention of [slots, queries, size] to the start of each slot of [slots, room, size] keys and values, with fp32
 # scores: (query, key, value, scale) -> the output, and the scores' log-sum-exp as [slots, queries, 1].

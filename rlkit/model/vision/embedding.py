@@ -20,10 +20,10 @@ CACHE_BYTES = 256 << 20  # of a frozen tower's outputs
 
 class Vision:
     def __init__(self, model: Any, processor: Processor, *, alone: bool) -> None:
-        """Unless it is `alone`, it calls the tower once in every pass, since all ranks must call the same modules."""
+        """Unless it is the only rank (`alone`), every pass calls the tower: all ranks must call the same modules."""
         self.model, self.processor, self.alone = model, processor, alone
         self.trained = any(p.requires_grad for name, p in model.named_parameters() if in_tower(name))
-        self._kept: dict[str, Tensor] = {}  # by digest, the least recently used first
+        self._cache: dict[str, Tensor] = {}  # by digest, the least recently used first
 
     def pack(self, sequences: Sequence[Tokens], images: Sequence[Images]) -> PrefixTree:
         """Contexts share an image's nodes only if it is the same one. A placeholder outside one is a plain token."""
@@ -35,14 +35,14 @@ class Vision:
             tree.tokens[path] = tokens
             if self.processor.gridded:
                 positions[:, path] = self._positions(len(tokens), own)
-            for placed in own:
-                nodes = path[placed.start : placed.stop]
-                by_first_node[int(nodes[0])] = placed.image, nodes[tree.tokens[nodes] == self.processor.placeholder]
+            for span in own:
+                nodes = path[span.start : span.stop]
+                by_first_node[int(nodes[0])] = span.image, nodes[tree.tokens[nodes] == self.processor.placeholder]
         return replace(tree, positions=positions, images=[by_first_node[node] for node in sorted(by_first_node)])
 
     def shift(self, images: Images) -> int:
         """What to add to the index of a token after these, for its position."""
-        grids = (self.processor.grid(placed.image) for placed in images if self.processor.gridded)
+        grids = (self.processor.grid(span.image) for span in images if self.processor.gridded)
         return sum(max(grid) - grid[0] * grid[1] for grid in grids)
 
     def insert(self, embedded: Tensor, images: list[tuple[Image, Indices]]) -> tuple[Tensor, dict[str, Any]]:
@@ -50,7 +50,7 @@ class Vision:
         if not images and self.alone and not (self.trained and torch.is_grad_enabled()):
             return embedded, {}
         nodes = upload(np.concatenate([np.arange(0), *(own for _, own in images)]), embedded.device)
-        # Without an image this takes no row of a stand-in's, which gives the tower a gradient of 0.
+        # Without an image, the tower runs on a dummy and none of its rows is used, so its gradient is 0.
         features = self._features(images)[: len(nodes)].to(embedded.dtype)
         first, *deeper = features.split(embedded.shape[-1], dim=-1)
         embedded = embedded.index_copy(1, nodes, first[None])
@@ -61,32 +61,32 @@ class Vision:
 
     def _positions(self, length: int, images: Images) -> Indices:
         positions = np.tile(np.arange(length), (3, 1))
-        for placed in images:
-            offsets = np.indices((1, *self.processor.grid(placed.image))).reshape(3, -1)
-            if offsets.shape[1] != placed.stop - placed.start:
-                raise _mismatch(placed.stop - placed.start, offsets.shape[1])
-            positions[:, placed.start : placed.stop] = positions[0, placed.start] + offsets
-            positions[:, placed.stop :] += self.shift((placed,))
+        for span in images:
+            offsets = np.indices((1, *self.processor.grid(span.image))).reshape(3, -1)
+            if offsets.shape[1] != span.stop - span.start:
+                raise _mismatch(span.stop - span.start, offsets.shape[1])
+            positions[:, span.start : span.stop] = positions[0, span.start] + offsets
+            positions[:, span.stop :] += self.shift((span,))
         return positions
 
     def _features(self, images: list[tuple[Image, Indices]]) -> Tensor:
         sizes = {image: len(nodes) for image, nodes in images}
         if not sizes:
             return self._encoded(sizes)
-        if self.alone:  # one by one, so that a kept result has the same bits as a new one
-            found = {image: self._remembered(image, size) for image, size in sizes.items()}
+        if self.alone:  # one by one, so that a cached result has the same bits as a new one
+            found = {image: self._cached(image, size) for image, size in sizes.items()}
         else:
             found = dict(zip(sizes, self._encoded(sizes).split(list(sizes.values())), strict=True))
         return torch.cat([found[image] for image, _ in images])
 
-    def _remembered(self, image: Image, size: int) -> Tensor:
+    def _cached(self, image: Image, size: int) -> Tensor:
         if self.trained:
             return self._encoded({image: size})
-        if (found := self._kept.pop(image.digest, None)) is None:
+        if (found := self._cache.pop(image.digest, None)) is None:
             found = self._encoded({image: size})
-            while self._kept and sum(each.nbytes for each in self._kept.values()) > CACHE_BYTES:
-                del self._kept[next(iter(self._kept))]
-        self._kept[image.digest] = found
+            while self._cache and sum(each.nbytes for each in self._cache.values()) > CACHE_BYTES:
+                del self._cache[next(iter(self._cache))]
+        self._cache[image.digest] = found
         return found
 
     def _encoded(self, sizes: dict[Image, int]) -> Tensor:
@@ -102,6 +102,6 @@ class Vision:
 
 def _mismatch(placeholders: int, made: int) -> RunError:
     return RunError(
-        f"A prompt has {placeholders} placeholders for images of which a model makes {made} tokens. Check "
+        f"A prompt has {placeholders} placeholders for images, but a model makes {made} image tokens. Check "
         "model.processor_kwargs, and that every model has the policy's image processor."
     )

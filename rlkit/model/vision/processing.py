@@ -30,13 +30,13 @@ def model_class(config: Any) -> Any:
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_TOWERS
 
     with_tower = WITH_TOWERS.get(config.model_type) in (config.architectures or ()) and not config.is_encoder_decoder
-    return (
-        transformers.AutoModelForImageTextToText if is_vlm(config) or with_tower else transformers.AutoModelForCausalLM
-    )
+    if is_vlm(config) or with_tower:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def in_tower(name: str) -> bool:
-    """Of a module or a parameter."""
+    """Whether the module or parameter of this name is part of the tower."""
     return any(part in TOWER for part in name.split(".")[:2])
 
 
@@ -54,24 +54,23 @@ class Processor:
             raise ConfigError(f"model.processor_kwargs: there is no '{unknown[0]}'. {suggest(unknown[0], known)}")
 
     def check(self) -> None:
-        """That under its options, an image has the tokens that `expansion` foresees."""
+        """Check that with the user's options, an image has as many tokens as `expansion` gives it placeholders."""
         import PIL.Image
 
         for size in ((333, 211), (70, 90)) if self.options else ():
             image = Image.of(PIL.Image.new("RGB", size, "white"))
             try:
                 pixels = self.pixels([image])["pixel_values"]
-                made = (
-                    len(pixels) // self.images.merge_size**2
-                    if self.gridded
-                    else self._tile_tokens(pixels[0, :, 0].numel())
-                )
-                foreseen = int((self.expansion(image) == self.placeholder).sum())
+                if self.gridded:
+                    made = len(pixels) // self.images.merge_size**2
+                else:
+                    made = self._tile_tokens(pixels[0, :, 0].numel())
+                expected = int((self.expansion(image) == self.placeholder).sum())
             except (ValueError, KeyError, TypeError, RuntimeError) as error:
                 raise ConfigError(f"model.processor_kwargs: with these the processor fails: {error}") from None
-            if made != foreseen:
+            if made != expected:
                 raise ConfigError(
-                    f"model.processor_kwargs: with these an image makes {made} tokens for {foreseen} placeholders. "
+                    f"model.processor_kwargs: with these an image makes {made} tokens for {expected} placeholders. "
                     "Change only its `size`, or do_image_splitting."
                 )
 
@@ -85,7 +84,9 @@ class Processor:
         tile = "<image>" * self._tile_tokens(vision.image_size**2)
         _, rows, columns = self.images.get_number_of_image_patches(*image.size[::-1], {})
         lines = ("".join(f"{edge}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows))
-        text = "".join(f"{line}\n" for line in lines) + "\n" * bool(rows) + f"{edge}<global-img>{tile}{edge}"
+        text = f"{edge}<global-img>{tile}{edge}"
+        if rows:
+            text = "\n".join(lines) + "\n\n" + text
         return np.array(self.tokenizer.encode(text, add_special_tokens=False), np.int32)
 
     def grid(self, image: Image) -> tuple[int, int]:

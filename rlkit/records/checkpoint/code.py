@@ -17,7 +17,7 @@ import xxhash
 from rlkit.config.components import Component
 from rlkit.config.imports import file_of, parsed, with_imports
 
-CODE = "code."  # of these keys in a run's record
+CODE = "code."  # the prefix of the fingerprints' keys in a run's record
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _CONSTANTS = (bool, int, float, str, bytes, re.Pattern)
 _COLLECTIONS = (tuple, list, dict, set, frozenset)
@@ -26,7 +26,7 @@ _FIRST_SEEN: dict[int, tuple[object, str]] = {}
 
 
 class UserCode:
-    """That of a run's components and plugins. Comments, docstrings, formatting and paths make no difference."""
+    """The code of a run's components and plugins. Comments, docstrings, formatting and paths make no difference."""
 
     def __init__(self, components: Iterable[Component], plugins: Iterable[ModuleType]) -> None:
         self.trees: dict[Path, ast.Module] = {}
@@ -143,10 +143,9 @@ def _compiled(source: Any, seen: set[int]) -> Iterator[str]:
     if id(source := inspect.unwrap(source)) in seen:
         return
     seen.add(id(source))
+    named: dict[Any, Any]
     if inspect.isclass(source):
-        named: dict[Any, Any] = {
-            name: value for name, value in vars(source).items() if name[:2] != "__" or callable(value)
-        }
+        named = {name: value for name, value in vars(source).items() if name[:2] != "__" or callable(value)}
     else:
         codes = list(_code_objects(source.__code__))
         for code in codes:

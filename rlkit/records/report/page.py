@@ -23,12 +23,12 @@ _MARKS, _HEAD_BYTES = (b"<title>rlkit report</title>", b"default-src 'none'; scr
 
 
 def page(runs: list[Run]) -> str:
-    sampler, keys = SamplePicker(len(runs)), differing_keys(runs)
+    picker, keys = SamplePicker(len(runs)), differing_keys(runs)
     data = {
         "keys": [key for key in keys if key != "seed"],
         "settings": [_setting(own) for own in by_setting(runs)],
-        "runs": [_run(run) | {"samples": sampler.steps(run.folder)} for run in runs],
-        "images": sampler.images,
+        "runs": [_run(run) | {"samples": picker.steps(run.folder)} for run in runs],
+        "images": picker.images,
     }
     assets = files("rlkit.records.report")
     scripts = {"plotly": get_plotlyjs(), "script": (assets / "page.js").read_text("utf-8")}
@@ -55,7 +55,7 @@ def _run(run: Run) -> dict[str, Any]:
         "seed": run.config.get("seed"),
         "step": run.lines[-1]["step"] if run.lines else 0,
         "steps": run.config.get("trainer.steps"),
-        "findings": [asdict(finding) for finding in Diagnosis.of(run.lines).findings.values()],
+        "findings": [asdict(finding) for finding in Diagnosis(run.lines).findings.values()],
     }
 
 
@@ -87,7 +87,7 @@ def _has_ended(run: Run) -> bool:
 def _curve(by_step: dict[float, list[float]]) -> dict[str, list[float]]:
     """At each step, over the seeds that have reached it."""
     steps = sorted(by_step)
-    figures: dict[str, Any] = {"mean": fmean} | (
-        {"low": min, "high": max} if max(map(len, by_step.values())) > 1 else {}
-    )
+    figures: dict[str, Any] = {"mean": fmean}
+    if max(map(len, by_step.values())) > 1:
+        figures |= {"low": min, "high": max}
     return {"steps": steps} | {name: [float(f"{of(by_step[s]):.5g}") for s in steps] for name, of in figures.items()}

@@ -15,7 +15,7 @@ from rlkit.records.folder import RunFolder
 from rlkit.records.rows import Row
 
 TOTAL_BYTES, STEP_BYTES = 12 << 20, 64 << 10  # over all runs; the least that a step is worth showing for
-MOST_STEPS, MOST_TRACES, MOST_CHARACTERS = 50, 32, 6000
+MAX_STEPS, MAX_TRACES, MAX_CHARACTERS = 50, 32, 6000
 _SHOWN = ("response", "messages", "stop", "scores", "reward", "advantage", "kept", "replay_age")
 
 
@@ -25,24 +25,24 @@ class SamplePicker:
     images: dict[str, str] = field(default_factory=dict)  # data URLs, by digest
 
     def steps(self, folder: RunFolder) -> list[dict[str, Any]]:
-        """From the first to the last. Each has its first groups."""
+        """Evenly spaced steps from the first to the last, each with as many of its first groups as fit."""
         found = []
         for kind, share in (("rollouts", 0.8), ("eval", 0.2)):
             logs, room = folder.logs(kind), TOTAL_BYTES * share / self.runs
-            count = min(len(logs), int(MOST_STEPS * share), max(2, int(room / STEP_BYTES)))
+            count = min(len(logs), int(MAX_STEPS * share), max(2, int(room / STEP_BYTES)))
             for step in (list(logs)[round(place)] for place in np.linspace(0, len(logs) - 1, count)):
                 groups = list(self._groups(folder, logs[step], room / count))
-                found += [{"step": step, "evaluation": kind == "eval", "groups": groups}] if groups else []
+                if groups:
+                    found.append({"step": step, "evaluation": kind == "eval", "groups": groups})
         return sorted(found, key=lambda each: (each["step"], each["evaluation"]))
 
     def _groups(self, folder: RunFolder, path: Path, room: float) -> Iterator[dict[str, Any]]:
         for _, grouped in groupby(_rows(path), key=lambda row: row["group"]):
             rows = list(grouped)
             group = {key: rows[0].get(key) for key in ("group", "prompt", "answer", "images")} | {"size": len(rows)}
-            group["traces"] = [{key: row[key] for key in _SHOWN if key in row} for row in rows[:MOST_TRACES]]
-            room -= len(json.dumps(group := _shortened(group))) + sum(
-                self._keep(folder, d) for d in group["images"] or ()
-            )
+            group["traces"] = [{key: row[key] for key in _SHOWN if key in row} for row in rows[:MAX_TRACES]]
+            group = _shortened(group)
+            room -= len(json.dumps(group)) + sum(self._keep(folder, digest) for digest in group["images"] or ())
             yield group
             if room <= 0:
                 return
@@ -50,14 +50,13 @@ class SamplePicker:
     def _keep(self, folder: RunFolder, digest: str) -> int:
         if digest in self.images or not (re.fullmatch(r"[0-9a-f]+", digest) and folder.thumbnail(digest).is_file()):
             return 0
-        self.images[digest] = (
-            f"data:image/jpeg;base64,{base64.b64encode(folder.thumbnail(digest).read_bytes()).decode()}"
-        )
+        encoded = base64.b64encode(folder.thumbnail(digest).read_bytes()).decode()
+        self.images[digest] = f"data:image/jpeg;base64,{encoded}"
         return len(self.images[digest])
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    """A run that is going on may take a log back, as it resumes."""
+    """A running job may delete or cut a log meanwhile, as it resumes."""
     try:
         with path.open("rb") as file:
             yield from map(json.loads, file)
@@ -70,7 +69,7 @@ def _shortened(value: Any) -> Any:
         return {key: _shortened(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_shortened(item) for item in value]
-    if isinstance(value, str) and (extra := len(value) - MOST_CHARACTERS) > 0:
-        half = MOST_CHARACTERS // 2
+    if isinstance(value, str) and (extra := len(value) - MAX_CHARACTERS) > 0:
+        half = MAX_CHARACTERS // 2
         return f"{value[:half]}\n[... {extra:,} characters left out ...]\n{value[-half:]}"
     return value

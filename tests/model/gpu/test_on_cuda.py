@@ -149,7 +149,7 @@ class TestTheSampler:
     @pytest.mark.parametrize("precision", ["fp32", "bf16"])
     def test_logprobs_are_the_naive_ones_while_rows_change_hands(self, cuda, qwen, precision, monkeypatch):
         monkeypatch.setattr("rlkit.model.generate.decoding.GROWTH_TOKENS", 30)
-        monkeypatch.setattr("rlkit.model.generate.decoding.FEWEST_ROWS", 2)
+        monkeypatch.setattr("rlkit.model.generate.decoding.MIN_ROWS", 2)
         cluster, requests = (
             EmbeddedCluster(build.spec(qwen, precision=precision, max_sequences=7), cuda),
             self.requests(),

@@ -1,4 +1,4 @@
-"""Checks on what components return. A plugin's slip must be named, never trained on."""
+"""Checks on what components return. A plugin's mistake must be reported, never trained on."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def items(component: Component, result: Any, count: int, each: str) -> list[Any]
 
 
 def verdicts(component: Component, result: Any, count: int) -> list[bool]:
-    """For each of a group's traces."""
+    """A filter's `result` as whether to keep each of a group's traces."""
     each = list(result) if isinstance(result, list | tuple) or np.ndim(result) == 1 else [result] * count
     if len(each) != count or not all(isinstance(verdict, bool | np.bool_) for verdict in each):
         raise _refusal(component, result, "True or False, for the group or for each of its traces")
