@@ -24,7 +24,7 @@ class UnreadableAnswer(RowError):
 
 
 class PartialDate(str):
-    """A date that its spreadsheet shows without a year or a day. That is what Excel makes of a typed `1/2` or `3-4`."""
+    """A date that its spreadsheet shows without a year or a day. Excel turns a typed `1/2` or `3-4` into one."""
 
 
 class LongFloat(float):
@@ -42,7 +42,7 @@ def plain_digits(number: str) -> str:
 def as_text(value: Any, *, arrow: bool = False) -> str:
     """A gold or an option. From `arrow`, a float32 column's 0.1 arrives as 0.10000000149."""
     if isinstance(value, PartialDate):
-        raise UnreadableAnswer(f"is the date {value}, which Excel makes of 1/2 or 3-4. Format the column as text.")
+        raise UnreadableAnswer(f"is the date {value}. Excel turns 1/2 into a date; format the column as text.")
     if isinstance(value, str):
         if _SPREADSHEET_ERROR.fullmatch(text := value.strip()):
             raise UnreadableAnswer(f"holds the spreadsheet error {text}.")
@@ -67,7 +67,7 @@ class DecimalMark:
     point: tuple[int, str] | None = None  # such as 0.5
     either: tuple[int, str] | None = None  # such as 1,200
 
-    def see(self, number: int, answer: str) -> None:
+    def observe(self, number: int, answer: str) -> None:
         if "," not in answer and "." not in answer:
             return
         with_comma, with_point = _WITH_COMMA.fullmatch(answer), _WITH_POINT.fullmatch(answer)
@@ -78,7 +78,7 @@ class DecimalMark:
         elif with_comma and (self.semicolons or _GROUPING.search(answer)):
             self.comma = self.comma or (number, answer)
 
-    def doubt(self) -> tuple[int, str] | None:
+    def ambiguity(self) -> tuple[int, str] | None:
         """A gold that the file does not show how to read."""
         if self.comma and self.point:
             return max(self.comma, self.point)

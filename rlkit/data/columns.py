@@ -78,7 +78,7 @@ def choose(row: Row, role: str, given: str | None, candidates: list[str]) -> lis
     if given is not None:
         return [require(row, given, f"{role}_key")]
     if not candidates:
-        raise RowError(f"none of the columns ({', '.join(_names(row))}) is known as the {role}. Set task.{role}_key.")
+        raise RowError(f"found no {role} among the columns ({', '.join(_names(row))}). Set task.{role}_key.")
     check_alike(row, role, candidates)
     return candidates
 

@@ -21,7 +21,7 @@ _HARMONY_END = re.compile(r"<\|(?:end|return|call)\|>")
 _OPENED_THINKING = re.compile(r"(?:<think>|<\|channel>thought|<\|channel\|>analysis<\|message\|>)$")
 
 # A second answer may stand beside the final one. The two are then a list or a hedge.
-_DRESSING = r"(?:[\s$*_`()]|\\[()\[\]]|\\q?quad|\\text\{|\}){0,20}"
+_FORMATTING = r"(?:[\s$*_`()]|\\[()\[\]]|\\q?quad|\\text\{|\}){0,20}"
 _DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively)\b"
 _ANY_DOUBT = rf"(?:{_DOUBT}|(?:oder|ou|oppure|или|veya|atau|hoặc)\b|或者?|还是|または|또는)"
 _FILLER = r"(?:,|;|/|and\b|it\b|is\b|could\b|might\b|be\b|else\b|also\b|\||[a-z] ?=)"
@@ -29,7 +29,7 @@ _INDEX = r"(?:_\{?\w{1,3}\}?|[₀-₉\d])?"
 _NAME = rf"(?:\\?[a-z]{{1,7}}{_INDEX} ?= ?)"
 _VALUE = r"(?:-?\d[\d./]{0,30}|\\[dt]?frac\{[^{}]{1,30}\}\{[^{}]{1,30}\})"
 _ANY_VALUE = rf"(?:-?\d{{0,9}}\\(?:sqrt\{{[^{{}}]{{1,30}}\}}|pi\b)|-?{_VALUE}(?:\\?%)?)"
-_CONNECTIVES = re.compile(rf"{_DRESSING}(?:(?:{_DOUBT}|{_FILLER}){_DRESSING}){{0,5}}", re.IGNORECASE)
+_CONNECTIVES = re.compile(rf"{_FORMATTING}(?:(?:{_DOUBT}|{_FILLER}){_FORMATTING}){{0,5}}", re.IGNORECASE)
 _MOVES_ON = re.compile(
     r"[.!?](?:\s|$)|[。\n]|\\(?:implies|Rightarrow|therefore)|所以|因此"
     r"|\b(?:but|wait|no|actually|rather|instead|so|thus|hence|therefore|then|gives?|giving|which|finally)\b",
@@ -123,7 +123,7 @@ def gold_answer(text: str) -> str:
     return ", ".join(dict.fromkeys(answers)) or text.strip()
 
 
-def undressed(answer: str) -> str:
+def unformatted(answer: str) -> str:
     """Without the Markdown, maths delimiters and full stop around it."""
     for _ in range(4):
         answer = answer.strip().strip("*_`").strip()
@@ -158,7 +158,7 @@ def _side_by_side(text: str, found: list[_Found], rule: _HedgeRule) -> list[str]
     for earlier in reversed(found[:-1]):
         if earlier.end > last.start:  # the last one lies on its line, as in "Answer: 3 Answer: 4"
             if not (earlier.enclosed or last.enclosed) and re.search(r"\d", own := text[earlier.start : last.start]):
-                answers.insert(0, undressed(own.partition(":")[2].strip(" ,;")))
+                answers.insert(0, unformatted(own.partition(":")[2].strip(" ,;")))
             break
         if not (earlier.text and rule.joins(text[earlier.end : last.start], earlier.enclosed and last.enclosed)):
             break
@@ -172,10 +172,10 @@ def _read(text: str, marker: re.Match[str], earlier: list[_Found]) -> _Found | N
     start, rest = marker.start(), text[marker.end() : marker.end() + MAX_ANSWER_CHARACTERS]
     if marker["box"]:
         length, inner = _boxed(rest)
-        return _Found(start, marker.end() + length, inner and undressed(inner), enclosed=True)
+        return _Found(start, marker.end() + length, inner and unformatted(inner), enclosed=True)
     if marker["tag"]:
         inner, closed, _ = rest.partition("</answer>")
-        return _Found(start, marker.end() + len(inner + closed), undressed(inner) if closed else None, enclosed=True)
+        return _Found(start, marker.end() + len(inner + closed), unformatted(inner) if closed else None, enclosed=True)
     lead = text[max(0, start - 12) : start].rpartition("\n")[2]
     if (
         marker[0].startswith("answer")
@@ -192,7 +192,7 @@ def _read(text: str, marker: re.Match[str], earlier: list[_Found]) -> _Found | N
             if marker["hashes"] and is_wordy and (earlier or text[end : end + 100].strip()):
                 return None  # a Markdown heading
             is_cut = len(window) == MAX_ANSWER_CHARACTERS and end == marker.end() + len(window)
-            return _Found(start, end, None if is_cut else undressed(line.removeprefix("- ") if number else line))
+            return _Found(start, end, None if is_cut else unformatted(line.removeprefix("- ") if number else line))
         end += 1
     return _Found(start, end, None)
 
@@ -212,7 +212,7 @@ def _boxed(rest: str) -> tuple[int, str | None]:
 
 def _leads_on(after: str) -> bool:
     """Whether the text after an answer stops where a second answer was to come, as "or" does."""
-    doubt = rf"{_DRESSING},?{_DRESSING}{_ANY_DOUBT}[^\n.]*"
+    doubt = rf"{_FORMATTING},?{_FORMATTING}{_ANY_DOUBT}[^\n.]*"
     next_in_a_list = rf"[ $]*,[ $]*|[ $,]*(?:and [ $]*)?(?:{_NAME}?\\b?o?x?e?|{_NAME})"
     return len(after) < 100 and bool(re.fullmatch(f"{doubt}|{next_in_a_list}", after, re.IGNORECASE))
 
@@ -234,7 +234,7 @@ def _nothing_moves_on(between: str, enclosed: bool) -> bool:
 
 def _value_after(doubt: str, filler: str, value: str) -> re.Pattern[str]:
     return re.compile(
-        rf"{_DRESSING}(?:,?{_DRESSING}{doubt}(?:{_DRESSING}(?:{doubt}|{filler})){{0,4}}{_DRESSING}(?P<value>{value})"
+        rf"{_FORMATTING}(?:,?{_FORMATTING}{doubt}(?:{_FORMATTING}(?:{doubt}|{filler})){{0,4}}{_FORMATTING}(?P<value>{value})"
         rf"|, ?(?P<listed>{value})(?=,|[ .]{{0,3}}(?:\n|$)))",
         re.IGNORECASE,
     )

@@ -1,4 +1,4 @@
-"""From what a row says of an image to its bytes."""
+"""Reading an image from a row's path, URL or bytes."""
 
 import base64
 import time
@@ -19,7 +19,7 @@ ImageSource = bytes | str
 
 
 def sources_in(value: Any) -> list[ImageSource]:
-    """Of a cell, or of a message's part."""
+    """The paths, URLs or bytes in a cell, or in a message's part."""
     value = embedded(value)
     if isinstance(value, list):
         return [source for item in value for source in sources_in(item)]
@@ -29,9 +29,7 @@ def sources_in(value: Any) -> list[ImageSource]:
         return []
     if isinstance(value, ImageSource):
         return [value]
-    raise RowError(
-        f"{value!r:.60} is not an image's path or bytes. To leave the column alone, set task.image_key=false."
-    )
+    raise RowError(f"{value!r:.60} is not an image's path or bytes. To ignore the column, set task.image_key=false.")
 
 
 def is_local(source: ImageSource) -> bool:

@@ -84,7 +84,7 @@ def load_tasks(
     """The tasks of a file, folder, glob or hub data set, or of a list of those, as a sequence of `Task`.
 
     The keywords are the `task` keys of the same names. `split` and `subset` choose within a folder, data set or
-    workbook. What was passed over or inferred is in the result's `notes`.
+    workbook. What was skipped or inferred is in the result's `notes`.
     """
     if choice_answers not in (None, *READINGS):
         raise ConfigError(f"choice_answers must be one of {', '.join(READINGS)}, not {choice_answers!r}.")

@@ -47,7 +47,7 @@ def read_tools(cell: Any) -> tuple[dict[str, Any], ...]:
 
 
 def tool_name(tool: dict[str, Any]) -> str | None:
-    """Of a schema or of a call, with or without OpenAI's `function` around it."""
+    """The name in a schema or in a call, with or without OpenAI's `function` around it."""
     name = (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
     return name if isinstance(name, str) else None
 

@@ -81,7 +81,7 @@ class ChoiceReading:
     disagreeing: set[tuple[str, str]] = field(default_factory=set)  # pairs of readings that differ on some row
     used: bool = False
 
-    def see(self, answer: str, options: Options) -> None:
+    def observe(self, answer: str, options: Options) -> None:
         picked = {name: options[i] for name, read in READINGS.items() if (i := read(answer, options)) is not None}
         tried = [self.given] if self.given else self.fitting
         if not picked.keys() & tried:
@@ -92,7 +92,7 @@ class ChoiceReading:
         self.used, self.fitting = True, [name for name in self.fitting if name in picked]
         self.disagreeing.update((a, b) for a, b in combinations(self.fitting, 2) if picked[a] != picked[b])
 
-    def doubt(self) -> str | None:
+    def ambiguity(self) -> str | None:
         if self.given or not self.disagreeing.intersection(combinations(self.fitting, 2)):
             return None
         ways = " or ".join(f"its {IN_WORDS[name]}" for name in self.fitting)

@@ -75,8 +75,8 @@ class Schema:
         answer, options = self._answer(row), self._options(row)
         return Task(messages, _as_letter(answer, row) if options else answer, options=options, tools=tools)
 
-    def sources(self, row: Row) -> list[image_sources.ImageSource]:
-        """Of its images: those in the messages' parts, or else in the first column that has any."""
+    def find_images(self, row: Row) -> list[image_sources.ImageSource]:
+        """Their paths or bytes: those in the messages' parts, or else in the first column that has any."""
         if not self.images:
             return []
         prompt = as_listed(find(row, self.prompts[0]))
@@ -152,13 +152,13 @@ def _is_filled(cell: Any) -> bool:
     return cell is not None and cell is not ABSENT and cell != [] and cell == cell  # pandas writes a gap as NaN
 
 
-def _read(row: Row, column: str, convert: Callable[[Any], Any], gap: type[RowError] = RowError) -> Any:
-    """`gap` is raised for a cell that is missing or empty."""
+def _read(row: Row, column: str, convert: Callable[[Any], Any], if_empty: type[RowError] = RowError) -> Any:
+    """`if_empty` is raised for a cell that is missing or empty."""
     cell = find(row, column)
     if cell is ABSENT:
-        raise gap(f"there is no column '{column}', which the first row has.")
+        raise if_empty(f"there is no column '{column}', which the first row has.")
     if not _is_filled(cell) and not isinstance(cell, float):
-        raise gap(f"'{column}' is empty.")
+        raise if_empty(f"'{column}' is empty.")
     try:
         return convert(cell)
     except RowError as error:

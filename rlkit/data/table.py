@@ -31,7 +31,7 @@ BLOCK_IMAGE_BYTES = 1 << 20
 IN_MEMORY_BYTES = 64 << 20
 
 
-class _Origin:
+class _File:
     """A file, with what holds for all of its rows."""
 
     def __init__(self, rows: Rows, schema: Schema) -> None:
@@ -39,11 +39,11 @@ class _Origin:
         self.choices = ChoiceReading(schema.keys.choice_answers)
         self.decimals = DecimalMark(rows.semicolons)
 
-    def see(self, number: int, task: Task) -> None:
+    def observe(self, number: int, task: Task) -> None:
         if task.options and task.answer:
-            self.choices.see(task.answer, task.options)
+            self.choices.observe(task.answer, task.options)
         elif self.schema.keys.decimal_comma is None:
-            self.decimals.see(number, task.answer)
+            self.decimals.observe(number, task.answer)
 
     @property
     def has_decimal_comma(self) -> bool:
@@ -51,7 +51,7 @@ class _Origin:
 
     def task(self, number: int, row: Row, *seen: tuple[str, bytes | None]) -> Task:
         """`seen` has each image's digest, and its bytes if they were fetched. A file is read again."""
-        place, sources = self.rows.place(number), self.schema.sources(row) if seen else []
+        place, sources = self.rows.place(number), self.schema.find_images(row) if seen else []
         try:
             images = [
                 image_sources.read(kept or own, self.rows.folder) for (_, kept), own in zip(seen, sources, strict=True)
@@ -70,11 +70,11 @@ class TaskTable(Sequence[Task]):
     """Each row is checked as it is added, and becomes a `Task` when it is read."""
 
     def __init__(self) -> None:
-        self.notes: list[str] = []  # whatever was passed over or inferred
+        self.notes: list[str] = []  # whatever was skipped or inferred
         self.most_images = 0  # in one task
         self.empty_places = 0  # tasks with a marker and no image
         self._store = _Store()
-        self._blocks: list[tuple[_Origin | None, int, int, int]] = []  # origin, offset, stored size, full size
+        self._blocks: list[tuple[_File | None, int, int, int]] = []  # file, offset, stored size, full size
         self._starts = [0]
         self._facts = array("Q")  # three for each row: the digests of its prompt and its answer, and its bytes
         self._rows = xxh3_64()  # of every column of the files' rows
@@ -95,15 +95,15 @@ class TaskTable(Sequence[Task]):
         return table
 
     def add(self, rows: Rows, keys: ReadOptions) -> None:
-        origin, before, held = None, len(self), 0
+        file, before, held = None, len(self), 0
         skipped, first_skipped = 0, ""
         block: list[tuple[Any, ...]] = []
         for number, row in rows.numbered:
             try:
-                origin = origin or _Origin(rows, Schema.detect(row, keys, arrow=rows.arrow))
-                task = origin.schema.parse(row)
-                origin.see(number, task)
-                sources = origin.schema.sources(row)
+                file = file or _File(rows, Schema.detect(row, keys, arrow=rows.arrow))
+                task = file.schema.parse(row)
+                file.observe(number, task)
+                sources = file.schema.find_images(row)
                 images = [image_sources.checked(source, rows, keys) for source in sources]
                 size = self._describe(task, images)
             except RowError as error:
@@ -119,26 +119,26 @@ class TaskTable(Sequence[Task]):
             block.append((number, row, *((i.digest, None if image_sources.is_local(s) else i.data) for i, s in pairs)))
             held += sum(len(image.data) for image in images)
             if len(block) == BLOCK_ROWS or held > BLOCK_IMAGE_BYTES:
-                self._write(origin, block)
+                self._write(file, block)
                 block, held = [], 0
         if block:
-            self._write(origin, block)
+            self._write(file, block)
         if skipped:
             total = len(self) - before + skipped
             self.notes.append(
                 f"{skipped:,} of {total:,} rows were skipped for their answers. The first is {first_skipped}"
             )
-        if origin:
-            self._conclude(origin)
+        if file:
+            self._conclude(file)
         else:
             self.notes.append(f"{rows.name} has no rows.")
 
-    def _conclude(self, origin: _Origin) -> None:
+    def _conclude(self, file: _File) -> None:
         """How the golds are read is known only at a file's end. Unless it is the plainest way, it is in the digest."""
-        rows, choices = origin.rows, origin.choices
-        if doubt := choices.doubt():
-            raise ConfigError(f"{rows.name}: {doubt}")
-        if gold := origin.decimals.doubt():
+        rows, choices = file.rows, file.choices
+        if ambiguity := choices.ambiguity():
+            raise ConfigError(f"{rows.name}: {ambiguity}")
+        if gold := file.decimals.ambiguity():
             raise ConfigError(
                 f"{rows.place(gold[0])}: the file does not show whether the decimal mark of the answer "
                 f"{gold[1]!r} is a comma or a point. Set task.decimal_comma to true or false."
@@ -147,9 +147,9 @@ class TaskTable(Sequence[Task]):
             self.notes.append(f"{rows.name}: each answer was read as its option's {IN_WORDS[choices.chosen]}.")
         if choices.used and choices.chosen != choices.fitting[0]:
             self._rows.update(choices.chosen.encode())
-        if origin.decimals.comma:
-            self.notes.append(f"{rows.name}: answers such as {origin.decimals.comma[1]!r} have a decimal comma.")
-        if origin.has_decimal_comma:
+        if file.decimals.comma:
+            self.notes.append(f"{rows.name}: answers such as {file.decimals.comma[1]!r} have a decimal comma.")
+        if file.has_decimal_comma:
             self._rows.update(b"decimal comma")
 
     @property
@@ -197,11 +197,11 @@ class TaskTable(Sequence[Task]):
             return self.select(index)
         row = range(len(self))[index] if self._chosen is None else int(self._chosen[index])
         block = bisect.bisect_right(self._starts, row) - 1
-        origin, *extent = self._blocks[block]
+        file, *extent = self._blocks[block]
         if self._cached[0] != block:
             self._cached = block, self._store.read(*extent)
         item = self._cached[1][row - self._starts[block]]
-        return origin.task(*item) if origin else item
+        return file.task(*item) if file else item
 
     def _fact(self, column: int) -> NDArray[np.int64]:
         values = np.frombuffer(self._facts[column::3], dtype=np.int64)
@@ -217,8 +217,8 @@ class TaskTable(Sequence[Task]):
                 raise RowError(f"the prompt has {marks} places for an image ({MARKER}), and the row has {len(images)}.")
             text += "".join(image.digest for image in images)
             self.most_images = max(self.most_images, len(images))
-        else:
-            self.empty_places += MARKER in text
+        elif MARKER in text:
+            self.empty_places += 1
         try:
             prompt = text.encode()
         except UnicodeEncodeError:
@@ -227,13 +227,13 @@ class TaskTable(Sequence[Task]):
         self._facts.extend((xxh3_64_intdigest(prompt), gold, len(prompt)))
         return len(text)
 
-    def _write(self, origin: _Origin | None, block: list[Any]) -> None:
+    def _write(self, file: _File | None, block: list[Any]) -> None:
         pickler = pickle.Pickler(buffer := io.BytesIO(), 5)
-        pickler.fast = origin is not None  # without a memo, equal rows give equal bytes
+        pickler.fast = file is not None  # without a memo, equal rows give equal bytes
         pickler.dump(block)
-        if origin:
+        if file:
             self._rows.update(buffer.getvalue())
-        self._blocks.append((origin, *self._store.write(buffer.getvalue())))
+        self._blocks.append((file, *self._store.write(buffer.getvalue())))
         self._starts.append(self._starts[-1] + len(block))
 
 

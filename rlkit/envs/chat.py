@@ -1,4 +1,4 @@
-"""What an environment holds: a conversation with the actor."""
+"""`Chat`, through which an environment talks to the model."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,7 +21,7 @@ _ROLES = ("user", "tool", "system")
 
 
 class EpisodeOver(BaseException):
-    """A reply was asked for and cannot be had. It is no `Exception`, so that an environment does not swallow it."""
+    """No more replies can be sampled. It is not an `Exception`, so that an environment does not swallow it."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,8 @@ class Chat:
         if most < 1:
             self._end("length")
         self._waiting = True
-        episode.waiting.add(
-            sampling := asyncio.ensure_future(episode.sample(place, context.tokens, self._seed(), most, context.images))
-        )
+        sampling = asyncio.ensure_future(episode.sample(place, context.tokens, self._seed(), most, context.images))
+        episode.waiting.add(sampling)
         try:
             completion = await sampling
         except Exception as error:
@@ -125,7 +124,7 @@ class Chat:
         self._append(role, content)
 
     async def call_tools(self) -> bool:
-        """Run the calls in the last reply, add their results, and say whether it made any. One cut off makes none."""
+        """Run the last reply's calls, add their results, and say whether it made any. A truncated reply makes none."""
         last = self._history()[1]
         if self._episode.closed or not (last and last.completion.stopped and self._config.toolbox.tools):
             return False
@@ -140,7 +139,7 @@ class Chat:
     def fork(self) -> "Chat":
         """A chat that goes on from here by itself, with what is left of the limits. Its replies are trained on too."""
         if not self._config.may_fork:
-            raise ConfigError('An environment that forks must say so: @rlkit.environment("NAME", forks=True).')
+            raise ConfigError('chat.fork() needs forks=True: @rlkit.environment("NAME", forks=True).')
         self._forks += 1
         fork = Chat(self._episode)
         fork.messages, fork._line = [dict(message) for message in self.messages], (*self._line, self._forks)

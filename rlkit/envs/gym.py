@@ -13,7 +13,7 @@ from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.core.trace import Task, Trace
 from rlkit.data.extraction import final_answer
-from rlkit.rewards.builtin import finished
+from rlkit.rewards.builtin import untruncated
 
 EVAL_SEED = 1 << 30  # item i has the seed `seed + i`, so the splits lie far apart
 _EVALUATES_THE_ANSWER = re.compile(r"\b(?:eval|exec|sympify|parse_expr)\(\s*\w*answer")
@@ -84,5 +84,5 @@ def _gold_problem(task: Task) -> str | None:
 )
 def score(trace: Trace) -> float:
     """What the data set's own checker gives the final answer, from 0 to 1."""
-    given = final_answer(finished(trace))
+    given = final_answer(untruncated(trace))
     return float(_checkers[trace.task.info["data_source"]](given, trace.task.info["entry"])) if given else 0.0

@@ -35,7 +35,9 @@ def shapes(
     """
     rng = random.Random(split)
     tasks = [_task(rng, most) for _ in range(SIZES[split])]
-    return [replace(task, images=tasks[index - shuffled].images) for index, task in enumerate(tasks)]
+    if not shuffled:
+        return tasks
+    return [replace(task, images=tasks[index - 1].images) for index, task in enumerate(tasks)]
 
 
 def _named(trace: Trace) -> str | None:

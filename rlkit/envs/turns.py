@@ -48,8 +48,8 @@ class Turn:
 
     def continuations(self, renderer: Renderer) -> list[Transcript]:
         """The context and the reply, without its stop token and with it."""
-        tokens, stopped = self.completion.tokens, self.completion.stopped
-        said, stop = np.split(tokens, [len(tokens) - stopped])
+        tokens = self.completion.tokens
+        said, stop = np.split(tokens, [-1 if self.completion.stopped else len(tokens)])
         spoken = self.context + Transcript.of(renderer.decode(said), said, (self.message,), Role.ASSISTANT)
         return [spoken, spoken + Transcript.of(renderer.decode(stop), stop, (), Role.ASSISTANT)]
 

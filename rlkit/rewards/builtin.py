@@ -14,7 +14,7 @@ from rlkit.data.extraction import (
     gold_answer,
     has_ended_its_answer,
     outside_thinking,
-    undressed,
+    unformatted,
     with_opening,
     with_think_tags,
 )
@@ -23,13 +23,13 @@ from rlkit.rewards.math.numerals import NUMBER, plain_number
 from rlkit.rewards.math.verify import TIME_LIMIT, gold_problem, is_correct
 
 
-def said(trace: Trace) -> str:
+def _response(trace: Trace) -> str:
     return with_opening(trace.prompt, trace.response)
 
 
-def finished(trace: Trace) -> str:
+def untruncated(trace: Trace) -> str:
     """What the model said, or nothing if the length limit may have cut its answer, as it cuts 125 to 12."""
-    text = said(trace)
+    text = _response(trace)
     return text if trace.stop != "length" or has_ended_its_answer(text) else ""
 
 
@@ -42,8 +42,8 @@ def ask_for_a_marker(task: Task) -> str:
 def marked_answer(trace: Trace) -> str | None:
     """In a form that is equal for equal answers, as far as that is cheap to tell."""
     if trace.task.options:
-        return chosen(finished(trace), trace.task.options)
-    given = final_answer(finished(trace))
+        return chosen(untruncated(trace), trace.task.options)
+    given = final_answer(untruncated(trace))
     number = plain_number(given or "")
     return given and "".join(given.split()) if number is None else str(number.normalize())
 
@@ -57,7 +57,7 @@ def _maths_problem(task: Task) -> str | None:
 
 
 def _gold_number(task: Task) -> Decimal | None:
-    return plain_number(undressed(gold_answer(task.answer)))
+    return plain_number(unformatted(gold_answer(task.answer)))
 
 
 def _number_problem(task: Task) -> str | None:
@@ -67,12 +67,12 @@ def _number_problem(task: Task) -> str | None:
 def _last_number(trace: Trace) -> str | None:
     if trace.stop == "length":  # the number that happens to stand before the limit is not the reply's last
         return None
-    found = NUMBER.findall(outside_thinking(said(trace)))
+    found = NUMBER.findall(outside_thinking(_response(trace)))
     return found[-1] if found else None
 
 
 def _whole_answer(trace: Trace) -> str:
-    return undressed(final_answer(finished(trace)) or outside_thinking(finished(trace)))
+    return unformatted(final_answer(untruncated(trace)) or outside_thinking(untruncated(trace)))
 
 
 @registry.reward("math", numeric=True, gold=_maths_problem, instruction=ask_for_a_marker, answer=marked_answer)
@@ -80,7 +80,7 @@ def math(trace: Trace, context: Context, *, seconds: Annotated[float, Field(gt=0
     """1 if the final answer equals the gold mathematically. A task with options is scored as `choice` scores it."""
     if trace.task.options:
         return choice(trace)
-    equal = is_correct(finished(trace), gold_answer(trace.task.answer), _question(trace.task), seconds)
+    equal = is_correct(untruncated(trace), gold_answer(trace.task.answer), _question(trace.task), seconds)
     context.log("verifier/timeout_fraction", equal is None)
     return float(bool(equal))
 
@@ -96,7 +96,7 @@ def last_number(trace: Trace) -> float | None:
 @registry.reward("exact", answer=_whole_answer)
 def exact(trace: Trace, *, ignore_case: bool = False) -> float:
     """1 if the final answer, or the whole response if it marks none, is the gold as text."""
-    given, gold = (" ".join(text.split()) for text in (_whole_answer(trace), undressed(trace.task.answer)))
+    given, gold = (" ".join(text.split()) for text in (_whole_answer(trace), unformatted(trace.task.answer)))
     return float(bool(gold) and (given.casefold() == gold.casefold() if ignore_case else given == gold))
 
 
@@ -108,13 +108,13 @@ def exact(trace: Trace, *, ignore_case: bool = False) -> float:
 )
 def choice(trace: Trace) -> float | None:
     """1 if the response picks the right option, by its letter or its text."""
-    return float(chosen(finished(trace), trace.task.options) == trace.task.answer) if trace.task.options else None
+    return float(chosen(untruncated(trace), trace.task.options) == trace.task.answer) if trace.task.options else None
 
 
 @registry.reward("regex", gold=False)
 def regex(trace: Trace, *, pattern: re.Pattern[str]) -> float:
     """1 if the pattern is found outside any thinking block. If it has a group, its last capture must be the gold."""
-    text = outside_thinking(said(trace))
+    text = outside_thinking(_response(trace))
     found = list(pattern.finditer(text))
     if found and pattern.groups and trace.stop == "length" and "\n" not in text[found[-1].end(1) :]:
         return 0.0  # the limit cut the line that the answer is on
@@ -124,7 +124,7 @@ def regex(trace: Trace, *, pattern: re.Pattern[str]) -> float:
 @registry.reward("format", gold=False, instruction=ask_for_a_marker)
 def format(trace: Trace, *, think: bool = False) -> float:
     """1 if the response marks a final answer, and with `think` if it first has exactly one thinking block."""
-    text = with_think_tags(finished(trace))
+    text = with_think_tags(untruncated(trace))
     thought = text.lstrip().startswith("<think>") and text.count("<think>") == text.count("</think>") == 1
     return float(final_answer(text) is not None and (thought or not think))
 

@@ -3,7 +3,7 @@
 import re
 from string import ascii_uppercase
 
-from rlkit.data.extraction import MAX_ANSWER_CHARACTERS, final_answers, outside_thinking, undressed
+from rlkit.data.extraction import MAX_ANSWER_CHARACTERS, final_answers, outside_thinking, unformatted
 
 _STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
 _INTRODUCTION = re.compile(r"^(?:the )?(?:final |correct |right )?(?:answer|option|choice) is:? ", re.IGNORECASE)
@@ -71,4 +71,4 @@ def _is_text_of(option: str, text: str) -> bool:
 
 
 def _plain(text: str) -> str:
-    return undressed(_STYLE.sub(r"\1", text).replace("**", "").replace("\\ ", " ").replace("。", "."))
+    return unformatted(_STYLE.sub(r"\1", text).replace("**", "").replace("\\ ", " ").replace("。", "."))

@@ -8,7 +8,7 @@ from typing import Any
 from rlkit.config import registry
 from rlkit.core.trace import Task, Trace
 from rlkit.data.extraction import final_answer, outside_thinking
-from rlkit.rewards.builtin import ask_for_a_marker, choice, finished, marked_answer
+from rlkit.rewards.builtin import ask_for_a_marker, choice, marked_answer, untruncated
 
 MAX_LISTED = 100  # labels in the instruction
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts without spaces, in which each character counts
@@ -61,7 +61,7 @@ class Label:
         """The one label that the reply names, as lower-case words."""
         if trace.task.options:
             return marked_answer(trace)
-        text, gold = finished(trace), _key(_words(trace.task.answer))
+        text, gold = untruncated(trace), _key(_words(trace.task.answer))
         words = _words(final_answer(text) or outside_thinking(text))
         folded, named, at = _key(words), set(), 0
         while at < len(words):

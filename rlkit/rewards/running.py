@@ -22,7 +22,7 @@ DEFAULT_THREADS = 16
 DEFAULT_ASYNC_CALLS = 64
 DEFAULT_TIMEOUT = 600.0  # seconds for one call
 LARGEST_SCORE = 1e12  # its square, and a gradient's, still fit a float32
-PATIENCE = 0.05  # seconds of waiting, after which calls overlap
+MAX_SERIAL_WAIT = 0.05  # seconds of waiting, after which calls overlap
 _NOISE = 0.001  # seconds that a call may seem to wait for no reason of its own
 
 Score = float | None | ComponentError
@@ -35,7 +35,7 @@ class Reward:
     at_once: int  # the most calls that overlap
     on_main_thread: bool
     timeout: float
-    _places: WeakKeyDictionary[Any, asyncio.Semaphore] = field(default_factory=WeakKeyDictionary)  # by event loop
+    _semaphores: WeakKeyDictionary[Any, asyncio.Semaphore] = field(default_factory=WeakKeyDictionary)  # by event loop
 
     @property
     def name(self) -> str:
@@ -48,14 +48,14 @@ class Reward:
     async def scores(self, groups: list[Group], context: Context, *, stop_at_error: bool) -> dict[Trace, Score]:
         """Calls are made one after another, so that a run repeats exactly, until they turn out to wait or be slow."""
         units = groups if self.traits.by_group else [[trace] for group in groups for trace in group]
-        places = self._places.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.at_once))
-        batch = _Calls(self, places, stop_at_error)
+        semaphore = self._semaphores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.at_once))
+        batch = _Calls(self, semaphore, stop_at_error)
         calls, overlap = [], self.component.is_async
         for unit, rng in zip(units, context.rng.spawn(len(units)), strict=True):
             calls.append(asyncio.ensure_future(batch.score(unit, replace(context, rng=rng))))
             if not overlap:
-                _, pending = await asyncio.wait(calls[-1:], timeout=PATIENCE - batch.waited)
-                overlap = bool(pending) or batch.waited > PATIENCE / 2
+                _, pending = await asyncio.wait(calls[-1:], timeout=MAX_SERIAL_WAIT - batch.waited)
+                overlap = bool(pending) or batch.waited > MAX_SERIAL_WAIT / 2
         results = await asyncio.gather(*calls)
         pairs = zip(units, results, strict=True)
         return {trace: score for unit, own in pairs for trace, score in zip(unit, own, strict=True)}
@@ -63,16 +63,16 @@ class Reward:
 
 @dataclass
 class _Calls:
-    """Those of one reward on one batch."""
+    """The calls of one reward on one batch."""
 
     reward: Reward
-    places: asyncio.Semaphore
+    semaphore: asyncio.Semaphore
     stop_at_error: bool
     waited: float = 0.0  # seconds in which its calls used no CPU
     failure: ComponentError | None = None
 
     async def score(self, unit: Group, context: Context) -> list[Score]:
-        async with self.places:
+        async with self.semaphore:
             if self.failure and self.stop_at_error:  # the run ends anyway, so no more calls are waited for
                 return [self.failure] * len(unit)
             return await self._score(unit, context)

@@ -43,14 +43,14 @@ class Scorer:
         rewards = [_reward(key, entry, limits) for key, entry in task.rewards.items()]
         by_name = {reward.name: reward for reward in rewards}
         if len(by_name) < len(rewards):
-            raise ConfigError("task.rewards: two share a name. Name them apart, as in {NAME: {function: FILE.py:f}}.")
+            raise ConfigError("task.rewards: two have the same name. Rename one, as in {NAME: {function: FILE.py:f}}.")
         correct = short_name(task.correct or rewards[0].name)
         if correct not in by_name:
             raise ConfigError(
                 f"task.correct names '{correct}', which is not in task.rewards. {suggest(correct, by_name)}"
             )
         if by_name[correct].traits.follows:
-            raise ConfigError(f"task.correct: '{correct}' cannot say what is correct. Name another of task.rewards.")
+            raise ConfigError(f"task.correct: '{correct}' depends on correctness. Name another of task.rewards.")
         others = [] if task.correct else [reward for reward in rewards[1:] if _may_decide(reward)]
         return cls(rewards, [by_name[correct], *others], task.on_reward_error == "count", warn)
 
@@ -100,13 +100,13 @@ class Scorer:
         """Fill in each trace's scores and reward. The rewards run alongside each other."""
         for name, weight in self.weights(context).items():
             context.log(f"weight/{name}", weight)
-        apart = [replace(context, rng=rng) for rng in context.rng.spawn(len(self.rewards))]
+        contexts = [replace(context, rng=rng) for rng in context.rng.spawn(len(self.rewards))]
         columns: dict[str, dict[Trace, Score]] = {}
 
         async def run(*, following: bool) -> None:
             calls = {
                 reward.name: reward.scores(groups, own, stop_at_error=not self.count_errors)
-                for reward, own in zip(self.rewards, apart, strict=True)
+                for reward, own in zip(self.rewards, contexts, strict=True)
                 if reward.traits.follows == following
             }
             with watching_signals():
@@ -139,7 +139,7 @@ class Scorer:
             context.log(f"score/{name}/error_fraction", name in errors)
         for name in errors.keys() - self._warned:
             self._warned.add(name)
-            self.warn(f"{errors[name]} Such traces are left out, and counted in score/{name}/error_fraction.")
+            self.warn(f"{errors[name]} Such traces are not trained on, and are counted in score/{name}/error_fraction.")
         trace.scores = {name: None if isinstance(score, ComponentError) else score for name, score in scores.items()}
         if not errors:  # a failure leaves the sum unknown, so the trace stays out of training
             trace.weigh(self.weights(context))
@@ -170,13 +170,13 @@ def _reward(key: str, entry: Any, limits: Limits) -> Reward:
     return Reward(
         component,
         options.weight,
-        at_once=options.threads or _usual_overlap(component),
+        at_once=options.threads or _default_concurrency(component),
         on_main_thread=options.threads == 0,
         timeout=options.timeout or DEFAULT_TIMEOUT,
     )
 
 
-def _usual_overlap(component: Component) -> int:
+def _default_concurrency(component: Component) -> int:
     if component.is_async:
         return DEFAULT_ASYNC_CALLS
     # An instance or a model has state, so its calls do not overlap unless the user says that they may.

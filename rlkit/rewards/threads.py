@@ -31,7 +31,7 @@ class NeedsMainThread(Exception):
 
 
 class OutOfTime(BaseException):
-    """No `Exception`, so that a reward which catches every error does not turn it into a score."""
+    """Not an `Exception`, so that a reward which catches every error does not turn it into a score."""
 
 
 def in_a_thread(call: Callable[[], Any], name: str) -> Future[Outcome]:

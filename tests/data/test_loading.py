@@ -232,7 +232,7 @@ def nested(depth):
         ("a.jsonl", GOOD + '{"prompt": [{"role": "assistant", "content": "7"}], "answer": 7}', "line 3: 'prompt' ends"),
         ("a.jsonl", GOOD + "3", "line 3: a row must be a JSON object"),
         ("a.jsonl", '{"prompt": "é", "answer": 1}\n'.encode() + b'{"prompt": "\xe9"}', "is not Unicode text"),
-        ("a.jsonl", '{"text": "a", "answer": 1}', "line 1: none of the columns (text, answer) is known as the prompt"),
+        ("a.jsonl", '{"text": "a", "answer": 1}', "line 1: found no prompt among the columns (text, answer)"),
         ("a.json", "[\n" + GOOD, "line 4: the file ends inside its array"),
         ("a.csv", 'prompt,answer\n"a\nb",1\nc,1,000\n', "line 4: the row has 3 cells and the header has 2"),
         ("a.csv", "prompt,answer\na,1\nb\n", "line 3: the row has 1 cells"),

@@ -52,7 +52,7 @@ def test_a_cell_reads_as_it_was_typed(saved, cell, answer):
 @pytest.mark.parametrize(
     ("cell", "problem"),
     [
-        ((datetime.date(2024, 1, 2), "d-mmm"), "is the date 2024-01-02, which Excel makes of 1/2"),
+        ((datetime.date(2024, 1, 2), "d-mmm"), "is the date 2024-01-02. Excel turns 1/2 into a date"),
         ("#DIV/0!", "holds the spreadsheet error"),
         ("=1+1", "is empty"),  # no program has worked it out
     ],

@@ -106,7 +106,7 @@ def test_replayed_groups_keep_their_own_images_across_a_resume(job, tmp_path):
 
 def test_mistakes_are_named_before_any_weights_load(job, llama, seer):
     mistakes = {
-        f"model.path={llama}": r"line 2: it has an image, and the model is not one",
+        f"model.path={llama}": r"line 2: it has an image, and rlkit cannot give images",
         "model.processor_kwargs.do_resize=false": "model.processor_kwargs: with these",
         "task.prompt_template=<image><image>{prompt}": "2 places for an image",
         "task.image_key=scan": "has an image in 'scan'",

@@ -44,7 +44,7 @@ def _cells(reader: Any, skipped: int, name: str, note: Note) -> Iterator[tuple[i
             last = skipped + reader.line_num
             if last - line > 1 and any(_holds_rows(cell, reader.dialect.delimiter, len(cells)) for cell in cells):
                 note(
-                    f"{name}, line {line}: a quoted cell runs to line {last} and seems to hold rows. Is a quote astray?"
+                    f"{name}, line {line}: a quoted cell runs to line {last} and seems to hold rows. Check its quotes."
                 )
             yield line, cells
             line = last + 1

@@ -14,7 +14,7 @@ _TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum):?\s*", re.IGNORECASE)
 
 
 def header_score(cells: list[str], keys: ReadOptions) -> tuple[int, bool]:
-    """The header is the first line that names both the prompt and the answer, else one, else has several cells."""
+    """How many of the prompt and the answer a line names, and whether it has several cells. The header scores best."""
     names = set(map(canonical, cells))
     prompts = [canonical(keys.prompt_key)] if keys.prompt_key else chain(*PROMPTS)
     answers = [canonical(keys.answer_key)] if keys.answer_key else chain(*ANSWERS)
@@ -24,7 +24,7 @@ def header_score(cells: list[str], keys: ReadOptions) -> tuple[int, bool]:
 
 def note_title(name: str, unit: str, above: list[str], note: Note) -> None:
     if title := next(filter(None, above), None):
-        note(f"{name}: the header is on {unit} {len(above) + 1}. What is above it was passed over: {title[:60]!r}.")
+        note(f"{name}: the header is on {unit} {len(above) + 1}. The text above it was skipped: {title[:60]!r}.")
 
 
 def grid_rows(lines: Iterable[tuple[int, list[str]]], where: str, note: Note) -> Numbered:
@@ -36,7 +36,7 @@ def grid_rows(lines: Iterable[tuple[int, list[str]]], where: str, note: Note) ->
             header = _header(cells, f"{where} {number}")
             width = max(index for index, column in enumerate(header) if column) + 1
         elif len(cells) >= width and len(cells[0]) < 100 and list(map(canonical, cells[:width])) == header[:width]:
-            note(f"{where} {number} repeats the header, and was passed over.")
+            note(f"{where} {number} repeats the header, and was skipped.")
         elif any(cell.strip() for cell in cells):
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                 raise ConfigError(

@@ -90,7 +90,7 @@ def _folder_files(folder: Path, wanted: tuple[str, ...], note: Note) -> list[Pat
     if not chosen:
         raise ConfigError(f"the folder {folder} has files of other splits, and none of '{wanted[0]}'. Name the files.")
     if others := [file.name for file in files if file not in chosen]:
-        note(f"{folder}: {', '.join(others[:5])} was not read as part of the split '{wanted[0]}'. A glob reads all.")
+        note(f"{folder}: {', '.join(others[:5])} was not read for the split '{wanted[0]}'. Use a glob to read all.")
     return chosen
 
 

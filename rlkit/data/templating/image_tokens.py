@@ -22,7 +22,7 @@ class Expander(Protocol):
         """The tokens that take the place of the one that a chat template writes."""
 
 
-def with_places(task: Task) -> Task:
+def with_placeholders(task: Task) -> Task:
     if not task.images:
         return task
     messages, numbers = [dict(message) for message in task.messages], count()
@@ -56,7 +56,7 @@ def expanded(tokens: Tokens, images: list[Image], expander: Expander | None) -> 
         return tokens, np.arange(len(tokens)), ()
     if expander is None:
         raise ConfigError(
-            "it has an image, and the model is not one that rlkit can show it to. Use one such as model=smolvlm_256m, "
+            "it has an image, and rlkit cannot give images to this model. Use a VLM such as model=smolvlm_256m, "
             "or leave the images out with task.image_key=false."
         )
     places = np.flatnonzero(tokens == expander.placeholder)

@@ -76,5 +76,5 @@ class Prompts:
         return list(sample.values())
 
     def _refusal(self, found: str) -> ConfigError:
-        skip = ", or set task.overlong_prompts=skip" * self.refuse
+        skip = ", or set task.overlong_prompts=skip" if self.refuse else ""
         return ConfigError(f"{self.key}: {found}. Raise rollout.max_prompt_tokens{skip}.")

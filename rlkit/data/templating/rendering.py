@@ -13,7 +13,7 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.images import MARKER, Image, Images
 from rlkit.core.trace import Message, Task, Tokens
 from rlkit.data.messages import tool_name
-from rlkit.data.templating.image_tokens import SHOWN, Expander, as_parts, expanded, shown_in, with_places
+from rlkit.data.templating.image_tokens import SHOWN, Expander, as_parts, expanded, shown_in, with_placeholders
 from rlkit.data.templating.prerendered import RENDERED_END, TemplateMarks
 from rlkit.data.templating.prompt_template import PromptTemplate
 
@@ -22,7 +22,7 @@ _IMAGE = f"{_STAND_IN}image{_STAND_IN}"
 _WHOLE = "rlkit7f3a9c1e5d"  # stands for a whole message, to show where the template puts it
 _FIRST = "rlkit2c8e4b6a0f"  # stands for a first message that was rendered beforehand
 # Templates look for these in a reply, special tokens or not.
-_SPOKEN = ("<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>")
+_REPLY_TAGS = ("<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>")
 CUT_OFF = " [cut off]"
 
 
@@ -56,14 +56,15 @@ class Renderer:
         special = {
             index: t.content for index, t in added.items() if t.special or (expander and index == expander.placeholder)
         }
-        unspoken = {index: text for index, text in special.items() if text not in _SPOKEN}
-        # What is kept from becoming a token of its own: in a task's messages, a reply, and an observation.
-        self._guards = [_any_of(own.values()) for own in (special, unspoken, self._added)]
+        # The tokens that must stay plain text if a message spells them out.
+        self._escaped_in_task = _any_of(special.values())
+        self._escaped_in_reply = _any_of(text for text in special.values() if text not in _REPLY_TAGS)
+        self._escaped_in_observation = _any_of(self._added.values())
         self._size = len(tokenizer)
         self._marks = None if self.raw else TemplateMarks.of(self.render, tokenizer.bos_token)
 
     def for_task(self, task: Task) -> "Renderer":
-        """One that also gives the template the task's own tools. A tool of the run wins over one of its name."""
+        """A renderer that also gives the template the task's tools, except those that the run itself defines."""
         if not task.tools:
             return self
         offered = self.template_kwargs.get("tools") or []
@@ -75,15 +76,15 @@ class Renderer:
     def prompt(self, given: Task) -> Prompt:
         renderer = self.for_task(given)
         try:
-            task, instruction = self._worded(given)
-            task = with_places(task)
+            task, instruction = self._with_prompt_template(given)
+            task = with_placeholders(task)
             text, tokens, images = renderer.context(task.messages, task.images)
             self._check_nothing_is_left_out(task, text)
         except ConfigError as error:
             raise ConfigError(f"{given.place}: {error}") from None
         return Prompt(task, text, tokens, instruction, images)
 
-    def _worded(self, task: Task) -> tuple[Task, str | None]:
+    def _with_prompt_template(self, task: Task) -> tuple[Task, str | None]:
         """In a prompt that was rendered beforehand, the options and the instruction go inside the user's turn."""
         *earlier, last = task.messages
         parts = self._marks.split(last["content"]) if self._marks else None
@@ -119,7 +120,7 @@ class Renderer:
             raise ConfigError("a message has tool calls, and the model has no chat template that shows them.")
 
     def context(self, messages: list[Message], images: Sequence[Image]) -> tuple[str, Tokens, Images]:
-        """That of a reply. The text has one placeholder for each image, and the tokens have them all."""
+        """The context of a reply. Each image is one placeholder in the text, and all of its tokens in the tokens."""
         if images and self.raw and self.expander:
             raise ConfigError("it has an image, which needs a chat template and task.raw_prompts=false.")
         text, ids = self.encode(messages, reply_follows=True)
@@ -145,7 +146,7 @@ class Renderer:
         """
         spelled: list[str] = []
 
-        def set_aside(match: re.Match[str]) -> str:
+        def escape(match: re.Match[str]) -> str:
             spelled.append(match[0])
             return f"{_STAND_IN}{len(spelled) - 1}{_STAND_IN}"
 
@@ -154,7 +155,7 @@ class Renderer:
                 return {as_text(key): as_text(item) for key, item in value.items()}
             if isinstance(value, list):
                 return [as_text(item) for item in value]
-            return self._guards[0].sub(set_aside, value) if isinstance(value, str) else value
+            return self._escaped_in_task.sub(escape, value) if isinstance(value, str) else value
 
         first = given[0] if given else {}
         is_rendered = RENDERED_END in first and self._marks and self._marks.opens(first["content"])
@@ -162,9 +163,11 @@ class Renderer:
             return [first["content"] + first[RENDERED_END]]
         messages: list[Message] = []
         for index, message in enumerate([{"role": "user", "content": _FIRST}, *given[1:]] if is_rendered else given):
-            guard = self._guards[2 if index in observations else message["role"] == "assistant"]
+            escaped = self._escaped_in_reply if message["role"] == "assistant" else self._escaped_in_task
+            if index in observations:
+                escaped = self._escaped_in_observation
             texts = message["content"].split(MARKER, len(message.get(SHOWN, ())) if self.expander else 0)
-            content, as_user = _IMAGE.join(guard.sub(set_aside, text) for text in texts), self.tools_speak_as_user
+            content, as_user = _IMAGE.join(escaped.sub(escape, text) for text in texts), self.tools_speak_as_user
             if as_user and message["role"] == "tool" and messages and messages[-1]["role"] == "user":
                 messages[-1]["content"] += f"\n{content}"  # some templates insist that the roles alternate
             else:

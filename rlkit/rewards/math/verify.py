@@ -2,7 +2,7 @@
 
 import re
 
-from rlkit.data.extraction import MAX_ANSWER_CHARACTERS, after_the_box, final_answer, gold_answer, undressed
+from rlkit.data.extraction import MAX_ANSWER_CHARACTERS, after_the_box, final_answer, gold_answer, unformatted
 from rlkit.rewards.math import brackets, reading, shapes
 from rlkit.rewards.math.equality import Comparison
 from rlkit.rewards.math.numerals import DECIMAL_COMMA
@@ -27,7 +27,7 @@ def verify_math(response: str, answer: str, question: str = "") -> bool:
 
 def is_correct(response: str, gold: str, question: str = "", seconds: float = TIME_LIMIT) -> bool | None:
     """None if time ran out."""
-    given, gold = final_answer(response) or "", undressed(gold)
+    given, gold = final_answer(response) or "", unformatted(gold)
     if not (_is_within_limits(given) and _is_within_limits(gold)):
         return False
     given = respelled(given)
@@ -41,7 +41,7 @@ def is_correct(response: str, gold: str, question: str = "", seconds: float = TI
 
 def gold_problem(gold: str, question: str = "") -> str | None:
     """Why no reply could be judged by this gold, if none could."""
-    gold = undressed(gold)
+    gold = unformatted(gold)
     if not _is_within_limits(gold):
         return "cannot be read as maths"
     text = respelled(gold)
