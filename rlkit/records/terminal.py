@@ -11,7 +11,7 @@ from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from rlkit.core import secrets
@@ -101,7 +101,8 @@ class Terminal:
         self.console.print(plain("warning: ", "yellow") + plain(text))
 
     def table(self, rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> None:
-        table = Table(*map(plain, header), box=None, show_header=bool(header), padding=(0, 0, 0, 2))
+        columns = [Column(plain(name)) for name in header]
+        table = Table(*columns, box=None, show_header=bool(header), padding=(0, 0, 0, 2))
         for label, *cells in rows:
             table.add_row(plain(label, "cyan"), *map(plain, cells))
         for segments in self.console.render_lines(table, self.console.options.update_width(_TABLE_WIDTH), pad=False):

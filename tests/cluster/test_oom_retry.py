@@ -65,7 +65,7 @@ def limit_rows(monkeypatch, most):
 @pytest.mark.parametrize("packed", [True, False])
 def test_generation_gives_the_same_groups_and_remembers_the_size(llama, monkeypatch, packed):
     if not packed:
-        monkeypatch.setattr(loading, "_beyond_the_probe", lambda *_: "the test says so")
+        monkeypatch.setattr(loading, "_rules_out_packing", lambda *_: "the test says so")
     cluster = faults.backing_off(EmbeddedCluster(build.spec(llama), "cpu"), warnings := [])
 
     def sampled():

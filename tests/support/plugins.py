@@ -3,9 +3,9 @@
 import asyncio
 import os
 import random
+import re
 import subprocess
 import time
-import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path

@@ -139,7 +139,7 @@ def test_a_sampled_placeholder_is_a_plain_token_to_sampler_and_learner(folder):
 
 def test_placeholders_that_the_tower_does_not_fill_are_refused(seer):
     cluster = EmbeddedCluster(sight.spec(seer, processor_kwargs={"do_image_splitting": False}), "cpu")
-    with pytest.raises(RunError, match="12 placeholders for images of which a model makes 4"):
+    with pytest.raises(RunError, match="12 placeholders for images, but a model makes 4"):
         sight.assert_samples_as(cluster, seer)
 
 
