@@ -51,7 +51,7 @@ PROVOKING = [
     ({"response/unanswered_fraction": 0.9, "accuracy": 0.01}, "No answer", "90%", "task.instruction"),
     ({"updates": 1}, "cannot bind", "one update", "trainer.minibatches"),
     ({"entropy": 0.02}, "entropy", "from 1 to 0.02", "algorithm.clip_high"),
-    ({"sampler/logprob_gap": 0.05}, "drifted", "0.012 at first", "rollout.max_staleness"),
+    ({"sampler/logprob_gap": 0.05}, "drifted", "0.012 at the start", "rollout.max_staleness"),
     ({"reward/mean": 0.9} | result(0.3), "held-out", "from 50% to 30%", "task.rewards"),
     ({"response/length_mean": 210, "response/truncated_fraction": 0.4}, "running away", "100 to 210", "soft_overlong"),
 ]
