@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TextIO, cast
+from typing import Any, TextIO
 
 from hydra.core.override_parser.types import ChoiceSweep, Override, QuotedString
 from omegaconf import DictConfig, ListConfig
@@ -16,7 +16,7 @@ from rlkit.core.errors import RunError
 @contextmanager
 def concealed(arguments: Sequence[str]) -> Iterator[None]:
     """Around a launch. It covers what plugins and libraries print, too."""
-    with secrets.launching(), redirect_stdout(_hiding(sys.stdout)), redirect_stderr(_hiding(sys.stderr)):
+    with secrets.launching(), redirect_stdout(_Hiding(sys.stdout)), redirect_stderr(_Hiding(sys.stderr)):
         for argument in arguments:
             secrets.notice(argument)
         try:
@@ -68,7 +68,3 @@ class _Hiding:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-
-def _hiding(stream: TextIO) -> TextIO:
-    return cast(TextIO, _Hiding(stream))

@@ -24,10 +24,11 @@ from rlkit.config.plugins import config_folders
 from rlkit.core import secrets
 from rlkit.core.errors import ConfigError, Interrupted, RunError
 from rlkit.launch.concealing import concealed
-from rlkit.launch.job_folders import Flat, JobFolders, flat
+from rlkit.launch.job_folders import Flat, JobFolders
 from rlkit.launch.loader import CONF, MISTAKE, Loader
 from rlkit.launch.quoting import quoted
 from rlkit.launch.sweep import Sweep, check_sweeps_folder
+from rlkit.records.checkpoint.experiment import flat
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
 from rlkit.run.entry import run
@@ -69,13 +70,8 @@ def launch_one(arguments: Sequence[str]) -> Result:
 def compose(arguments: Sequence[str]) -> dict[str, Any]:
     """The config that these arguments give."""
     with concealed(arguments):
-        return composed(arguments)
-
-
-def composed(arguments: Sequence[str]) -> dict[str, Any]:
-    """The same, within a launch that is already `concealed`."""
-    _, args = _parse(arguments)
-    return _resolved(_hydra(args).compose_config(args.config_name, args.overrides, RunMode.RUN))
+        _, args = _parse(arguments)
+        return _resolved(_hydra(args).compose_config(args.config_name, args.overrides, RunMode.RUN))
 
 
 def _parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -109,11 +105,10 @@ def _resolved(config: DictConfig) -> dict[str, Any]:
     try:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
+        problem = str(error).splitlines()[0]
         if unset := re.search(r"Environment variable '(.*)' not found", str(error)):
-            raise ConfigError(
-                f"{error.full_key}: the environment variable {unset[1]} is not set. Set it, or give that key a value."
-            ) from None
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+            problem = f"the environment variable {unset[1]} is not set. Set it, or give that key a value."
+        raise ConfigError(f"{error.full_key}: {problem}") from None
     return values
 
 
@@ -194,7 +189,7 @@ def _sweep(hydra: Hydra, name: str, overrides: list[str]) -> int:
 
 
 def _saved(job: DictConfig) -> Flat:
-    return flat(secrets.stored(_resolved(job)))
+    return dict(flat(secrets.stored(_resolved(job))))
 
 
 def _overridden_keys(master: DictConfig, overrides: list[str], loader: Loader) -> tuple[set[str], set[str]]:

@@ -1,15 +1,14 @@
 """Which folder of a sweep is a job's. It goes by the saved configs, so the order of the jobs does not matter."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from rlkit.config import slots
 from rlkit.core import secrets
-from rlkit.records.checkpoint.experiment import is_about_evaluation, is_free, without_free_parameters
+from rlkit.records.checkpoint.experiment import flat, is_about_evaluation, is_free, without_free_parameters
 from rlkit.records.folder import RunFolder
 
 Flat = dict[str, Any]  # a config as it is saved, by dotted key
@@ -27,7 +26,7 @@ class JobFolders:
     def find(self, config: Flat, number: int) -> Path:
         """The folder in which this job has run, or else a new one, if possible that of its number."""
         numbered = sorted((p for p in self.root.iterdir() if p.name.isdecimal()), key=lambda path: int(path.name))
-        saved = {path: flat(own) for path in numbered if (own := RunFolder(path).read_config())}
+        saved = {path: dict(flat(own)) for path in numbered if (own := RunFolder(path).read_config())}
         saved = {path: secrets.cleaned(own, config, secrets.shown) for path, own in saved.items()}
         matching = [p for p in saved if p not in self._taken and self._is_same_job(config, saved[p], saved.values())]
         if matching:
@@ -51,20 +50,6 @@ class JobFolders:
             telling.add("model.dtype")
         ours, theirs = _experiment(config), _experiment(other)
         return all(ours[key] == theirs[key] for key in telling & ours.keys() & theirs.keys())
-
-
-def flat(config: dict[str, Any]) -> Flat:
-    def items(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in section.items():
-            key = f"{prefix}{name}"
-            is_section = key.count(".") == 0 or key.startswith(("models.", "model.lora", "algorithm."))
-            is_whole = key in slots.SINGLE + slots.MULTIPLE or key.endswith(".coef")
-            if isinstance(value, dict) and is_section and not is_whole:
-                yield from items(value, f"{key}.")
-            else:
-                yield key, value
-
-    return dict(items(config, ""))
 
 
 def _experiment(config: Flat) -> Flat:

@@ -21,7 +21,7 @@ from yaml import YAMLError
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.launch import merging
 from rlkit.launch.concealing import protect
-from rlkit.run import size_defaults
+from rlkit.run.size_defaults import apply_size_defaults
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout
@@ -31,7 +31,7 @@ MISTAKE = "_mistake"  # where a sweep's job that could not be composed carries t
 class Loader(ConfigLoaderImpl):
     composed: DictConfig | None = None  # what the next call returns, where the caller has already asked for the same
     on_job: Callable[[DictConfig], None] | None = None  # told of each job of a sweep as it is composed
-    _built_in: dict[str, Any]  # of the keys that go by the model, those whose values rlkit's own files gave
+    _user_keys: set[str]  # those whose values come from the user, and not from rlkit's own files
 
     def load_configuration(
         self,
@@ -51,14 +51,14 @@ class Loader(ConfigLoaderImpl):
             values = [override for override in parsed if self._sets_a_value(override)]
             others = [str(override.input_line) for override in parsed if override not in values]
             config = self._load_configuration_impl(config_name, others, run_mode, from_shell, False)
-            default_path = self._built_in.pop("model.path", None)
             for override in values:
                 self._apply(override, config)
+                self._user_keys |= set(_keys({override.key_or_group: override.value()}))
             if run_mode is RunMode.RUN:
-                free = [key for key in self._built_in if not any(_sets(override, key) for override in values)]
-                size_defaults.apply_size_defaults(config, free, default_path)
+                apply_size_defaults(config, self._user_keys)
             _record(config, [override for override in parsed if not override.is_hydra_override()])
-            _point_hydra_at_output_dir(config)
+            if (output_dir := config.get("output_dir")) is not None:
+                config.hydra.run.dir = config.hydra.sweep.dir = str(Path(str(output_dir)).expanduser())
             protect(config, parsed)
         except (HydraException, OmegaConfBaseException, YAMLError, OSError, ValueError, RecursionError) as error:
             raise ConfigError(_explain(error)) from None
@@ -86,23 +86,17 @@ class Loader(ConfigLoaderImpl):
         ours = [default for default in defaults if not default.package.startswith("hydra")]
         config.merge_with(super()._compose_config_from_defaults_list([d for d in defaults if d not in ours], repo))
         merging.merge_file(config, base)
-        self._built_in = {key: OmegaConf.select(base, key) for key in size_defaults.KEYS}
+        self._user_keys = set()
         for default in ours:
             layer = super()._compose_config_from_defaults_list([default], repo)
-            self._note_origins(layer, is_built_in=repo.load_config(default.config_path).provider == "main")
+            keys = set(_keys(OmegaConf.to_container(layer)))
+            is_built_in = repo.load_config(default.config_path).provider == "main"
+            self._user_keys = self._user_keys - keys if is_built_in else self._user_keys | keys
             try:
                 merging.merge_file(config, layer)
             except OmegaConfBaseException as error:
                 raise ConfigError(f"In {default.config_path}.yaml: {_explain(error)}") from None
         return config
-
-    def _note_origins(self, layer: DictConfig, *, is_built_in: bool) -> None:
-        values = OmegaConf.to_container(layer)
-        for key in {"model.path", *size_defaults.KEYS}.intersection(_keys(values)):
-            if is_built_in:
-                self._built_in[key] = OmegaConf.select(layer, key)
-            elif key != "model.path":
-                self._built_in.pop(key, None)
 
     def is_group(self, override: Override) -> bool:
         return self.repository.group_exists(override.key_or_group) and not isinstance(override._value, dict)
@@ -112,15 +106,16 @@ class Loader(ConfigLoaderImpl):
 
     def _apply(self, override: Override, config: DictConfig) -> None:
         key, value = override.key_or_group, override.value()
+        parent, _, name = key.rpartition(".")
         adds_entries = override.is_add() and key in merging.SLOTS and isinstance(value, dict)
         if override.is_delete() and key in merging.SLOTS:
             merging.assign(config, key, {})
-        elif override.is_delete() and merging.names_a_reward_by_path(config, key):
+        elif override.is_delete() and parent == merging.REWARDS and merging.reward_entry(config, name) != name:
             with open_dict(config):
-                del config.task.rewards[merging.reward_entry(config, key.rpartition(".")[2])]
+                del config.task.rewards[merging.reward_entry(config, name)]
         elif override.is_add() and key == merging.REWARDS and isinstance(value, dict):
             with open_dict(config):
-                config.task.rewards.merge_with({merging.reward_entry(config, name): value[name] for name in value})
+                config.task.rewards.merge_with({merging.reward_entry(config, each): value[each] for each in value})
         elif isinstance(value, dict) and key in ("algorithm", "task"):
             with open_dict(config):
                 merging.merge_file(config, OmegaConf.create({key: value}))
@@ -130,10 +125,6 @@ class Loader(ConfigLoaderImpl):
             if not (override.is_add() or override.is_force_add() or merging.is_open(key)):
                 _check_known(key, config)
             self._apply_overrides_to_config([override], config)
-
-
-def _sets(override: Override, key: str) -> bool:
-    return key == override.key_or_group or key in _keys(override.value(), f"{override.key_or_group}.")
 
 
 def _check_known(key: str, config: DictConfig) -> None:
@@ -147,9 +138,8 @@ def _check_known(key: str, config: DictConfig) -> None:
 
 def _keys(values: Any, prefix: str = "") -> list[str]:
     items = values.items() if isinstance(values, dict) else ()
-    return [
-        k for name, value in items if name != "hydra" for k in (f"{prefix}{name}", *_keys(value, f"{prefix}{name}."))
-    ]
+    children = {f"{prefix}{name}": value for name, value in items if name != "hydra"}
+    return [each for key, value in children.items() for each in (key, *_keys(value, f"{key}."))]
 
 
 def _record(config: DictConfig, overrides: list[Override]) -> None:
@@ -161,11 +151,6 @@ def _record(config: DictConfig, overrides: list[Override]) -> None:
     )
 
 
-def _point_hydra_at_output_dir(config: DictConfig) -> None:
-    if config.get("output_dir") is not None:
-        config.hydra.run.dir = config.hydra.sweep.dir = str(Path(str(config.output_dir)).expanduser())
-
-
 def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
@@ -173,9 +158,8 @@ def _explain(error: BaseException) -> str:
             return f"model: that is not one of the group's files. Use model.path={group.removeprefix('model/')}/{name}."
         if not group:
             return f"There is no config file {name.removesuffix('.yaml')}.yaml. Name its folder with --config-dir."
-        return (
-            f"{group}: there is no '{name}'. {suggest(name, error.options or [])} Your own is found with --config-dir."
-        )
+        hint = suggest(name, error.options or [])
+        return f"{group}: there is no '{name}'. {hint} Your own is found with --config-dir."
     text = str(error).strip() or str(error.__cause__)
     if "No match in the defaults list" in text:
         return f"{text.splitlines()[0]} The groups of a saved config are already composed: change its keys instead."

@@ -70,11 +70,6 @@ def assign(config: DictConfig, key: str, value: Any) -> None:
         OmegaConf.update(config, key, _normal(key, value) if key in SLOTS else value, merge=False, force_add=True)
 
 
-def names_a_reward_by_path(config: DictConfig, key: str) -> bool:
-    name = key.removeprefix(f"{REWARDS}.")
-    return name != key and reward_entry(config, name) != name
-
-
 def reward_entry(config: DictConfig, name: str) -> str:
     """The entry of `task.rewards` that a name stands for: `judge` is also the name of `FILE.py:judge`."""
     rewards = OmegaConf.select(config, REWARDS, throw_on_resolution_failure=False)
@@ -104,10 +99,8 @@ def _normal(key: str, slot: Any) -> Any:
 
 def _clear_schedules(config: DictConfig, values: dict[str, Any]) -> None:
     for key, value in values.items():
-        if isinstance(value, dict) and key in config.keys() and isinstance(config._get_node(key), DictConfig):  # noqa: SIM118
+        if isinstance(value, dict) and isinstance(node := config._get_node(key, validate_access=False), DictConfig):
             if any(kind in value for kind in KINDS):
                 config[key] = None
-            elif not (
-                OmegaConf.is_interpolation(config, key) or OmegaConf.is_missing(config, key) or config[key] is None
-            ):
-                _clear_schedules(config[key], value)
+            elif isinstance(node._value(), dict):  # and not null, ??? or an interpolation
+                _clear_schedules(node, value)

@@ -12,6 +12,7 @@ from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import quiet_libraries
 
 DEFAULT_MODEL = "smollm2_135m"
+DEFAULT_PATH = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the model.path of that file
 KEYS = ("trainer.lr", "trainer.warmup_steps", "trainer.prompts_per_step")
 # Up to a number of parameters, the values of the built-in model file of that size.
 BY_SIZE: list[tuple[float, dict[str, float]]] = [
@@ -23,12 +24,13 @@ BY_SIZE: list[tuple[float, dict[str, float]]] = [
 LORA_LR_FACTOR = 10  # adapters learn at about ten times the rate that suits all the weights
 
 
-def apply_size_defaults(config: DictConfig, free: Collection[str], default_path: str | None) -> None:
-    """Set those of `KEYS` that are `free`, as the user has given them no value."""
+def apply_size_defaults(config: DictConfig, user_keys: Collection[str]) -> None:
+    """Set those of `KEYS` that the user has given no value."""
+    free = [key for key in KEYS if key not in user_keys]
     if not free or _value(config, "trainer.steps") == 0:
         return
     path = _value(config, "model.path")
-    has_no_file = config.hydra.runtime.choices.get("model") == DEFAULT_MODEL and path != default_path
+    has_no_file = config.hydra.runtime.choices.get("model") == DEFAULT_MODEL and path != DEFAULT_PATH
     if has_no_file and isinstance(path, str):
         parameters = _parameters(path)
         for key, value in next(values for most, values in BY_SIZE if parameters <= most).items():

@@ -5,6 +5,7 @@ import pytest
 
 import rlkit
 from rlkit.launch.entry import compose
+from rlkit.run.size_defaults import DEFAULT_PATH
 
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32}
 QWEN3_0_6B = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
@@ -36,6 +37,10 @@ def test_a_model_by_path_gets_the_settings_of_the_preset_of_its_size(shaped, sha
 def test_a_tiny_model_keeps_the_defaults_and_a_chosen_preset_its_own(llama):
     assert values(f"model.path={llama}") == values() == (2e-5, 0, 4)
     assert values(f"model.path={llama}", "model=qwen3_4b") == (1e-6, 10, 128)
+
+
+def test_the_default_model_is_known_by_the_path_in_its_file():
+    assert compose([])["model"]["path"] == DEFAULT_PATH
 
 
 def test_lora_takes_ten_times_the_rate_unless_one_is_given(shaped):

@@ -42,6 +42,8 @@ _FREE_IN_A_REWARD = ("timeout", "threads")
 _WHOLE = (
     *slots.SINGLE,
     *slots.MULTIPLE,
+    "algorithm.kl.coef",
+    "algorithm.entropy.coef",
     "task.train",
     "task.eval",
     "model.chat_template_kwargs",
@@ -51,7 +53,7 @@ _WHOLE = (
 
 def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
     """A key with a fingerprint is known by it, so that files may move, and may not change where they are."""
-    values = json.loads(json.dumps(dict(_flat(settings, "")), default=_plain))
+    values = json.loads(json.dumps(dict(flat(settings)), default=_plain))
     for key in ("task.train", "task.eval"):
         values[key] = ", ".join(
             s["path"] + (f" x {s['weight']:g}" if s["weight"] else "") for s in values[key].values()
@@ -109,10 +111,11 @@ def without_free_parameters(key: str, value: Any) -> Any:
     return {name: {k: v for k, v in entry.items() if k not in _FREE_IN_A_REWARD} for name, entry in entries.items()}
 
 
-def _flat(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def flat(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Settings, or a saved config, by dotted key."""
     for name, value in section.items() if isinstance(section, dict) else section:
         if f"{prefix}{name}" not in _WHOLE and (isinstance(value, dict) or hasattr(value, "model_dump")):
-            yield from _flat(value, f"{prefix}{name}.")
+            yield from flat(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
