@@ -40,9 +40,8 @@ def _parameters(entry: Entry) -> list[str]:
     shown = []
     for slot, field in entry.parameters.model_fields.items():
         default = "???" if field.is_required() else field.get_default(call_default_factory=True)
-        shown.append(
-            f"{field.alias or slot}={default if isinstance(default, str) else json.dumps(default, default=str)}"
-        )
+        text = default if isinstance(default, str) else json.dumps(default, default=str)
+        shown.append(f"{field.alias or slot}={text}")
     return shown
 
 

@@ -20,7 +20,7 @@ from rlkit.core.errors import ConfigError, RunError, describe, suggest
 from rlkit.core.probes import PROBES
 from rlkit.core.protocols import Completion
 from rlkit.core.state import Snapshot
-from rlkit.core.trace import Branch, Credit, Group, Message, NamedModel, Task, Trace
+from rlkit.core.trace import Branch, Credit, Group, Message, NamedModel, StopReason, Task, Trace
 from rlkit.data.templating.rendering import Renderer
 from rlkit.envs.chat import Episode, EpisodeConfig
 from rlkit.envs.tools import Tool, Toolbox
@@ -91,9 +91,8 @@ async def _aggregator(component: Component, groups: list[Group], context: Contex
         return outputs.numbers(component, await component.run(np.array(counts), context), len(counts), "trace")
 
     found = [await weights(1), await weights(1, 16, 5), await weights(5, 16, 1)]
-    _require(
-        all((own >= 0).all() and own.any() for own in found), component, "must give weights of 0 or more, not all 0"
-    )
+    usable = all((own >= 0).all() and own.any() for own in found)
+    _require(usable, component, "must give weights of 0 or more, not all 0")
     _require(np.allclose(found[1], found[2][::-1]), component, "must not depend on the order of the traces")
     return found
 
@@ -117,9 +116,8 @@ async def _loss(component: Component, groups: list[Group], context: Context) -> 
     whole = await evaluated(component, slice(None))
     _require(whole.isfinite().all(), component, "must stay finite, its gradient too, far from the old policy")
     _require(torch.allclose(whole, torch.cat(parts, 1)), component, "must not depend on which sequences share a batch")
-    _require(
-        (whole[1, :3] * advantages[:3] < 0).all(), component, "must move log p the way of the advantage, on-policy"
-    )
+    follows = (whole[1, :3] * advantages[:3] < 0).all()
+    _require(follows, component, "must move log p the way of the advantage, on-policy")
     return whole.numpy()
 
 
@@ -138,12 +136,11 @@ async def _tool(component: Component, groups: list[Group], context: Context) -> 
 
 async def _environment(component: Component, groups: list[Group], context: Context) -> Any:
     _require(component.is_async and component.arity == 2, component, "must be an `async def` of a task and a chat")
-    config = EpisodeConfig(
-        Renderer(_byte_tokenizer(), {}), Toolbox({}, "plain"), component.traits.forks, 8, 64, 4096, None
-    )
-    prompt, found = config.renderer.prompt(groups[0][0].task), []
+    renderer = Renderer(_byte_tokenizer(), {})
+    config = EpisodeConfig(renderer, Toolbox({}, "plain"), component.traits.forks, 8, 64, 4096, None)
+    prompt, found = renderer.prompt(groups[0][0].task), []
     for response in _RESPONSES:
-        tokens = np.array([*config.renderer.tokenizer.encode(response[:40]), 0], np.int32)
+        tokens = np.array([*renderer.tokenizer.encode(response[:40]), 0], np.int32)
 
         async def sample(*_: Any, tokens: Any = tokens) -> Completion:
             return Completion(tokens, np.zeros(len(tokens), np.float32), True)
@@ -196,11 +193,10 @@ def _groups(task: Task) -> list[Group]:
         measures |= {measure: 0.1 for probe in PROBES for measure in probe.measures}
         measured: Any = {name: sign * rng.random(len(branch.mask)) * branch.mask for name, sign in measures.items()}
         messages = [*task.messages, {"role": "assistant", "content": response}]
-        made = Trace(
-            task, "prompt", messages, response, [replace(branch, measured=measured)], "done", models=defaultdict(_Model)
-        )
+        stop: StopReason = "length" if length == LIMITS.max_response_tokens else "done"
+        branches = [replace(branch, measured=measured)]
+        made = Trace(task, "prompt", messages, response, branches, stop, models=defaultdict(_Model))
         made.scores, made.correctness = {"score": score, "other": None}, score
-        made.stop = "length" if length == LIMITS.max_response_tokens else "done"
         made.weigh({"score": 1.0, "other": 0.5})
         return made
 

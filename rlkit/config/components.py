@@ -245,13 +245,11 @@ def _parameter_model(source: Any, base: type[Strict]) -> type[Strict]:
     is_class = inspect.isclass(source)
     if is_class and source.__init__ is object.__init__:
         dataclasses.dataclass(source, kw_only=True, eq=False)  # type: ignore[call-overload]
-    factories = (
-        {f.name: f.default_factory for f in dataclasses.fields(source)} if dataclasses.is_dataclass(source) else {}
-    )
+    fields = dataclasses.fields(source) if dataclasses.is_dataclass(source) else ()
     namespace = vars(sys.modules[source.__module__]) if is_class else inspect.unwrap(source).__globals__
     declared = inspect.signature(source).parameters.values()
     config = [p for p in declared if p.kind is p.KEYWORD_ONLY or (is_class and p.kind is p.POSITIONAL_OR_KEYWORD)]
-    return _model(source.__name__, base, config, namespace, factories)
+    return _model(source.__name__, base, config, namespace, {f.name: f.default_factory for f in fields})
 
 
 def _model(

@@ -16,7 +16,7 @@ from rlkit.config.registry import BY_SLOT
 from rlkit.core.errors import ConfigError
 
 _FILE_PREFIX = "_rlkit_file_"
-_named: list[ModuleType] = []  # by the present job's config
+named_modules: list[ModuleType] = []  # those that the present job's config names
 _as_imported: dict[Path, bytes] = {}  # the files behind them, in this job and earlier ones
 
 
@@ -26,7 +26,7 @@ def load_plugins(plugins: list[str]) -> None:
     A file is run anew for each job, so that an edit takes effect and no job inherits another's state or names.
     Modules, and those that a file imports, are run anew if any of them has been edited.
     """
-    _named.clear()
+    named_modules.clear()
     for name in [name for name in sys.modules if name.startswith(_FILE_PREFIX)] + _edited_modules():
         sys.modules.pop(name, None)
         for registry in BY_SLOT.values():
@@ -41,12 +41,8 @@ def load_plugins(plugins: list[str]) -> None:
 def config_folders() -> list[Path]:
     """The `conf` folders of installed plugins' packages, found without importing them."""
     packages = sorted({entry.module.partition(".")[0] for entry in entry_points(group="rlkit.plugins")})
-    roots = (
-        root
-        for spec in map(importlib.util.find_spec, packages)
-        if spec
-        for root in spec.submodule_search_locations or ()
-    )
+    specs = filter(None, map(importlib.util.find_spec, packages))
+    roots = (root for spec in specs for root in spec.submodule_search_locations or ())
     return [folder for root in roots if (folder := Path(root, "conf")).is_dir()]
 
 
@@ -60,19 +56,14 @@ def import_plugin(plugin: str, key: str) -> ModuleType:
             if str(Path.cwd()) not in sys.path:
                 sys.path.append(str(Path.cwd()))
             module = importlib.import_module(plugin)
-    if module not in _named:
-        _named.append(module)
+    if module not in named_modules:
+        named_modules.append(module)
         file = file_of(module)
         for path in with_imports(file, parsed(file)) if file else ():
             is_run_anew = path == file and module.__name__.startswith(_FILE_PREFIX)
             if not is_run_anew:
                 _as_imported.setdefault(path, path.read_bytes())
     return module
-
-
-def named_modules() -> list[ModuleType]:
-    """Those that have been imported for the present job."""
-    return list(_named)
 
 
 def _edited_modules() -> list[str]:

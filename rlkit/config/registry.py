@@ -1,10 +1,7 @@
 """The kinds of component, each with its decorator. Built-ins register exactly as a user's plugin does."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from rlkit.config.components import Registry
+from rlkit.config.settings import Positive
 from rlkit.config.validation import Strict
 
 
@@ -13,34 +10,23 @@ class FilterOptions(Strict):
 
 
 class ToolOptions(Strict):
-    timeout: Annotated[float, Field(gt=0)] = 30.0  # seconds
+    timeout: Positive = 30.0  # seconds
 
 
-reward = Registry(
+BY_SLOT: dict[str, Registry] = {}
+
+generator = BY_SLOT["task.generator"] = Registry("generator")
+environment = BY_SLOT["task.environment"] = Registry("environment", ["forks"])
+tool = BY_SLOT["task.tools"] = Registry("tool", options=ToolOptions)
+reward = BY_SLOT["task.rewards"] = Registry(
     "reward", ["gold", "golds", "instruction", "answer", "numeric", "by_group", "follows", "model", "negative", "needs"]
 )
-shaper = Registry("shaper", ["negative"])
-filter = Registry("filter", ["reads_logprobs"], FilterOptions)
-advantage = Registry(
+shaper = BY_SLOT["algorithm.shapers"] = Registry("shaper", ["negative"])
+filter = BY_SLOT["algorithm.filters"] = Registry("filter", ["reads_logprobs"], FilterOptions)
+advantage = BY_SLOT["algorithm.advantage"] = Registry(
     "advantage",
     ["scope", "loss", "needs", "nonnegative", "rescales", "sequential", "observes", "distils", "model", "task"],
 )
-weighter = Registry("weighter", ["scope", "needs", "masks", "source", "bounds"])
-aggregator = Registry("aggregator")
-loss = Registry("loss", ["against_sampler", "proportional"])
-generator = Registry("generator")
-environment = Registry("environment", ["forks"])
-tool = Registry("tool", options=ToolOptions)
-
-BY_SLOT: dict[str, Registry] = {
-    "task.generator": generator,
-    "task.environment": environment,
-    "task.tools": tool,
-    "task.rewards": reward,
-    "algorithm.shapers": shaper,
-    "algorithm.filters": filter,
-    "algorithm.advantage": advantage,
-    "algorithm.weighters": weighter,
-    "algorithm.aggregator": aggregator,
-    "algorithm.loss": loss,
-}
+weighter = BY_SLOT["algorithm.weighters"] = Registry("weighter", ["scope", "needs", "masks", "source", "bounds"])
+aggregator = BY_SLOT["algorithm.aggregator"] = Registry("aggregator")
+loss = BY_SLOT["algorithm.loss"] = Registry("loss", ["against_sampler", "proportional"])

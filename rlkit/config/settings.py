@@ -30,23 +30,21 @@ _AUTO = BeforeValidator(lambda given: None if given == "auto" else given)  # Non
 AutoSize = Annotated[int | None, Field(ge=1), _AUTO]
 ChoiceAnswers = Literal["text", "letter", "index0", "index1"]
 TopP = Annotated[float, Field(gt=0, le=1)]
+_ONE_AS_A_LIST = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+_LAYER_AS_A_LIST = BeforeValidator(lambda given: [given] if isinstance(given, str) and given != "all-linear" else given)
+_TORCH_NAMES = BeforeValidator(lambda name: {"float32": "fp32", "bfloat16": "bf16"}.get(str(name), name))
+_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^?#\s]*)?")
 
 
 class LoraSettings(Strict):
     rank: Count
     alpha: Positive | None
-    targets: Annotated[
-        Literal["all-linear"] | Annotated[list[str], Field(min_length=1)],
-        BeforeValidator(lambda given: [given] if isinstance(given, str) and given != "all-linear" else given),
-    ]
+    targets: Annotated[Literal["all-linear"] | Annotated[list[str], Field(min_length=1)], _LAYER_AS_A_LIST]
 
 
 class ModelSettings(Strict):
     path: Annotated[str, Field(min_length=1)]
-    dtype: Annotated[
-        Literal["auto", "fp32", "bf16"],
-        BeforeValidator(lambda name: {"float32": "fp32", "bfloat16": "bf16"}.get(str(name), name)),
-    ]
+    dtype: Annotated[Literal["auto", "fp32", "bf16"], _TORCH_NAMES]
     chat_template_kwargs: dict[str, Any]
     stop_tokens: list[Count | str]
     processor_kwargs: dict[str, Any]
@@ -76,9 +74,7 @@ class NamedModelSettings(Strict):
         own = {"local": {"device"}, "vllm": set(), "endpoint": type(self).model_fields.keys() - {"device"}}
         if stray := self.model_fields_set - {"path", "backend", *own[self.backend]}:
             raise ValueError(f"the backend '{self.backend}' takes no `{min(stray)}`")
-        if self.backend == "endpoint" and not re.fullmatch(
-            r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^?#\s]*)?", self.url or ""
-        ):
+        if self.backend == "endpoint" and not _URL.fullmatch(self.url or ""):
             raise ValueError("`url` must be like http://HOST:PORT/v1. A key goes in the variable that `key_env` names")
         return self
 
@@ -118,9 +114,7 @@ class TaskSettings(Strict):
     tool_format: Literal["auto", "hermes", "plain"]
     prompt_key: str | None
     answer_key: str | None
-    context_keys: Annotated[
-        list[str] | None, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
-    ]
+    context_keys: Annotated[list[str] | None, _ONE_AS_A_LIST]
     encoding: str | None
     choice_answers: ChoiceAnswers | None
     decimal_comma: bool | None

@@ -67,6 +67,7 @@ def assemble(plan: Plan, running: RunningModels, logger: Logger, start: ResumeSt
         stopping=lambda: stop.signal is not None,
         changed=bool(start.changes),
     )
+    own: dict[str, Stateful] = {"order": order, "ahead": rollouts, "guard": guard, "chunks": cluster, "records": logger}
     checkpointer = CheckpointManager(
         store=CheckpointStore.of(logger.folder.path),
         cluster=cluster,
@@ -77,25 +78,17 @@ def assemble(plan: Plan, running: RunningModels, logger: Logger, start: ResumeSt
         save_inputs=plan.policy.save_inputs,
         updates=lambda: cluster.updates,
         may_prune=lambda: not guard.skipping,
-        own={
-            "order": order,
-            "ahead": rollouts,
-            "guard": guard,
-            "chunks": cluster,
-            "records": logger,
-            **algorithm.own_state,
-        },
+        own=own | algorithm.own_state,
         plugged=plugged_state(plan),
     )
     reference = running.language["reference"].score if "reference" in running.language else None
     logged = ("image_attention",) if settings.log.image_attention else ()
-    limits = replace(plan.limits, vocabulary=len(plan.policy.tokenizer), first_steps=start.horizon)
+    logprob_scorer = LogprobScorer(cluster, plan.exact_sampler, reference, logged)
+    limits = replace(settings.limits, vocabulary=len(plan.policy.tokenizer), first_steps=start.horizon)
     return Loop(
         steps=Steps(limits, seed, guard, stop),
         rollouts=rollouts,
-        algorithm=UpdatePlanner(
-            trainer, algorithm, LogprobScorer(cluster, plan.exact_sampler, reference, logged), seed
-        ),
+        algorithm=UpdatePlanner(trainer, algorithm, logprob_scorer, seed),
         cluster=cluster,
         evaluator=Evaluator(eval_runner, held_out, trainer.eval_every, seed),
         logger=logger,

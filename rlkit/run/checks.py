@@ -41,7 +41,7 @@ async def run_checks(plan: Plan, terminal: Terminal, scratch: Path) -> list[Chec
     async with started(plan, Restarts(0, terminal.warn), terminal, scratch / "cluster") as running:
         stop = StopSignal()
         logger = Logger(RunFolder(scratch), terminal, stop, None, plan.algorithm.whitens_noise)
-        loop = assemble(plan, running, logger, ResumeState({}, plan.limits.steps), stop)
+        loop = assemble(plan, running, logger, ResumeState({}, plan.settings.trainer.steps), stop)
         stream = loop.rollouts.stream
         checks = _Checks(plan, running.cluster, stream, loop.algorithm, loop.steps.limits, stream.order.take(PROMPTS))
         return [await checks.agreement(), await checks.split(), await checks.arrival()]
@@ -58,9 +58,8 @@ class _Checks:
 
     async def agreement(self) -> CheckResult:
         gap, most = await self._gap(await self._sampled()), GAP[self.plan.placement.precision]
-        return CheckResult(
-            "Sampler and learner agree", gap <= most, f"log-probs differ by {gap:.1e} (at most {most:g})"
-        )
+        evidence = f"log-probs differ by {gap:.1e} (at most {most:g})"
+        return CheckResult("Sampler and learner agree", gap <= most, evidence)
 
     async def split(self) -> CheckResult:
         cluster, update = self.cluster, await self._update()
@@ -70,12 +69,11 @@ class _Checks:
             results.append(await cluster.update(update))
         await cluster.resize(usual)
         (a, b), most = (result.grad_norm for result in results), SPLIT[self.plan.placement.precision]
-        if a == b == 0:
-            return CheckResult("The gradient does not depend on the split", False, "it is 0, so nothing was shown")
         evidence = f"its norm is {a:.6g} at {usual.micro_batch_tokens} tokens a pass, and {b:.6g} at one trace a pass"
-        return CheckResult(
-            "The gradient does not depend on the split", 0 < a < math.inf and abs(a - b) <= most * a, evidence
-        )
+        if a == b == 0:
+            evidence = "it is 0, so nothing was shown"
+        holds = 0 < a < math.inf and abs(a - b) <= most * a
+        return CheckResult("The gradient does not depend on the split", holds, evidence)
 
     async def arrival(self) -> CheckResult:
         """The sampler has these prompts in its cache by now."""

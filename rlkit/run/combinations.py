@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from rlkit.algorithm.kl import MAX_ERROR
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.config.components import Component
-from rlkit.config.schedule import Schedule
 from rlkit.config.settings import Settings
 from rlkit.core.context import Limits
+from rlkit.rewards.running import Reward
 
 
-def conflicts(
-    algorithm: Algorithm, limits: Limits, rewards: list[tuple[Component, Schedule]], environment: Component
-) -> Iterator[str]:
-    """The reason for each. `rewards` come with their weights."""
+def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[Reward], environment: Component) -> Iterator[str]:
+    """The reason for each."""
     settings = algorithm.settings
     advantage, loss, kl = algorithm.advantage, algorithm.objective.loss, settings.kl
     if advantage.traits.nonnegative:
@@ -23,10 +21,10 @@ def conflicts(
                 yield f"{need} the shaper '{shaper.name}' can go below. Take it out of algorithm.shapers."
         if kl.needs_reference and kl.apply_to == "reward":
             yield f"{need} a KL in the reward can go below. Set algorithm.kl.apply_to=loss."
-        for reward, weight in rewards:
-            if min(weight.values) < 0:
+        for reward in rewards:
+            if min(reward.weight.values) < 0:
                 yield f"{need} task.rewards.{reward.name} has a negative weight."
-            elif reward.can_be_negative and any(weight.values):
+            elif reward.component.can_be_negative and any(reward.weight.values):
                 yield f"{need} the reward '{reward.name}' can go below. Take it out of task.rewards."
     if (advantage.traits.sequential or algorithm.critic) and environment.traits.forks:
         yield (

@@ -8,7 +8,7 @@ from rlkit.algorithm.pipeline import Algorithm
 from rlkit.config.plugins import load_plugins
 from rlkit.config.registry import BY_SLOT
 from rlkit.config.settings import Settings
-from rlkit.core.context import Limits
+from rlkit.config.slots import is_path
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
 from rlkit.envs.spec import EnvSpec
@@ -23,7 +23,6 @@ from rlkit.run.roles import ModelRoles
 @dataclass(frozen=True)
 class CheckedConfig:
     settings: Settings
-    limits: Limits
     algorithm: Algorithm
     scorer: Scorer
     env: EnvSpec
@@ -59,16 +58,17 @@ def check_config(settings: Settings, terminal: Terminal) -> CheckedConfig:
     load_plugins(settings.plugins)
     for key, names in settings.removed.items():
         for name in names:
-            BY_SLOT[key].require(name, key)
+            if not (key == "task.rewards" and is_path(name)):  # a reward given by path is not registered
+                BY_SLOT[key].require(name, key)
     settings, chosen_reward = with_reward_chosen(settings)
     limits = settings.limits
     algorithm = Algorithm(settings.algorithm, limits)
     scorer = Scorer.build(settings.task, limits, terminal.warn)
     env = EnvSpec.build(settings, limits)
-    rewards = [(reward.component, reward.weight) for reward in scorer.rewards]
-    roles = ModelRoles(settings, algorithm, [*(part for part, _ in rewards), *env.components, *algorithm.components])
-    reasons = list(conflicts(algorithm, limits, rewards, env.environment)) if roles.training else []
+    rewards = [reward.component for reward in scorer.rewards]
+    roles = ModelRoles(settings, algorithm, [*rewards, *env.components, *algorithm.components])
+    reasons = list(conflicts(algorithm, limits, scorer.rewards, env.environment)) if roles.training else []
     reasons += roles.conflicts()
     if reasons:
         raise ConfigError("\n".join(reasons))
-    return CheckedConfig(settings, limits, algorithm, scorer, env, roles, chosen_reward)
+    return CheckedConfig(settings, algorithm, scorer, env, roles, chosen_reward)

@@ -13,10 +13,8 @@ from rlkit.config.settings import Settings
 from rlkit.core.errors import ConfigError, counted
 from rlkit.core.trace import Task
 from rlkit.data.columns import OPTIONS
-from rlkit.data.extraction import gold_answer
-from rlkit.data.loading import DataSource, Split, overlap
+from rlkit.data.loading import DataSource, Split
 from rlkit.data.readers.rows import canonical
-from rlkit.data.schema import is_worked
 from rlkit.data.table import TaskTable
 from rlkit.data.templating.prompt_template import asks_for_a_format
 from rlkit.data.templating.prompts import Prompts
@@ -24,7 +22,6 @@ from rlkit.data.templating.rendering import Prompt, Renderer
 from rlkit.run.config import Findings
 from rlkit.run.source_reader import SourceReader
 
-Warn = Callable[[str], None]
 MAX_CHECKED = 20_000  # rows of a source, spread evenly, that an estimator is asked about
 LONG_TEXT = 40  # characters
 
@@ -44,7 +41,7 @@ class Datasets:
         for source in reader.sources:
             with findings.unless_unavailable("the data's rows"):
                 train = [table for other, table in tables.items() if other.split == "train"]
-                tables[source] = _load(source, settings, reader, train, findings.warn)
+                tables[source] = reader.load(source, train, findings.warn)
         return cls(settings, reader, tables, {}, {})
 
     def check_training_tasks(self, estimator: Component) -> None:
@@ -55,7 +52,7 @@ class Datasets:
                 if problem := estimator.traits.task(task := table[index], **estimator.parameters):
                     raise ConfigError(f"{source.key}: for the advantage '{estimator.name}', {task.place} {problem}.")
 
-    def rendered(self, renderer: Renderer, positions: int | None, warn: Warn) -> "Datasets":
+    def rendered(self, renderer: Renderer, positions: int | None, warn: Callable[[str], None]) -> "Datasets":
         limit, refuse = self.settings.rollout.max_prompt_tokens, self.settings.task.overlong_prompts == "refuse"
         fitting = min(limit, positions - self.settings.rollout.max_response_tokens) if positions else limit
         prompts, samples = {}, {}
@@ -101,9 +98,8 @@ class Datasets:
         """By config key, of its sources' rows and weights."""
         found: dict[str, list[str]] = {}
         for source, table in self.tables.items():
-            found.setdefault(f"task.{source.split}", []).append(
-                f"{table.fingerprint()}x{source.settings.weight or 1:g}"
-            )
+            fingerprint = f"{table.fingerprint()}x{source.settings.weight or 1:g}"
+            found.setdefault(f"task.{source.split}", []).append(fingerprint)
         return {key: " ".join(parts) for key, parts in found.items()}
 
     @property
@@ -147,37 +143,8 @@ class Datasets:
             yield "answer", prompts[0].task.answer[:200]
 
 
-def _load(
-    source: DataSource, settings: Settings, reader: SourceReader, train: list[TaskTable], warn: Warn
-) -> TaskTable:
-    table, most = reader.load(source, warn), settings.eval.max_prompts
-    if source.split == "eval" and train and (shared := overlap(train, table)):
-        warn(f"{source.key}: {shared:,} of {len(table):,} prompts overlap with the training data.")
-    if source.split == reader.sources[0].split:  # evaluation must not change how training is scored
-        reader.scorer.read_golds(lambda: _golds(table))
-    if settings.task.worked_solutions is None and _has_worked_solutions(table):
-        warn(
-            f"{source.key}: the answers look like worked solutions, and the rewards get them whole. To cut each "
-            "to its final answer, set task.worked_solutions=true."
-        )
-    if source.split == "eval" and most is not None and len(table) > most:
-        # The same ones under every seed, and from all over a file that may be sorted.
-        return table.select(np.sort(np.random.default_rng(0).permutation(len(table))[:most]))
-    return table
-
-
 def _all_text(task: Task) -> list[str]:
     return [*(message["content"] for message in task.messages), *task.options, str(task.info), str(task.tools)]
-
-
-def _golds(table: TaskTable) -> list[str]:
-    tasks = (table[index] for index in table.first_of_each_answer())
-    return [task.answer for task in tasks if not task.options]
-
-
-def _has_worked_solutions(table: TaskTable) -> bool:
-    answers = [task.answer for task in table[:20]]
-    return all(is_worked(answer) and gold_answer(answer) != answer for answer in answers)
 
 
 def _left_out(sample: list[Prompt]) -> dict[str, int]:

@@ -40,9 +40,8 @@ def _model_rows(plan: PartialPlan) -> Rows:
         yield "vision", f"{plan.policy.dimensions.tower:,} parameters, {state}{options}"
     for name, extra in plan.settings.models.items():
         local = f"local, on {extra.device}" if extra.device else "local"
-        where = extra.url or {"engine": "vllm", "learners": "with the learners"}.get(
-            plan.extra_models.host(name), local
-        )
+        on_the_cluster = {"engine": "vllm", "learners": "with the learners"}
+        where = extra.url or on_the_cluster.get(plan.extra_models.host(name), local)
         role = ", which samples" if name == plan.settings.actor else ""
         yield f"models.{name}", f"{extra.path}, {where}{role}"
 

@@ -56,7 +56,7 @@ def run(config: dict[str, Any], output_dir: Path) -> Result:
 def _plan(settings: Settings, terminal: Terminal) -> tuple[PartialPlan, UserCode]:
     terminal.working_on("checking")
     plan = make_plan(settings, terminal)
-    code = UserCode([*plan.roles.components, plan.algorithm.objective.loss], named_modules())
+    code = UserCode([*plan.roles.components, plan.algorithm.objective.loss], named_modules)
     _check_metrics(plan, code)
     show(plan, terminal)
     return plan, code
@@ -67,14 +67,12 @@ def _check_metrics(plan: PartialPlan, code: UserCode) -> None:
     wanted = {"trainer.keep_best": settings.trainer.keep_best}
     if settings.task.eval and (settings.log.final_metric or "").startswith("eval"):
         wanted["log.final_metric"] = settings.log.final_metric
+    rewards = [reward.component for reward in plan.scorer.rewards]
+    held_out = [table for source, table in plan.data.tables.items() if source.split == "eval"]
+    is_all_read = len(held_out) == len(settings.task.eval)  # a dry run may not have fetched every set
     for key, name in wanted.items():
-        if name:
-            rewards = [reward.component for reward in plan.scorer.rewards]
-            held_out = [table for source, table in plan.data.tables.items() if source.split == "eval"]
-            tasks = (table[index] for table in held_out for index in range(len(table)))
-            sources = {data_source(task) for task in tasks} if "source/" in name else set()
-            if len(held_out) < len(settings.task.eval) and "source/" in name:  # a dry run could not read them all
-                continue
+        if name and (is_all_read or "source/" not in name):
+            sources = {data_source(task) for table in held_out for task in table} if "source/" in name else set()
             check_evaluation_metric(key, name, settings, rewards, set(filter(None, sources)), code.trees.values())
 
 
@@ -85,11 +83,7 @@ def _saved_form(config: dict[str, Any]) -> str:
 
 def _complete(job: Coroutine[Any, Any, Result]) -> Result:
     """Run the job to its end, in a thread if this one already has an event loop, as a notebook's does."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
+    if asyncio._get_running_loop():
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(_complete, job).result()
     # Not Runner.run, which puts off Ctrl-C until the next await: that could be a whole rollout away.

@@ -1,41 +1,35 @@
 """The config's `models`, opened and placed, and checked against the policy. No weights are loaded here."""
 
-from dataclasses import dataclass
-
 from rlkit.cluster.hardware import find_device
 from rlkit.cluster.placement import Placement
-from rlkit.config.settings import Settings
 from rlkit.core.errors import ConfigError
 from rlkit.model.classifier import label_index
 from rlkit.model.pretrained import Pretrained
 from rlkit.model.train.adapter_records import LEAST_KEPT, kept_share
-from rlkit.run.config import CheckedConfig, Findings
+from rlkit.run.config import Findings
 from rlkit.run.roles import ModelRoles
 
 
-@dataclass(frozen=True)
 class ExtraModels:
-    settings: Settings
-    placement: Placement
-    opened: dict[str, Pretrained]  # those that the run uses
-
-    @classmethod
-    def open(cls, config: CheckedConfig, placement: Placement, findings: Findings) -> "ExtraModels":
-        roles, opened = config.roles, {}
-        for name, model in config.settings.models.items():
+    def __init__(self, roles: ModelRoles, placement: Placement, findings: Findings) -> None:
+        self.settings, self.placement = roles.settings, placement
+        self.opened: dict[str, Pretrained] = {}  # those that the run uses
+        for name, model in self.settings.models.items():
             if model.backend == "vllm" and placement.backend != "ray":
                 raise ConfigError(f"models.{name}.backend: a vLLM engine needs a Ray cluster, such as cluster=ray_cpu.")
             if not (roles.training or roles.has_plugins or name in roles.model_users):
                 continue
             if name in roles.scorers and (refusal := roles.scoring_refusal(name, placement.backend)):
                 raise ConfigError(refusal)
-            _device(name, model.device, placement)
+            self.device(name)  # refuses one that does not exist
             with findings.unless_unavailable(f"the model '{name}'"):
-                opened[name] = _open(name, roles)
-        return cls(config.settings, placement, opened)
+                self.opened[name] = _open(name, roles)
 
     def device(self, name: str) -> str:
-        return _device(name, self.settings.models[name].device, self.placement)
+        """Of a model on the driver. Under Ray the GPUs are the workers'."""
+        placement = self.placement
+        device = self.settings.models[name].device or ("cpu" if placement.backend == "ray" else placement.device)
+        return device.replace("auto", "cuda") if placement.imagined else find_device(device, f"models.{name}.device")
 
     def host(self, name: str) -> str:
         classifies = name in self.opened and self.opened[name].classifier
@@ -47,11 +41,8 @@ class ExtraModels:
     def beside_the_policy(self) -> list[Pretrained]:
         """The frozen models that take memory on the learner's device."""
         hosts = {name: self.host(name) for name in self.opened if name != "critic"}
-        return [
-            self.opened[name]
-            for name, host in hosts.items()
-            if host == "learners" or (host == "driver" and self.device(name) == self.placement.device)
-        ]
+        same_device = {n for n, host in hosts.items() if host == "driver" and self.device(n) == self.placement.device}
+        return [self.opened[name] for name, host in hosts.items() if host == "learners" or name in same_device]
 
     def check_heads(self, policy: Pretrained) -> None:
         parallel = self.placement.tensor_parallel
@@ -92,12 +83,6 @@ class ExtraModels:
                     f"models.{name}: it has {model.max_positions} positions, and an episode may come to {max_length} "
                     "tokens. Lower rollout.max_response_tokens or rollout.max_observation_tokens."
                 )
-
-
-def _device(name: str, given: str | None, placement: Placement) -> str:
-    """Of a model on the driver. Under Ray the GPUs are the workers'."""
-    device = given or ("cpu" if placement.backend == "ray" else placement.device)
-    return device.replace("auto", "cuda") if placement.imagined else find_device(device, f"models.{name}.device")
 
 
 def _open(name: str, roles: ModelRoles) -> Pretrained:

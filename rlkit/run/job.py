@@ -40,12 +40,11 @@ class Job:
 
     async def run(self) -> Result:
         early_stop, start = None, self._find_start()
-        if start.finished:
-            self.terminal.say(f"This run is finished. Raise trainer.steps above {start.step} to extend it.")
-        else:
-            with self._saying_what_is_kept():
-                early_stop = await self._with_restarts(start)
         with self._saying_what_is_kept():
+            if start.finished:
+                self.terminal.say(f"This run is finished. Raise trainer.steps above {start.step} to extend it.")
+            else:
+                early_stop = await self._with_restarts(start)
             best = self._export_best()
         model = None if self.folder.model.step is None else self.folder.model.path
         label = f"best (step {self.folder.best.step})" if self.folder.best.step else "best (the starting model)"
@@ -88,9 +87,8 @@ class Job:
 
                 self.terminal.working_on("exporting the model")
                 export_model(weights, staging / "model", base=self.plan.policy.folder)
-                self.folder.model.install(
-                    staging / "model", loop.checkpointer.step if loop.checkpointer.in_step else BETWEEN_STEPS
-                )
+                step = loop.checkpointer.step if loop.checkpointer.in_step else BETWEEN_STEPS
+                self.folder.model.install(staging / "model", step)
         return early_stop
 
     def _export_best(self) -> Path | None:

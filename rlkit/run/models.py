@@ -37,9 +37,8 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
 
     def language(name: str, backend: Inference, part: ModelName, model: Pretrained) -> LanguageModel:
         positions = served[name].max_length - 1 if name in served else model.exact_length(plan.max_length)
-        limits = ModelLimits(
-            model.config.vocab_size, positions, plan.roles.scoring_refusal(name, plan.placement.backend)
-        )
+        refusal = plan.roles.scoring_refusal(name, plan.placement.backend)
+        limits = ModelLimits(model.config.vocab_size, positions, refusal)
         return LanguageModel(name, backend, part, plan.episodes.renderer, limits)
 
     async with AsyncExitStack() as stack:
@@ -57,10 +56,9 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
 
                 own = Endpoint(name, settings.models[name], specs[name].stop_ids)
             else:
-                own = engines.get(name) or _embedded(specs[name], extra.device(name), stack, terminal)
-            found[name] = language(
-                name, OomRetry(own, batch_limits, plan.placement.hardware, terminal.warn), "policy", model
-            )
+                own = engines.get(name) or _embedded(specs[name], extra.device(name), stack, terminal, overlap=False)
+            retrying = OomRetry(own, batch_limits, plan.placement.hardware, terminal.warn)
+            found[name] = language(name, retrying, "policy", model)
         classifiers = {name: _classifier(plan, name) for name, model in extra.opened.items() if model.classifier}
         yield RunningModels(cluster, found, Models({**found, **classifiers}))
 
@@ -97,9 +95,7 @@ async def _cluster(
     return cluster, cluster.named
 
 
-def _embedded(
-    spec: PolicySpec, device: str, stack: AsyncExitStack, terminal: Terminal, *, overlap: bool = False
-) -> Cluster:
+def _embedded(spec: PolicySpec, device: str, stack: AsyncExitStack, terminal: Terminal, *, overlap: bool) -> Cluster:
     from rlkit.cluster.embedded import EmbeddedCluster
 
     cluster = stack.enter_context(closing(EmbeddedCluster(spec, device, overlap=overlap)))

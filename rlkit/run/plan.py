@@ -63,13 +63,13 @@ def make_plan(settings: Settings, terminal: Terminal) -> PartialPlan:
     settings = config.settings
     task = settings.task
     template = PromptTemplate(task.system_prompt, task.prompt_template, task.instruction, config.scorer.instruction)
-    reader = SourceReader.build(settings, config.scorer)
+    reader = SourceReader(settings, config.scorer)
     findings.warnings.extend(cautions(settings, config.algorithm, single_turn=config.env.single_turn))
     placement = place(settings, findings.unless_unavailable)
     if placement.device == "cpu" and settings.cluster.device == "auto":
         findings.warn(cuda_problem())
     with quiet_libraries():
-        extra_models, opened = ExtraModels.open(config, placement, findings), None
+        extra_models, opened = ExtraModels(config.roles, placement, findings), None
         with findings.unless_unavailable("the model's size, its chat template and the prompts' lengths"):
             opened = _open_policy(config, extra_models, findings)
         data = Datasets.load(settings, reader, findings)

@@ -2,49 +2,46 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlkit.config import registry
-from rlkit.config.components import Component
-from rlkit.config.settings import Settings, TaskSettings
+from rlkit.config.settings import Settings
 from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Task
 from rlkit.data import loading
-from rlkit.data.loading import GENERATED, DataSource, keys_of, sources_of
+from rlkit.data.extraction import gold_answer
+from rlkit.data.loading import GENERATED, DataSource, keys_of, overlap, sources_of
 from rlkit.data.readers import sources
+from rlkit.data.schema import is_worked
 from rlkit.data.table import TaskTable
 from rlkit.rewards.scoring import Scorer
 
 _COMMA_IN_A_NUMBER = re.compile(r"\d,\d")
 
 
-@dataclass(frozen=True)
 class SourceReader:
-    sources: list[DataSource]  # those that the run uses
-    generator: Component | None
-    task: TaskSettings
-    scorer: Scorer
-
-    @classmethod
-    def build(cls, settings: Settings, scorer: Scorer) -> "SourceReader":
-        task, used = settings.task, sources_of(settings)
-        generators = registry.generator.build(task.generator, "task.generator", settings.limits)
-        for source in used:
+    def __init__(self, settings: Settings, scorer: Scorer) -> None:
+        self.task, self.max_eval_prompts, self.scorer = settings.task, settings.eval.max_prompts, scorer
+        self.sources = sources_of(settings)  # those that the run uses
+        generators = registry.generator.build(self.task.generator, "task.generator", settings.limits)
+        self.generator = generators[0] if generators else None
+        for source in self.sources:
             path = source.settings.path
             if path == GENERATED and len(generators) != 1:
                 raise ConfigError(f"{source.key} is '{GENERATED}', so task.generator must name one generator.")
             if path != GENERATED and not sources.exists(path):
                 raise ConfigError(f"{source.key}: there is no file {path} (looked from {Path.cwd()}).")
-        return cls(used, generators[0] if generators else None, task, scorer)
 
     def describe(self, source: DataSource) -> str:
         return str(self.generator) if source.settings.path == GENERATED else source.settings.path
 
-    def load(self, source: DataSource, warn: Callable[[str], None]) -> TaskTable:
+    def load(self, source: DataSource, train: list[TaskTable], warn: Callable[[str], None]) -> TaskTable:
+        """`train` are the tables that an evaluation set is compared with."""
+
         def note(text: str) -> None:
             warn(f"{source.key}: {text}")
 
@@ -52,18 +49,29 @@ class SourceReader:
             table = self._read(source)
             for text in table.notes:
                 note(text)
-            return self._with_usable_golds(self._with_repeats_handled(table, note), note)
+            table = self._with_usable_golds(self._with_repeats_handled(table, note), note)
         except ConfigError as error:
             raise type(error)(f"{source.key}: {error}") from None
+        if source.split == "eval" and train and (shared := overlap(train, table)):
+            note(f"{shared:,} of {len(table):,} prompts overlap with the training data.")
+        if source.split == self.sources[0].split:  # evaluation must not change how training is scored
+            self.scorer.read_golds(lambda: _golds(table))
+        if self.task.worked_solutions is None and _has_worked_solutions(table):
+            note(
+                "the answers look like worked solutions, and the rewards get them whole. To cut each to its final "
+                "answer, set task.worked_solutions=true."
+            )
+        if source.split == "eval" and self.max_eval_prompts and len(table) > self.max_eval_prompts:
+            # The same ones under every seed, and from all over a file that may be sorted.
+            return table.select(np.sort(np.random.default_rng(0).permutation(len(table))[: self.max_eval_prompts]))
+        return table
 
     def _read(self, source: DataSource) -> TaskTable:
         if source.settings.path != GENERATED:
-            keys = keys_of(source, self.task)
-            keys = replace(keys, needs_answer=self.scorer.needs_answers)
+            keys = replace(keys_of(source, self.task), needs_answer=self.scorer.needs_answers)
             if not self.scorer.is_numeric:  # any other reward gets the answers as they were typed
-                keys = replace(
-                    keys, worked_solutions=bool(self.task.worked_solutions), decimal_comma=bool(keys.decimal_comma)
-                )
+                worked_solutions = bool(self.task.worked_solutions)
+                keys = replace(keys, worked_solutions=worked_solutions, decimal_comma=bool(keys.decimal_comma))
             return loading.read([source.settings.path], keys)
         assert self.generator
         tasks = list(self.generator(source.split))
@@ -113,3 +121,13 @@ class SourceReader:
         for index in np.flatnonzero(np.isin(digests, digests[doubtful])).tolist():
             bad[index] = bool(self.scorer.gold_problem(table[index]))
         return bad
+
+
+def _golds(table: TaskTable) -> list[str]:
+    tasks = (table[index] for index in table.first_of_each_answer())
+    return [task.answer for task in tasks if not task.options]
+
+
+def _has_worked_solutions(table: TaskTable) -> bool:
+    answers = [task.answer for task in table[:20]]
+    return all(is_worked(answer) and gold_answer(answer) != answer for answer in answers)

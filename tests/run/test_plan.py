@@ -111,3 +111,8 @@ def test_a_setting_that_misleads_is_warned_of(job, capsys, override, warning):
     assert "warning" not in capsys.readouterr().out
     rlkit.train([*job, "dry_run=true", override])
     assert warning in capsys.readouterr().out
+
+
+def test_a_reward_given_by_path_can_be_removed(plan):
+    rewards = plan("task.rewards=[j.py:judge,checksum]", "task.rewards.judge=false").scorer.rewards
+    assert [reward.name for reward in rewards] == ["checksum"]
