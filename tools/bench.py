@@ -126,7 +126,7 @@ def _least_flops(job: Job, prompt_tokens: float, sampled: float) -> float:
     prompts, length = len(job.questions), sampled / len(job.questions) / GROUP_SIZE
     attended = prompts * prompt_tokens**2 / 2 + sampled * (prompt_tokens + length / 2)
     with quiet_libraries():
-        model = Pretrained.open(job.model).dimensions
+        model = Pretrained(job.model).dimensions
     return model.training_flops(round(prompts * prompt_tokens + sampled), round(attended), round(sampled)) * 4 / 3
 
 

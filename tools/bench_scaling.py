@@ -62,13 +62,14 @@ def _one_pass(tokens: int) -> float:
     from rlkit.model.loading import load_policy
     from rlkit.model.pretrained import Pretrained
     from rlkit.model.spec import PolicySpec
+    from rlkit.model.train.engine import Host
     from rlkit.records.terminal import quiet_libraries
 
     keep_freed_memory()
     with quiet_libraries():
-        (model := Pretrained.open(MODEL)).fetch_weights()
+        (model := Pretrained(MODEL)).fetch_weights()
         spec = PolicySpec(model.folder, "fp32", frozenset(), tokens, 1, 1.0, tokens, None, 0, 0, False)  # type: ignore[arg-type]
-        policy, _ = load_policy(spec, torch.device("cpu"), alone=True)
+        policy = load_policy(spec, torch.device("cpu"), Host(), print)
     peaks = []
     for size in (2, tokens):
         policy([Sample.unweighted(np.arange(size + 1, dtype=np.int32))])[0].sum().backward()

@@ -1,7 +1,6 @@
 """Loading a policy, in the fastest layout that reproduces the model's plain forward pass."""
 
 import copy
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from rlkit.core.protocols import Sample
 from rlkit.model import attention
 from rlkit.model.cpu import LeanDecoder, use_fast_linears
 from rlkit.model.dimensions import Dimensions
-from rlkit.model.gpu.kernel_checks import choose_tree_kernel, fuse_layers
+from rlkit.model.gpu.kernel_checks import Note, choose_tree_kernel, fuse_layers
 from rlkit.model.layers import checkpoint_activations, layers_of, streamed
 from rlkit.model.lora import add_adapters
 from rlkit.model.packing import pack
@@ -25,6 +24,7 @@ from rlkit.model.pretrained import sliding_window
 from rlkit.model.reading import load_model
 from rlkit.model.rope import always_use_long_factors, rope_switch
 from rlkit.model.spec import PolicySpec
+from rlkit.model.train.engine import Host
 from rlkit.model.vision.embedding import Vision
 from rlkit.model.vision.processing import Processor, in_tower, is_vlm
 from rlkit.model.weight_files import has_adapter
@@ -33,29 +33,19 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 TOLERANCE = 1e-3  # of the logits' standard deviation; fp32 rounding gives about a hundredth of this
 
 
-def load_policy(
-    spec: PolicySpec,
-    device: torch.device,
-    *,
-    kind: Callable[[Policy], Policy] = lambda policy: policy,
-    cast: bool = False,
-    shard: Callable[[nn.Module], None] | None = None,
-    alone: bool = False,
-) -> tuple[Policy, list[str]]:
-    """The policy, and a note for each fast path that it cannot take.
+def load_policy(spec: PolicySpec, device: torch.device, host: Host, note: Note, kind: type[Policy] = Policy) -> Policy:
+    """`note` is told of each fast path that the model cannot take.
 
-    Trained weights are fp32, unless they are `cast` to the arithmetic's precision, as frozen ones are. Until a layer
-    goes to the device, and to `shard`, its weights are only mapped from their file. `alone` says that no engine
-    watches its parameters, and that vLLM does not sample for it.
+    Trained weights are fp32, unless the host casts them to the arithmetic's precision, which frozen ones always have.
+    Until a layer goes to the device and is sharded, its weights are only mapped from their file.
     """
-    dtype = DTYPES[spec.precision]
-    trained = dtype if cast else torch.float32
+    dtype, alone = DTYPES[spec.precision], host.alone
+    trained = dtype if host.casts else torch.float32
     base = dtype if spec.lora or spec.frozen else trained
     stored = torch.float32 if base == torch.float32 else stored_dtype(spec.folder)
     model = load_model(spec.folder, stored, spec.key).eval().requires_grad_(not spec.frozen)
-    notes: list[str] = []
     if has_adapter(spec.folder):
-        notes.append(f"{spec.key}: the adapter in {spec.folder} is merged into the weights beside it.")
+        note(f"{spec.key}: the adapter in {spec.folder} is merged into the weights beside it.")
     for name, parameter in model.named_parameters():
         if in_tower(name) and (spec.freeze_vision or not is_vlm(model.config)):
             parameter.requires_grad = False
@@ -63,35 +53,39 @@ def load_policy(
     with streamed(model, device):
         layout, reason = _choose_layout(model, spec.max_length)
         if reason:
-            notes.append(f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}.")
+            note(f"{type(model).__name__} runs on {layout.value}, which is slower: {reason}.")
         elif device.type == "cuda":
-            kernel = choose_tree_kernel(Policy(model, layout, 1.0, torch.float32), dtype, notes.append)
+            kernel = choose_tree_kernel(Policy(model, layout, 1.0, torch.float32), dtype, note)
     if device.type == "cuda" and layout is BatchLayout.PACKED and Dimensions.of(model).llama_style:
-        fuse_layers(model.get_decoder(), kernel, device, base, dtype, notes.append)
+        fuse_layers(model.get_decoder(), kernel, device, base, dtype, note)
     if spec.lora:
         add_adapters(model, spec.lora, spec.seed)
-    vision = _vision(model, spec, reason, alone=alone) if is_vlm(model.config) else None
+    vision = None
+    if is_vlm(model.config):
+        if reason:
+            raise ConfigError(f"{spec.key}: a vision-language model runs on packed prefix trees only, and {reason}.")
+        vision = Vision(model, Processor(spec.folder, model.config, spec.processor_kwargs), alone=alone)
     switch = rope_switch(model.config)
     if switch and not alone and spec.max_length > switch:
         always_use_long_factors(model, switch)
-        notes.append(
+        note(
             f"A prompt and its response may exceed {switch} tokens, so on Ray every sequence has LongRoPE's long "
             "factors, as it has in vLLM. transformers gives shorter ones the short factors."
         )
-    policy = kind(Policy(model, layout, spec.temperature, dtype, vision, kernel, switch if alone else None))
+    policy = kind(model, layout, spec.temperature, dtype, vision, kernel, switch if alone else None)
     placed: set[nn.Parameter] = set()
     for part in [*layers_of(model), policy]:
         for parameter in set(part.parameters()) - placed:  # not the buffers: rotary frequencies need fp32
             parameter.data = parameter.data.to(device, trained if parameter.requires_grad else base)
             placed.add(parameter)
-        if shard:
-            shard(part)
+        if host.shard:
+            host.shard(part)
     use_fast_linears(model)
     if spec.checkpointed_layers:
         checkpoint_activations(model, spec.checkpointed_layers)
     elif alone and device.type == "cpu" and dtype == torch.float32 and not spec.lora:
         _make_lean(policy)
-    return policy, notes
+    return policy
 
 
 def frozen_copy(policy: Policy, dtype: torch.dtype | None = None) -> Policy:
@@ -101,12 +95,6 @@ def frozen_copy(policy: Policy, dtype: torch.dtype | None = None) -> Policy:
         for p in policy.parameters()
     }
     return copy.deepcopy(policy, weights)
-
-
-def _vision(model: Any, spec: PolicySpec, unpacked: str | None, *, alone: bool) -> Vision:
-    if unpacked:
-        raise ConfigError(f"{spec.key}: a vision-language model runs on packed prefix trees only, and {unpacked}.")
-    return Vision(model, Processor(spec.folder, model.config, spec.processor_kwargs), alone=alone)
 
 
 def stored_dtype(folder: Path) -> torch.dtype:

@@ -15,27 +15,20 @@ CACHED_ROWS = 4
 class LogprobHead(nn.Module):
     """Stands in for the output layer. Its parameters are that layer's, so ZeRO-3 gathers them around its call."""
 
-    def __init__(self, output_layer: nn.Linear) -> None:
+    def __init__(self, output_layer: nn.Linear, temperature: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight, self.bias = output_layer.weight, output_layer.bias
+        self.temperature, self.dtype = temperature, dtype
 
-    def forward(
-        self,
-        hidden: Tensor,
-        rows: Tensor,
-        tokens: Tensor,
-        temperature: float,
-        dtype: torch.dtype,
-        *,
-        in_place: bool = False,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, rows: Tensor, tokens: Tensor, *, in_place: bool = False) -> tuple[Tensor, Tensor]:
         """For each target i, log p(tokens[i]) and the entropy at hidden[rows[i]]. Targets may share a row.
 
         With `in_place`, the weight's gradient goes straight into its `.grad`.
         """
-        bias = None if self.bias is None else self.bias.to(dtype)
+        hidden, weight = hidden.to(self.dtype), self.weight.to(self.dtype)
+        bias = None if self.bias is None else self.bias.to(self.dtype)
         kept = KEPT_CHUNKS if torch.is_grad_enabled() else 0
-        return _Logprobs.apply(hidden.to(dtype), self.weight.to(dtype), bias, rows, tokens, temperature, kept, in_place)
+        return _Logprobs.apply(hidden, weight, bias, rows, tokens, self.temperature, kept, in_place)
 
 
 def entropy_of(logprobs: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class Policy(nn.Module):
         self._probe: Probe | None = None
         self._hooks: list[Any] = []
         if layout is not BatchLayout.STOCK:
-            self.head = LogprobHead(model.get_output_embeddings())
+            self.head = LogprobHead(model.get_output_embeddings(), temperature, dtype)
         self.eval()  # dropout would make the learner's log-probs differ from the sampler's
 
     @property
@@ -83,7 +83,7 @@ class Policy(nn.Module):
         states, rows = self._predictors(samples)
         tokens = self.tensor(np.concatenate([sample.tokens[sample.targets] for sample in samples]))
         if self.layout is not BatchLayout.STOCK:
-            return self.head(states, rows, tokens, self.temperature, self.dtype, in_place=bool(self.lean))
+            return self.head(states, rows, tokens, in_place=bool(self.lean))
         logprobs = (states.float() / self.temperature).log_softmax(-1)
         return logprobs[rows, tokens], -torch.linalg.vecdot(logprobs.exp(), logprobs)[rows]
 
@@ -142,9 +142,8 @@ class Policy(nn.Module):
         positions = np.full(len(states), -1)
         for path in paths:
             positions[path] = np.arange(len(path))
-        self.flops += self.dimensions.training_flops(
-            int((positions >= 0).sum()), int((positions + 1).sum()), len(needed)
-        )
+        tokens, attended = int((positions >= 0).sum()), int((positions + 1).sum())
+        self.flops += self.dimensions.training_flops(tokens, attended, len(needed))
         return states[needed], rows
 
     def _states(self, samples: list[Sample]) -> tuple[Tensor, list[Indices]]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +21,9 @@ _INCIDENTAL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", 
 _PROBES, _PROBE_BYTES = 256, 1024  # of each weight file, for its fingerprint
 
 
-@dataclass(frozen=True)
 class Pretrained:
-    key: str  # its place in the config
-    name: str
-    folder: Path
-    config: Any  # of the language model
-    tokenizer: Any
-    dimensions: Dimensions
-    stop_ids: frozenset[int]  # every id that ends a reply
-    online: bool  # its weights may still have to be fetched
-    classifier: bool
-    processor: Processor | None = None  # of a vision-language model
-
-    @classmethod
-    def open(
-        cls,
+    def __init__(
+        self,
         name: str,
         key: str = "model.path",
         *,
@@ -45,9 +31,13 @@ class Pretrained:
         processor_kwargs: dict[str, Any] | None = None,
         template_kwargs: dict[str, Any] | None = None,
         stop_tokens: Sequence[int | str] = (),
-    ) -> "Pretrained":
-        """Read the config and tokenizer of a folder or a hub model, fetching only those. None takes either kind."""
-        folder, online = _locate(name, key)
+    ) -> None:
+        """Read the config and tokenizer of a folder or a hub model, fetching only those.
+
+        `key` is its place in rlkit's config. With `classifier=None` it may be of either kind.
+        """
+        folder, self.online = _locate(name, key)  # if online, its weights may still have to be fetched
+        self.name, self.key, self.folder = name, key, folder
         import torch
         import transformers
 
@@ -59,9 +49,10 @@ class Pretrained:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             with torch.device("meta"):
                 dimensions = Dimensions.of(loader.from_config(config))
-            stop_ids = declared_stop_ids(folder, config.get_text_config(), tokenizer)
-            processor = Processor(folder, config, processor_kwargs or {}, tokenizer) if is_vlm(config) else None
-            if processor and (template := folder / "chat_template.json").is_file():  # the processor's comes first
+            self.config = config.get_text_config()  # of the language model
+            declared = declared_stop_ids(folder, self.config, tokenizer)
+            self.processor = Processor(folder, config, processor_kwargs or {}, tokenizer) if is_vlm(config) else None
+            if self.processor and (template := folder / "chat_template.json").is_file():  # the processor's comes first
                 tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         except ConfigError:
             raise
@@ -72,12 +63,10 @@ class Pretrained:
             raise ConfigError(f"{key}: {name} has no tokenizer files. Save the tokenizer into the same folder.")
         if classifier not in (None, classifies):
             raise ConfigError(f"{key}: {name} was saved as {config.architectures}, which is not a {kind}.")
-        turn_ends = template_stop_ids(tokenizer, template_kwargs or {}, stop_ids)
-        stop_ids |= {token for token in turn_ends if token < dimensions.vocabulary}
-        stop_ids |= given_stop_ids(tokenizer, stop_tokens, dimensions.vocabulary)
-        return cls(
-            key, name, folder, config.get_text_config(), tokenizer, dimensions, stop_ids, online, classifies, processor
-        )
+        self.tokenizer, self.dimensions, self.classifier = tokenizer, dimensions, classifies
+        turn_ends = template_stop_ids(tokenizer, template_kwargs or {}, declared)
+        given = given_stop_ids(tokenizer, stop_tokens, dimensions.vocabulary)
+        self.stop_ids = declared | given | {token for token in turn_ends if token < dimensions.vocabulary}
 
     def save_inputs(self, folder: Path) -> None:
         """The tokenizer and the processor's files, which a model that was given only text keeps too."""

@@ -12,6 +12,9 @@ from rlkit.core.errors import ConfigError
 from rlkit.model.vision.processing import model_class
 from rlkit.model.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, has_adapter
 
+_SAFELY = {"use_safetensors": True, "trust_remote_code": False}
+_WITH_REPORT = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+
 
 def load_model(folder: Path, dtype: Any, key: str) -> Any:
     return load_weights(model_class(AutoConfig.from_pretrained(folder, trust_remote_code=False)), folder, dtype, key)
@@ -34,14 +37,7 @@ def load_weights(kind: Any, folder: Path, dtype: Any, key: str) -> Any:
 def _read(kind: Any, source: Path, dtype: Any, key: str, folder: Path) -> Any:
     """transformers would fill a missing or misshapen tensor with random numbers. Here that is an error."""
     try:
-        model, report = kind.from_pretrained(
-            source,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+        model, report = kind.from_pretrained(source, dtype=dtype, **_SAFELY, **_WITH_REPORT)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"{key}: the weights in {folder} cannot be read: {error}") from None
     if misshapen := sorted(entry[0] for entry in report["mismatched_keys"]):

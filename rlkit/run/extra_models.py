@@ -92,7 +92,7 @@ def _open(name: str, roles: ModelRoles) -> Pretrained:
         classifier = False
     elif user and user.is_built_in:
         classifier = "label" in user.parameters
-    opened = Pretrained.open(model.path, f"models.{name}.path", classifier=classifier)
+    opened = Pretrained(model.path, f"models.{name}.path", classifier=classifier)
     if opened.classifier and model.backend != "local":
         raise ConfigError(f"models.{name}: a sequence classifier must be a local model.")
     if user and "label" in user.parameters:

@@ -83,7 +83,7 @@ def make_plan(settings: Settings, terminal: Terminal) -> PartialPlan:
 def _open_policy(config: CheckedConfig, extra_models: ExtraModels, findings: Findings) -> tuple[Pretrained, MemoryPlan]:
     """A model that cannot fit is refused here, before the data are read."""
     model = config.settings.model
-    policy = Pretrained.open(
+    policy = Pretrained(
         model.path,
         processor_kwargs=model.processor_kwargs,
         template_kwargs=model.chat_template_kwargs,

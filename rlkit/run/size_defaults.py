@@ -48,7 +48,7 @@ def _parameters(path: str) -> float:
     """The plan opens the model again, and says what is wrong with it."""
     try:
         with quiet_libraries():
-            return Pretrained.open(path).dimensions.parameters
+            return Pretrained(path).dimensions.parameters
     except Unavailable:  # should the hub answer the next time, a large model's settings harm no model
         return math.inf
     except ConfigError:

@@ -36,7 +36,7 @@ def test_chunked_and_full_logprobs_and_gradients_agree(monkeypatch, rows_in_a_ch
     rows, tokens = torch.tensor([9, 0, 0, 0, 3, 4, 5, 9]), torch.tensor([1, 7, 7, 2, 49, 0, 3, 4])
     weights, inputs = torch.randn(8), [hidden, *layer.parameters()]
 
-    found, entropy = logprobs.LogprobHead(layer)(hidden, rows, tokens, 0.6, torch.float32)
+    found, entropy = logprobs.LogprobHead(layer, 0.6, torch.float32)(hidden, rows, tokens)
     full = torch.distributions.Categorical(logits=layer(hidden)[rows] / 0.6)
     torch.testing.assert_close(found, full.log_prob(tokens))
     torch.testing.assert_close(entropy, full.entropy())
@@ -48,12 +48,12 @@ def test_chunked_and_full_logprobs_and_gradients_agree(monkeypatch, rows_in_a_ch
 def test_memory_does_not_grow_as_tokens_times_vocabulary(monkeypatch):
     vocabulary = 4000
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 16 * vocabulary)
-    head = logprobs.LogprobHead(torch.nn.Linear(8, vocabulary))
+    head = logprobs.LogprobHead(torch.nn.Linear(8, vocabulary), 1.0, torch.float32)
 
     def peak(count):
         hidden, rows = torch.randn(count, 8, requires_grad=True), torch.arange(count)
         with PeakElements() as elements:
-            head(hidden, rows, rows, 1.0, torch.float32)[0].sum().backward()
+            head(hidden, rows, rows)[0].sum().backward()
         return elements.peak
 
     assert peak(100) > 16 * vocabulary  # the meter sees a chunk

@@ -1,5 +1,7 @@
 """A language model whose output layer gives one number: the value of a context."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,16 +10,14 @@ from rlkit.model.policy import BatchLayout, Policy
 
 
 class Critic(Policy):
-    def __init__(self, policy: Policy) -> None:
-        """It takes the policy's model for its own. The head starts at 0, so every rank has the same one."""
-        model = policy.model
-        head = nn.utils.skip_init(nn.Linear, model.get_output_embeddings().in_features, 1, device=policy.device)
+    def __init__(self, model: Any, layout: BatchLayout, *rest: Any) -> None:
+        """It replaces the model's output layer. The new one starts at 0, so every rank has the same one."""
+        head = nn.utils.skip_init(nn.Linear, model.get_output_embeddings().in_features, 1, device=model.device)
         for parameter in head.parameters():
             nn.init.zeros_(parameter)
         model.set_output_embeddings(head)
         model.config.tie_word_embeddings = False
-        layout = BatchLayout.PACKED if policy.layout is BatchLayout.PACKED else BatchLayout.PADDED
-        super().__init__(model, layout, 1.0, policy.dtype, policy.vision, policy.kernel, policy.rope_switch)
+        super().__init__(model, BatchLayout.PADDED if layout is BatchLayout.STOCK else layout, *rest)
         del self.head
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:

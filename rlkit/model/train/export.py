@@ -92,7 +92,7 @@ def _check_base(shards: Path, base: Path) -> None:
     if digest := recorded_base(shards):
         fits = digest == weight_files.weights_digest(base, "--base")
     else:
-        model = Pretrained.open(str(base), "--base")
+        model = Pretrained(str(base), "--base")
         model.fetch_weights()
         fits = Snapshot.read(shards, "state")["run"]["experiment"]["model.path"]["content"] == model.fingerprint()
     if not fits:

@@ -11,22 +11,15 @@ from torch import Tensor
 
 from rlkit.core.errors import ComponentError, CorruptWeights, describe
 from rlkit.core.memory import first_sentences, is_out_of_memory, oom_guard
-from rlkit.core.protocols import (
-    Detail,
-    ModelName,
-    Objective,
-    Sample,
-    Totals,
-    Update,
-    UpdateResult,
-    indices_by_trace,
-)
+from rlkit.core.protocols import Detail, ModelName, Objective, Sample, Totals, Update, UpdateResult, indices_by_trace
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.cpu import matrix_rate
 from rlkit.model.policy import BatchLayout, Policy
+from rlkit.model.spec import PolicySpec
 from rlkit.model.train.engine import TrainEngine
 
+Forward = Callable[[list[Sample]], tuple[Tensor, Tensor]]
 _FILLER = Sample.unweighted(np.zeros(2, dtype=np.int32))
 
 
@@ -34,12 +27,12 @@ _FILLER = Sample.unweighted(np.zeros(2, dtype=np.int32))
 class Learner:
     """After a failure, the gradient of the micro-batches before it is still in the engine."""
 
+    spec: PolicySpec
     policy: Policy
-    reference: Callable[[list[Sample]], tuple[Tensor, Tensor]] | None
+    reference: Forward | None
     engine: TrainEngine
     objective: Objective
     micro_batch_tokens: int
-    peak_tflops: float | None = None
 
     def update(self, update: Update, sizes: Sequence[int] = ()) -> UpdateResult:
         totals, before = Totals(), Snapshot.of(self.objective.stateful)
@@ -52,7 +45,8 @@ class Learner:
         except Exception:
             before.load_into(self.objective.stateful)
             raise
-        rate = self.peak_tflops * 1e12 if self.peak_tflops else matrix_rate(self.policy.device, self.policy.dtype)
+        tflops = self.spec.peak_tflops
+        rate = tflops * 1e12 if tflops else matrix_rate(self.policy.device, self.policy.dtype)
         try:
             return UpdateResult(totals, self.engine.step(update.lr), update.model, self.policy.flops / rate)
         except (RuntimeError, MemoryError) as error:
@@ -89,9 +83,8 @@ class Learner:
         return totals
 
     def _oom_guard(self, samples: list[Sample]) -> AbstractContextManager[None]:
-        return oom_guard(
-            len(indices_by_trace(samples)), lambda: self.policy.size([sample.inputs for sample in samples])
-        )
+        traces = len(indices_by_trace(samples))
+        return oom_guard(traces, lambda: self.policy.size([sample.inputs for sample in samples]))
 
     def _micro_batches(self, samples: list[Sample], sizes: Sequence[int]) -> Iterator[tuple[list[int], list[Sample]]]:
         """Every rank makes the same number of passes, since ZeRO communicates in each; fillers make up the count.
@@ -115,10 +108,7 @@ class Learner:
             return self.policy.batches(inputs, self.micro_batch_tokens)
         batches: list[list[int]] = []
         for trace in sorted(traces, key=lambda own: inputs[own[0]].tobytes()):
-            if (
-                batches
-                and self.policy.size([inputs[index] for index in batches[-1] + trace]) <= self.micro_batch_tokens
-            ):
+            if batches and self.policy.size([inputs[i] for i in batches[-1] + trace]) <= self.micro_batch_tokens:
                 batches[-1] += trace
             else:
                 batches.append(trace)

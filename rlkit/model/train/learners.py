@@ -1,6 +1,6 @@
 """The models of one learner process: the policy, a critic if there is one, and those that only score."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,41 +20,43 @@ from rlkit.model.spec import PolicySpec
 from rlkit.model.train.adapter_records import record_base, recorded_base, wrong_base
 from rlkit.model.train.critic import Critic
 from rlkit.model.train.engine import Host
-from rlkit.model.train.learner import Learner
+from rlkit.model.train.learner import Forward, Learner
 from rlkit.model.train.shards import read_shards, write_shards, write_tensors
 from rlkit.model.weight_files import INDEX, UNUSED, unused_tensors, weights_digest
+
+_FOLDERS: dict[Trained, str] = {"policy": ".", "critic": "critic"}  # within a checkpoint
 
 
 class Learners:
     def __init__(self, spec: PolicySpec, device: torch.device, host: Host) -> None:
-        self.notes: list[str] = []
         self.digests: dict[Path, str] = {}  # of the weights that were loaded from each folder
+        notes: list[str] = []
 
-        def loaded(source: PolicySpec, kind: Callable[[Policy], Policy] = lambda policy: policy) -> Policy:
-            policy, notes = load_policy(source, device, kind=kind, cast=host.casts, shard=host.shard, alone=host.alone)
-            self.notes += [note for note in notes if note not in self.notes]
+        def loaded(source: PolicySpec, kind: type[Policy] = Policy) -> Policy:
+            policy = load_policy(source, device, host, notes.append, kind)
             if source.folder not in self.digests:
                 self.digests[source.folder] = weights_digest(source.folder, source.key)
             if source.frozen:
                 host.serve(policy)
             return policy
 
-        policy, sizes = loaded(spec), (spec.micro_batch_tokens, spec.peak_tflops)
+        policy, tokens = loaded(spec), spec.micro_batch_tokens
         self._unused = {} if spec.lora else unused_tensors(spec.folder, policy.model, spec.key)
-        self._specs = {"policy": spec}
-        copied = spec.with_reference and not spec.lora
-        reference = (loaded(spec.as_frozen()) if host.shard else frozen_copy(policy)) if copied else None
-        self.policy = Learner(policy, reference, host.engine(policy, spec), spec.objective, *sizes)
+        reference: Forward | None = None
         if spec.with_reference and spec.lora:
-            self.policy.reference = self._without_adapters
+            reference = self._without_adapters
+        elif spec.with_reference:
+            reference = loaded(spec.as_frozen()) if host.shard else frozen_copy(policy)
+        self.policy = Learner(spec, policy, reference, host.engine(policy, spec), spec.objective, tokens)
         self.by_name: dict[Trained, Learner] = {"policy": self.policy}
         if spec.critic:
             own = replace(spec, folder=spec.critic_folder, key="models.critic.path") if spec.critic_folder else spec
-            critic, self._specs["critic"] = loaded(own, Critic), own
-            self.by_name["critic"] = Learner(critic, None, host.engine(critic, spec), spec.critic, *sizes)
-        for name, learner in self.by_name.items() if host.casts and not spec.lora else ():
-            _restore_precision(learner, self._specs[name])
+            critic = loaded(own, Critic)
+            self.by_name["critic"] = Learner(own, critic, None, host.engine(critic, spec), spec.critic, tokens)
+        for learner in self.by_name.values() if host.casts and not spec.lora else ():
+            _restore_precision(learner)
         self.scorers = {name: loaded(own) for name, own in spec.scorers.items()}
+        self.notes = list(dict.fromkeys(notes))
 
     def resize(self, limits: BatchLimits) -> None:
         for learner in self.by_name.values():
@@ -71,44 +73,38 @@ class Learners:
     def update(self, update: Update, sizes: Sequence[int] = ()) -> UpdateResult:
         return self.by_name[update.model].update(update, sizes)
 
-    def save(self, folder: Path, *, weights_only: bool) -> None:
-        self._write("policy", folder, weights_only=weights_only)
-        if self._unused and self.policy.engine.rank == 0:
+    def save(self, folder: Path, weights_only: bool) -> None:
+        first_rank = self.policy.engine.rank == 0
+        names: list[Trained] = ["policy"] if weights_only else list(self.by_name)
+        for name in names:
+            learner, own = self.by_name[name], folder / _FOLDERS[name]
+            own.mkdir(exist_ok=True)
+            write_shards(own, learner.policy, learner.engine, weights_only=weights_only)
+            if first_rank and learner.spec.lora:
+                record_base(own, self.digests[learner.spec.folder])
+        if first_rank and self._unused:
             write_tensors(self._unused, folder / UNUSED)
-        if weights_only:
-            return
-        if self.policy.engine.rank == 0:
+        if first_rank and not weights_only:
             Snapshot.of(self.policy.objective.stateful).write(folder, "loss")
-        if "critic" in self.by_name:
-            (folder / "critic").mkdir(exist_ok=True)
-            self._write("critic", folder / "critic", weights_only=False)
 
     def restore(self, folder: Path) -> None:
         """A critic that the checkpoint lacks, since the algorithm has been changed, stays new."""
-        self._read("policy", folder)
+        for name, learner in self.by_name.items():
+            spec, own = learner.spec, folder / _FOLDERS[name]
+            if recorded_base(own) not in (None, self.digests[spec.folder]):
+                raise ConfigError(f"{spec.key}: {wrong_base(spec.folder, f'give that folder as {spec.key}')}")
+            if name == "policy" or (own / INDEX).exists():
+                read_shards(own, learner.policy, learner.engine)
         Snapshot.read(folder, "loss").load_into(self.policy.objective.stateful)
-        if "critic" in self.by_name and (folder / "critic" / INDEX).exists():
-            self._read("critic", folder / "critic")
-
-    def _write(self, model: Trained, folder: Path, *, weights_only: bool) -> None:
-        learner, spec = self.by_name[model], self._specs[model]
-        write_shards(folder, learner.policy, learner.engine, weights_only=weights_only)
-        if spec.lora and learner.engine.rank == 0:
-            record_base(folder, self.digests[spec.folder])
-
-    def _read(self, model: Trained, folder: Path) -> None:
-        learner, spec = self.by_name[model], self._specs[model]
-        if recorded_base(folder) not in (None, self.digests[spec.folder]):
-            raise ConfigError(f"{spec.key}: {wrong_base(spec.folder, f'give that folder as {spec.key}')}")
-        read_shards(folder, learner.policy, learner.engine)
 
     def _without_adapters(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:
         with adapters_off(self.policy.policy.model):
             return self.policy.engine.forward(samples)
 
 
-def _restore_precision(learner: Learner, spec: PolicySpec) -> None:
+def _restore_precision(learner: Learner) -> None:
     """The engine made its master weights from the bf16 ones, which lack the last bits of an fp32 file's."""
+    spec = learner.spec
     if stored_dtype(spec.folder) == torch.bfloat16:
         return
     stored = dict(load_model(spec.folder, torch.float32, spec.key).named_parameters())

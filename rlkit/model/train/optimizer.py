@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+BETAS, EPSILON = (0.9, 0.999), 1e-8
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -32,14 +33,7 @@ def adamw_arguments(parameters: Iterable[nn.Parameter], weight_decay: float) -> 
     """The same optimizer on every back end. The learning rate comes with each update."""
     params = [parameter for parameter in parameters if parameter.requires_grad]
     fused = params[0].device.type in ("cpu", "cuda", "mps", "xpu")
-    return {
-        "params": params,
-        "lr": 0.0,
-        "betas": (0.9, 0.999),
-        "eps": 1e-8,
-        "weight_decay": weight_decay,
-        "fused": fused,
-    }
+    return {"params": params, "lr": 0.0, "betas": BETAS, "eps": EPSILON, "weight_decay": weight_decay, "fused": fused}
 
 
 def adam_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:

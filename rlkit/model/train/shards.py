@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Container, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rlkit.core.errors import ConfigError
@@ -71,6 +71,7 @@ def write_shards(folder: Path, policy: Policy, engine: TrainEngine, *, weights_o
 def read_shards(folder: Path, policy: Policy, engine: TrainEngine) -> None:
     """All ranks call this together, and each takes its part of one tensor after another."""
     places = json.loads((folder / INDEX).read_text())["weight_map"]
+    mapped = lru_cache(2)(load_file)  # one bucket at a time: its weights, and its optimizer
     unknown = places.keys() - {stored_name(name, places) for name in policy.shapes}
     if lost := sorted(name for name in unknown if ".lora_" in name and not in_tower(name)):
         raise ConfigError(f"model.lora: {folder} has adapters that this model would lose, such as {lost[0]}.")
@@ -78,7 +79,7 @@ def read_shards(folder: Path, policy: Policy, engine: TrainEngine) -> None:
         name, parameter = stored_name(own_name, places), policy.model.get_parameter(own_name)
         if name not in places and in_tower(name) and not policy.vision:  # no text has changed it
             continue
-        weight = _read(folder / places[name], name) if name in places else None
+        weight = mapped(folder / places[name])[name] if name in places else None
         if weight is None or weight.shape != policy.shapes[own_name]:
             raise ConfigError(
                 f"model.path or model.lora: {name} is not in {folder} with that shape, so this is another model."
@@ -86,12 +87,12 @@ def read_shards(folder: Path, policy: Policy, engine: TrainEngine) -> None:
         optimizer = folder / places[name].replace("model", "optimizer")
         engine.write(parameter, "weight", weight)
         # A tower that was frozen until now starts with a new optimizer.
-        was_frozen = in_tower(name) and not _holds(optimizer, f"{name}.step")
+        was_frozen = in_tower(name) and not (optimizer.exists() and f"{name}.step" in mapped(optimizer))
         for key in (*MOMENTS, "step") if parameter.requires_grad and not was_frozen else ():
-            engine.write(parameter, key, _read(optimizer, f"{name}.{key}"))
+            engine.write(parameter, key, mapped(optimizer)[f"{name}.{key}"])
     for own_name, buffer in policy.model.named_buffers():
         if (name := stored_name(own_name, places)) in places:
-            buffer.copy_(_read(folder / places[name], name))
+            buffer.copy_(mapped(folder / places[name])[name])
 
 
 def stored_name(name: str, stored: Container[str]) -> str:
@@ -107,15 +108,3 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 def _written(policy: Policy) -> list[str]:
     return policy.trained if policy.dimensions.adapters else list(policy.shapes)
-
-
-def _holds(path: Path, name: str) -> bool:
-    if not path.exists():
-        return False
-    with safe_open(path, "pt") as file:
-        return name in file.keys()  # noqa: SIM118
-
-
-def _read(path: Path, name: str) -> Tensor:
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)

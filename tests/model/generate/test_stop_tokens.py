@@ -46,7 +46,7 @@ def test_the_end_of_a_turn_is_found_in_real_templates(family):
 
 @pytest.mark.parametrize("template", [None, TURNS.replace("ENDING", "ab"), TURNS.replace("ENDING", "<eot></s>")])
 def test_nothing_is_added_where_a_turn_ends_in_plain_text_or_in_a_declared_token(tmp_path, template):
-    assert Pretrained.open(str(toy_with(tmp_path, template)[0])).stop_ids == {tiny.EOS, tiny.END}
+    assert Pretrained(str(toy_with(tmp_path, template)[0])).stop_ids == {tiny.EOS, tiny.END}
 
 
 @pytest.mark.parametrize(
@@ -81,4 +81,4 @@ def test_a_stop_token_that_cannot_be_sampled_is_refused_in_a_dry_run(job, token,
 
 
 def test_further_stop_tokens_leave_the_fingerprint_that_a_stored_run_has(toy):
-    assert Pretrained.open(str(toy), stop_tokens=["u"]).fingerprint() == Pretrained.open(str(toy)).fingerprint()
+    assert Pretrained(str(toy), stop_tokens=["u"]).fingerprint() == Pretrained(str(toy)).fingerprint()

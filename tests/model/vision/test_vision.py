@@ -83,7 +83,7 @@ def test_a_prompts_tokens_are_the_processors(seer, size, splitting):
     from rlkit.data.templating.rendering import Renderer
     from rlkit.model.pretrained import Pretrained
 
-    model = Pretrained.open(str(seer), processor_kwargs={"do_image_splitting": splitting})
+    model = Pretrained(str(seer), processor_kwargs={"do_image_splitting": splitting})
     picture = sight.noise(0, *size)
     prompt = Renderer(model.tokenizer, {}, expander=model.processor).prompt(sight.task("a<image>b", picture))
     expected = transformers.AutoProcessor.from_pretrained(seer)(

@@ -92,7 +92,7 @@ TASKS = [
 
 
 def prompts(folder, tasks=TASKS):
-    model = Pretrained.open(str(folder))
+    model = Pretrained(str(folder))
     return [Renderer(model.tokenizer, {}, expander=model.processor).prompt(each) for each in tasks]
 
 
