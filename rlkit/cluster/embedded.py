@@ -8,9 +8,8 @@ import asyncio
 import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -53,9 +52,8 @@ class EmbeddedCluster:
             method = choose_decoding(sampled, self.notes.append)
             self._settings = settings.pop_all()
         self.sampler = Sampler(sampled, spec.stop_ids, spec.max_sequences, spec.micro_batch_tokens, method)
-        self._copies = [
-            (sampled.model.get_parameter(name), policy.model.get_parameter(name)) for name in policy.trained if copied
-        ]
+        names = policy.trained if copied else []
+        self._copies = [(sampled.model.get_parameter(name), policy.model.get_parameter(name)) for name in names]
         self._thread = ThreadPoolExecutor(1, "learner") if overlap else None
         self._sampling = asyncio.Lock()
 
@@ -71,12 +69,12 @@ class EmbeddedCluster:
             raise
 
     async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
-        return await self._on_learner(partial(self.learners.score, model, samples, detail))
+        return await self._on_learner(self.learners.score, model, samples, detail)
 
     async def update(self, update: Update) -> UpdateResult:
         self._release_sampler()
         try:
-            return await self._on_learner(partial(self.learners.update, update))
+            return await self._on_learner(self.learners.update, update)
         finally:
             self.learners.by_name[update.model].policy.zero_grad()
 
@@ -93,11 +91,11 @@ class EmbeddedCluster:
         self.learners.resize(limits)
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
-        await self._on_learner(partial(self.learners.save, folder, weights_only=weights_only))
+        await self._on_learner(self.learners.save, folder, weights_only)
 
     async def restore(self, folder: Path) -> None:
         self._release_sampler()
-        await self._on_learner(partial(self.learners.restore, folder))
+        await self._on_learner(self.learners.restore, folder)
 
     def close(self) -> None:
         if self._thread:
@@ -114,5 +112,5 @@ class EmbeddedCluster:
             for copy, _ in self._copies:
                 copy.data = copy.new_empty(0)
 
-    async def _on_learner(self, work: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(work)) if self._thread else work()
+    async def _on_learner(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments)) if self._thread else work(*arguments)

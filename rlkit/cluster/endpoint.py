@@ -55,13 +55,10 @@ class Endpoint:
                 raise ConfigError(f"{self.key}: the server's tokenizer differs from the policy's.")
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        common: dict[str, Any] = {
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "return_token_ids": True,
-            **_UNSHAPED,
-        }
-        common |= {"stop_token_ids": sorted(self.stop_ids), **({"logprobs": 0} if self.settings.logprobs else {})}
+        common: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p, **_UNSHAPED}
+        common |= {"stop_token_ids": sorted(self.stop_ids), "return_token_ids": True}
+        if self.settings.logprobs:
+            common["logprobs"] = 0
         bodies = [
             {"prompt": request.prompt.tolist(), "seed": seed, "max_tokens": request.limit(sampling), **common}
             for request in requests

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,32 +30,28 @@ _ADVICE = (
 )
 
 
+@dataclass(eq=False)
 class OomRetry:
     """A `Cluster` around another, or around a frozen model. The learner gets one call at a time.
 
     The limits that it arrives at are saved, and are used again on the same hardware with the same settings.
     """
 
-    def __init__(
-        self,
-        cluster: Any,
-        limits: BatchLimits,
-        hardware: str,
-        warn: Callable[[str], None],
-        may_checkpoint: bool = False,
-    ) -> None:
-        """`may_checkpoint` says whether more layers may be checkpointed, when one sequence is too much."""
-        self.cluster, self.limits, self.warn, self.may_checkpoint = cluster, limits, warn, may_checkpoint
+    cluster: Any
+    limits: BatchLimits
+    hardware: str
+    warn: Callable[[str], None]
+    may_checkpoint: bool = False  # whether more layers may be checkpointed, when one sequence is too much
+    updates: int = 0  # that may have changed the weights
+
+    def __post_init__(self) -> None:
         self.busy = {"sampler": Stopwatch(), "learner": Stopwatch()}
-        self.updates = 0  # that may have changed the weights
-        self._setting = {"hardware": hardware, **{size: getattr(limits, size) for size in _KEYS}}
+        self._setting = {"hardware": self.hardware, **{size: getattr(self.limits, size) for size in _KEYS}}
         self._turn = asyncio.Lock()
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         with self.busy["sampler"]:
-            return await self._retrying(
-                "generation", "max_sequences", lambda: self.cluster.generate(requests, sampling)
-            )
+            return await self._retrying("generation", lambda: self.cluster.generate(requests, sampling))
 
     async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
         return await self._in_turn("scoring", lambda: self.cluster.score(model, samples, detail))
@@ -87,27 +83,25 @@ class OomRetry:
     async def _in_turn(self, site: str, work: Callable[[], Awaitable[T]]) -> T:
         async with self._turn:
             with self.busy["learner"]:
-                return await self._retrying(site, "micro_batch_tokens", work)
+                return await self._retrying(site, work)
 
-    async def _retrying(self, site: str, size: str, work: Callable[[], Awaitable[T]]) -> T:
+    async def _retrying(self, site: str, work: Callable[[], Awaitable[T]]) -> T:
+        size = "max_sequences" if site == "generation" else "micro_batch_tokens"
         while True:
             tried = getattr(self.limits, size)
             try:
                 await self.cluster.resize(self.limits)
                 return await work()
             except OutOfMemory as error:
+                problem = f"Out of memory in {site}"
                 if error.sequences == 1 and site == "training" and self.may_checkpoint:
                     self.may_checkpoint, self.limits = False, replace(self.limits, checkpoint_all_layers=True)
-                    self.warn(f"Out of memory in {site}. Going on with every layer checkpointed. ({error})")
+                    self.warn(f"{problem}. Going on with every layer checkpointed. ({error})")
                     continue
                 if error.sequences == 1:
-                    raise RunError(
-                        f"Out of memory in {site}, with one sequence at a time. {_ADVICE} ({error})"
-                    ) from None
+                    raise RunError(f"{problem}, with one sequence at a time. {_ADVICE} ({error})") from None
                 # Half of what failed, which may have been far below the limit. Another call may have got there first.
                 if getattr(self.limits, size) == tried:
                     half: Any = max(1, min(error.size, tried) // 2)
                     self.limits = replace(self.limits, **{size: half})
-                    self.warn(
-                        f"Out of memory in {site}. Going on with {_KEYS[size]}={half}, to the same result. ({error})"
-                    )
+                    self.warn(f"{problem}. Going on with {_KEYS[size]}={half}, to the same result. ({error})")

@@ -1,7 +1,6 @@
 """The environment of a process that runs a model, and the ending of others."""
 
 import os
-import signal
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -37,22 +36,11 @@ def network_environment(address: str) -> dict[str, str]:
 @contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
     """Set environment variables for the length of a block."""
-    before = {name: os.environ.get(name) for name in values}
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-@contextmanager
-def keeping_sigterm() -> Iterator[None]:
-    """Around `ray.init`, whose own handler would exit at once."""
-    before = signal.getsignal(signal.SIGTERM)
-    yield
-    if signal.getsignal(signal.SIGTERM) is not before:
-        signal.signal(signal.SIGTERM, before)
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

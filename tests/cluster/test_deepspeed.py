@@ -62,7 +62,7 @@ class Lopsided:
         shares = [sample for sample in update.samples if sample not in theirs], theirs
         assert len(packed_batches([sample.inputs for sample in shares[0]], 60)) >= 3
         calls = [
-            a.update.remote(replace(update, samples=s), BatchLimits(64, 60), [])
+            a.run.remote("update", BatchLimits(64, 60), replace(update, samples=s), [])
             for a, s in zip(self.cluster.learners, shares, strict=True)
         ]
         first, second = ray.get(calls, timeout=120)

@@ -22,21 +22,23 @@ pytestmark = pytest.mark.cluster
 
 
 class Engine:
-    """An actor's handle that keeps what it is sent, once that has been through vLLM's own messages."""
+    """An actor's handle. It keeps what the actor asks of vLLM, once that has been through vLLM's own messages."""
 
     def __init__(self):
-        self.calls = []
+        self.calls, self.transfer = [], SimpleNamespace(remote=self._transfer)
 
-    def __getattr__(self, method):
+    def _transfer(self, step, info):
+        from vllm.v1.engine.async_llm import AsyncLLM
         from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
         from rlkit.cluster.vllm.actor import VllmActor
 
-        def remote(*arguments):
-            create_autospec(getattr(VllmActor, method))(None, *arguments).close()
-            self.calls.append((method, *MsgpackDecoder().decode(MsgpackEncoder().encode(arguments))))
-
-        return SimpleNamespace(remote=remote)
+        actor = VllmActor()
+        actor.engine = create_autospec(AsyncLLM, instance=True)
+        build.wait(actor.transfer(step, info))
+        field = "update_info" if step == "update_weights" else "init_info"
+        sent = [getattr(request, field) for request in getattr(actor.engine, step).await_args.args]
+        self.calls.append((step, *MsgpackDecoder().decode(MsgpackEncoder().encode(sent))))
 
 
 @pytest.fixture
@@ -147,12 +149,12 @@ def test_an_engine_on_gpus_makes_room_for_an_adapter_in_bf16_and_keeps_its_weigh
     from vllm.v1.engine.async_llm import AsyncLLM
 
     from rlkit.cluster.vllm.actor import EngineOptions, VllmActor, engine_arguments
-    from rlkit.cluster.vllm.adapter import AdapterShape
+    from rlkit.cluster.vllm.adapter import engine_adapter
 
     lora = LoraSettings(rank=24, alpha=None, targets=["q_proj", "down_proj"])
-    assert AdapterShape.of(build.spec(llama, lora=lora)) is None
+    assert engine_adapter(build.spec(llama, lora=lora)) is None
     spec = build.spec(llama, precision="bf16", lora=lora)
-    options = EngineOptions(True, 1, "ipc", True, adapter=AdapterShape.of(spec))
+    options = EngineOptions(True, 1, "ipc", True, adapter=engine_adapter(spec))
     found = engine_arguments(spec.for_sampler(), options, VllmActor.extension)
     assert (found.enable_lora, found.max_lora_rank, found.lora_target_modules) == (True, 32, lora.targets)
     for keeps_weights, level in ((True, 1), (False, 2)):

@@ -85,11 +85,10 @@ class DeepSpeedEngine(TrainEngine):
         self.stage = config["zero_optimization"]["stage"]
         self.trained = [policy.model.get_parameter(name) for name in policy.trained]
         # At stage 0 DeepSpeed wraps no optimizer: it neither reports the norm nor skips a non-finite step.
-        self.optimizer = (
-            torch.optim.AdamW(**adamw_arguments(self.trained, spec.weight_decay))
-            if self.stage
-            else ClippedAdamW(self.trained, spec.weight_decay, spec.max_grad_norm)
-        )
+        if self.stage == 0:
+            self.optimizer = ClippedAdamW(self.trained, spec.weight_decay, spec.max_grad_norm)
+        else:
+            self.optimizer = torch.optim.AdamW(**adamw_arguments(self.trained, spec.weight_decay))
         self.engine, *_ = deepspeed.initialize(model=policy, optimizer=self.optimizer, config=config)
 
     def forward(self, samples: list[Sample]) -> tuple[Tensor, Tensor]:

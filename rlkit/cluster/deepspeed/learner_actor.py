@@ -19,8 +19,7 @@ from rlkit.cluster.ray.shipping import unpickle
 from rlkit.cluster.vllm.weight_sync import EngineClient, FileSender, PolicyWeights
 from rlkit.core.errors import RunError, WorkerLost
 from rlkit.core.memory import first_sentences
-from rlkit.core.protocols import BatchLimits, Detail, ModelName, Sample, Update, UpdateResult
-from rlkit.core.trace import Floats
+from rlkit.core.protocols import BatchLimits
 from rlkit.model import cpu
 from rlkit.model.device import kernel_settings
 from rlkit.model.train.learners import Learners
@@ -68,25 +67,11 @@ class LearnerActor:
             self._build()
         return self.learners.notes, self.learners.policy.policy.dimensions.attention_cost
 
-    def score(
-        self, model: ModelName, samples: list[Sample], detail: Detail, limits: BatchLimits, sizes: list[int]
-    ) -> list[Floats]:
+    def run(self, method: str, limits: BatchLimits, *arguments: Any) -> Any:
+        """One of the methods of `Learners`: `score`, `update`, `save` or `restore`."""
         with self._together():
             self.learners.resize(limits)
-            return self.learners.score(model, samples, detail, sizes)
-
-    def update(self, update: Update, limits: BatchLimits, sizes: list[int]) -> UpdateResult:
-        with self._together():
-            self.learners.resize(limits)
-            return self.learners.update(update, sizes)
-
-    def save(self, folder: Path, weights_only: bool) -> None:
-        with self._together():
-            self.learners.save(folder, weights_only=weights_only)
-
-    def restore(self, folder: Path) -> None:
-        with self._together():
-            self.learners.restore(folder)
+            return getattr(self.learners, method)(*arguments)
 
     def make_room(self) -> None:
         """Give the GPU back what the allocator holds in reserve, for an engine that shares it."""
@@ -108,7 +93,7 @@ class LearnerActor:
         self.client, transport = EngineClient(engines, self.placement.tensor_parallel), self.placement.transport
         weights = PolicyWeights(self.learners.policy.policy, deepspeed.zero.GatheredParameters)
         if transport == "rlkit_file":
-            self.sender = FileSender(weights, None if self.rank else self.client, scratch)
+            self.sender = FileSender(weights, EngineClient([], 1) if self.rank else self.client, scratch)
         else:
             from rlkit.cluster.vllm.gpu_transfer import gpu_sender
 

@@ -8,8 +8,8 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import chain
 from pathlib import Path
@@ -25,7 +25,7 @@ from rlkit.cluster.ray.shipping import pickle_with_code
 from rlkit.cluster.ray.workers import START_SECONDS, Workers
 from rlkit.cluster.restarts import Restarts
 from rlkit.cluster.vllm.actor import EngineOptions
-from rlkit.cluster.vllm.adapter import AdapterShape
+from rlkit.cluster.vllm.adapter import engine_adapter
 from rlkit.cluster.vllm.engine import EngineGone, VllmEngine
 from rlkit.cluster.vllm.pool import EnginePool
 from rlkit.core.batching import all_of
@@ -63,49 +63,36 @@ class RayOptions:
     cores: float = 1  # that each learner reserves
 
 
-@dataclass
 class RayCluster:
-    placement: Placement
-    workers: Workers
-    scratch: Path
-    learners: list[Any]
-    pool: EnginePool = field(init=False)
-    named: dict[str, EnginePool] = field(default_factory=dict)  # further models, whose weights never change
-    limits: BatchLimits = field(init=False)
-    notes: list[str] = field(default_factory=list)
-    _engines: list[VllmEngine] = field(default_factory=list)
-    _attention_cost: float = 0.0
-    _adapter_folder: Path | None = None  # of the last one that the engines were sent
+    def __init__(self, options: RayOptions, reservation: Reservation, stack: ExitStack) -> None:
+        """Closing `stack` ends the engines, then the learners, and removes the scratch folder."""
+        self.options, self.placement, self.workers = options, options.placement, Workers(options.deadline)
+        self._stack, self._engine_places = stack, iter(reservation.engines)
+        self._adapter_folder: Path | None = None  # of the last one that the engines were sent
+        scratch = tempfile.TemporaryDirectory(prefix="rlkit-", dir=options.shared, ignore_cleanup_errors=True)
+        self.scratch = Path(stack.enter_context(scratch))
+        self.learners: list[Any] = []
+        for rank, actor_options in enumerate(reservation.learners):
+            self.learners.append(self.workers.spawn(LearnerActor, f"Learner rank {rank}", actor_options))
+            stack.callback(self.workers.kill, self.learners[-1])
 
     @classmethod
     @asynccontextmanager
     async def start(
         cls, spec: PolicySpec, options: RayOptions, restarts: Restarts, named: dict[str, SamplerSpec] | None = None
     ) -> AsyncIterator["RayCluster"]:
-        """Start the actors on the running Ray, and end them afterwards."""
-        placement, workers = options.placement, Workers(options.deadline)
-        async with reserved(placement, len(named or {}), options.cores) as reservation:
-            with tempfile.TemporaryDirectory(
-                prefix="rlkit-", dir=options.shared, ignore_cleanup_errors=True
-            ) as scratch:
-                learners = [
-                    workers.spawn(LearnerActor, f"Learner rank {n}", s) for n, s in enumerate(reservation.learners)
-                ]
-                cluster = cls(placement, workers, Path(scratch), learners)
-                try:
-                    await cluster._launch_engines(spec, named or {}, options, reservation, restarts)
-                    await cluster._join(options)
-                    await cluster.load(spec, placement.zero_stage)
-                    for pool in (cluster.pool, *cluster.named.values()):
-                        await pool.start()
-                    if cluster.pool.engines[0].options.adapter:  # so that one which vLLM cannot apply is refused now
-                        await cluster.sync_weights()
-                    yield cluster
-                finally:
-                    for engine in cluster._engines:
-                        engine.end()
-                    for actor in learners:
-                        workers.kill(actor)
+        """Start the actors on the running Ray, and end them afterwards. The `named` models' weights never change."""
+        async with reserved(options.placement, len(named or {}), options.cores) as reservation:
+            with ExitStack() as stack:
+                cluster = cls(options, reservation, stack)
+                await cluster._launch_engines(spec, named or {}, restarts)
+                await cluster._join()
+                await cluster.load(spec, options.placement.zero_stage)
+                for pool in (cluster.pool, *cluster.named.values()):
+                    await pool.start()
+                if cluster.pool.engines[0].options.adapter:  # so that one which vLLM cannot apply is refused now
+                    await cluster.sync_weights()
+                yield cluster
 
     async def load(self, spec: PolicySpec, zero_stage: int) -> None:
         await self.resize(BatchLimits(spec.max_sequences, spec.micro_batch_tokens))
@@ -116,20 +103,15 @@ class RayCluster:
         return await self.pool.generate(requests, sampling)
 
     async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
-        shares, sizes = self._share_out(samples)
-        calls = [
-            (model, [samples[i] for i in share], detail, self.limits, own)
-            for share, own in zip(shares, sizes, strict=True)
-        ]
-        parts = await self._on_each("score", calls)
-        found = {i: x for share, part in zip(shares, parts, strict=True) for i, x in zip(share, part, strict=True)}
+        order, shares = self._share_out(samples)
+        calls = [("score", self.limits, model, own, detail, sizes) for own, sizes in shares]
+        found = dict(zip(order, chain(*await self._on_each("run", calls)), strict=True))
         return [found[index] for index in range(len(samples))]
 
     async def update(self, update: Update) -> UpdateResult:
-        shares, sizes = self._share_out(update.samples)
-        updates = [replace(update, samples=[update.samples[index] for index in share]) for share in shares]
-        calls = [(part, self.limits, own) for part, own in zip(updates, sizes, strict=True)]
-        results = await self._on_each("update", calls)
+        _, shares = self._share_out(update.samples)
+        calls = [("update", self.limits, replace(update, samples=own), sizes) for own, sizes in shares]
+        results = await self._on_each("run", calls)
         totals, seconds = sum((own.totals for own in results), Totals()), sum(own.ideal_seconds for own in results)
         return replace(results[0], totals=totals, ideal_seconds=seconds / len(results))
 
@@ -141,58 +123,45 @@ class RayCluster:
         await self.pool.resize(limits)
 
     async def save(self, folder: Path, *, weights_only: bool = False) -> None:
-        await self._on_all("save", folder.absolute(), weights_only)
+        await self._on_all("run", "save", self.limits, folder.absolute(), weights_only)
 
     async def restore(self, folder: Path) -> None:
-        await self._on_all("restore", folder.absolute())
+        await self._on_all("run", "restore", self.limits, folder.absolute())
 
-    def _share_out(self, samples: list[Sample]) -> tuple[list[list[int]], list[list[int]]]:
-        """For each rank the indices of its samples, and how many of them go into each of its micro-batches."""
+    def _share_out(self, samples: list[Sample]) -> tuple[list[int], list[tuple[list[Sample], list[int]]]]:
+        """The samples' indices, rank after rank, and for each rank its samples and the size of each micro-batch."""
         traces = indices_by_trace(samples)
         longest = [max((samples[index].inputs for index in own), key=len) for own in traces]
         by_rank = share_out(longest, len(self.learners), self.limits.micro_batch_tokens, self._attention_cost)
         batches = [[[index for trace in batch for index in traces[trace]] for batch in own] for own in by_rank]
-        return [list(chain(*own)) for own in batches], [list(map(len, own)) for own in batches]
+        shares = [([samples[index] for index in chain(*own)], list(map(len, own))) for own in batches]
+        return [index for own in batches for index in chain(*own)], shares
 
-    async def _launch_engines(
-        self,
-        spec: PolicySpec,
-        named: dict[str, SamplerSpec],
-        options: RayOptions,
-        reservation: Reservation,
-        restarts: Restarts,
-    ) -> None:
+    async def _launch_engines(self, spec: PolicySpec, named: dict[str, SamplerSpec], restarts: Restarts) -> None:
         placement, parallel = self.placement, self.placement.tensor_parallel
-        plain = EngineOptions(
-            placement.on_gpus, parallel, threads=max(1, usable_cores() // placement.engines // parallel)
-        )
-        own = replace(
-            plain, transport=placement.transport, sleeps=placement.colocated, memory_share=options.engine_share
-        )
-        own = replace(own, adapter=AdapterShape.of(spec))
+        threads = max(1, usable_cores() // placement.engines // parallel)
+        plain = EngineOptions(placement.on_gpus, parallel, threads=threads)
+        own = replace(plain, transport=placement.transport, sleeps=placement.colocated, adapter=engine_adapter(spec))
         asking = {actor: actor.gpu.remote() for actor in self.learners if own.transport == "ipc"}
-        gpus = await self.workers.results(asking, starting=True)
-
-        def launched(name: str, model: SamplerSpec, settings: EngineOptions, *, overwritten: bool) -> VllmEngine:
-            actor_options = reservation.engines[len(self._engines)]
-            digest = None if overwritten else weights_digest(model.folder, name)
-            engine = VllmEngine(name, model, settings, actor_options, self.workers, self.scratch, digest=digest)
-            self._engines.append(engine)
-            engine.launch()
-            return engine
-
-        names = [f"vLLM engine {n}" for n in range(placement.engines)] if placement.engines > 1 else ["The vLLM engine"]
-        shares = (tuple(gpus[n * parallel : (n + 1) * parallel]) for n in range(placement.engines))
-        policy = self._readable(spec.for_sampler())
-        engines = [
-            launched(name, policy, replace(own, gpus=share), overwritten=not own.adapter)
-            for name, share in zip(names, shares, strict=True)
-        ]
+        gpus = tuple(await self.workers.results(asking, starting=True))
+        policy, engines = self._readable(spec.for_sampler()), []
+        for n in range(placement.engines):
+            name = f"vLLM engine {n}" if placement.engines > 1 else "The vLLM engine"
+            options = replace(own, memory_share=self.options.engine_share, gpus=gpus[n * parallel : (n + 1) * parallel])
+            engines.append(self._launch(name, policy, options, overwritten=not own.adapter))
         feed = self._send_adapter if own.adapter else self._send_weights
         self.pool = EnginePool(engines, restarts, feed, self._make_room)
-        for name, model in named.items():
-            engine = launched(f"The engine of '{name}'", self._readable(model), plain, overwritten=False)
-            self.named[name] = EnginePool([engine], restarts)
+        self.named = {
+            name: EnginePool([self._launch(f"The engine of '{name}'", self._readable(model), plain)], restarts)
+            for name, model in named.items()
+        }
+
+    def _launch(self, name: str, model: SamplerSpec, options: EngineOptions, overwritten: bool = False) -> VllmEngine:
+        digest = None if overwritten else weights_digest(model.folder, name)
+        engine = VllmEngine(name, model, options, next(self._engine_places), self.workers, self.scratch, digest=digest)
+        self._stack.callback(engine.end)
+        engine.launch()
+        return engine
 
     def _readable(self, spec: SamplerSpec) -> SamplerSpec:
         if not has_adapter(spec.folder):
@@ -200,12 +169,13 @@ class RayCluster:
         write_merged_copy(spec.folder, merged := self.scratch / uuid.uuid4().hex)
         return replace(spec, folder=merged)
 
-    async def _join(self, options: RayOptions) -> None:
+    async def _join(self) -> None:
         await all_of(map(self.workers.adopt, self.learners))
         first, rendezvous = self.learners[0], self.scratch / "rendezvous"
         if self.placement.address:
             (rendezvous,) = await self.workers.results({first: first.listen.remote()}, starting=True)
-        timeout = timedelta(seconds=2 * max(options.deadline, START_SECONDS))  # the driver's comes first, and names one
+        # The driver's deadline comes first, since it can say which rank has stalled.
+        timeout = timedelta(seconds=2 * max(self.options.deadline, START_SECONDS))
         ranks = range(len(self.learners))
         await self._on_each("join", [(rendezvous, rank, self.placement, timeout) for rank in ranks], starting=True)
 
@@ -220,9 +190,8 @@ class RayCluster:
         (failures, *_), _ = await all_of([sending, self._watch(sending)])
         for number, error in failures.items():
             if engines[number].actor is actors[number]:
-                engines[number].lose(
-                    WorkerLost(f"{engines[number].name} did not take its weights ({first_sentences(error)})")
-                )
+                problem = f"{engines[number].name} did not take its weights ({first_sentences(error)})"
+                engines[number].lose(WorkerLost(problem))
         await self._make_room()
         await all_of(engine.call("after_update") for engine in engines if engine.actor)
 
@@ -230,7 +199,7 @@ class RayCluster:
         """Through a new folder each time, since a network file system may serve an old file under a known name."""
         engines, folder = self.pool.engines, self.scratch / uuid.uuid4().hex
         folder.mkdir()
-        await self._call("save", folder, True)
+        await self._call("run", "save", self.limits, folder, True)
         write_adapter(folder, folder / "adapter", torch.bfloat16)
         await self._make_room()
         await all_of(engine.call("before_update") for engine in engines)

@@ -1,6 +1,5 @@
 """Joining a Ray cluster that is already running, and finding out what its nodes have."""
 
-import logging
 import secrets
 import socket
 import time
@@ -15,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlkit.cluster.hardware import Node, this_machine
-from rlkit.cluster.process import keeping_sigterm
+from rlkit.cluster.ray.local import init_ray
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
 from rlkit.core.memory import first_sentences
@@ -36,8 +35,7 @@ def joined_ray(address: str) -> Iterator[None]:
         if address != "auto":  # Ray itself would go on trying for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host, int(port)), CONNECT_SECONDS).close()
-        with keeping_sigterm():
-            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        init_ray(address)
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise Unavailable(
@@ -95,20 +93,17 @@ def _unseen(mark: Path, token: str, models: dict[str, Path]) -> list[str]:
 
 
 def _nodes() -> dict[str, Node]:
-    return {
-        node["NodeID"]: Node(
-            node["NodeManagerAddress"], int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0))
-        )
-        for node in ray.nodes()
-        if node["Alive"]
-    }
+    def described(node: dict[str, Any]) -> Node:
+        cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+        return Node(node["NodeManagerAddress"], cores, gpus)
+
+    return {node["NodeID"]: described(node) for node in ray.nodes() if node["Alive"]}
 
 
 def _on_each(nodes: dict[str, Node], function: Callable[[], T], **options: Any) -> dict[str, T]:
     task, found = ray.remote(num_cpus=0, **options)(lambda: function()), {}
-    calls = {
-        key: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(key, False)).remote() for key in nodes
-    }
+    places = {key: NodeAffinitySchedulingStrategy(key, False) for key in nodes}
+    calls = {key: task.options(scheduling_strategy=place).remote() for key, place in places.items()}
     for key, call in calls.items():
         try:
             found[key] = ray.get(call, timeout=ANSWER_SECONDS)

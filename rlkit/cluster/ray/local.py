@@ -3,16 +3,18 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from rlkit.cluster.process import environment, keeping_sigterm, kill_all, usable_cores, with_descendants
+from rlkit.cluster.process import environment, kill_all, usable_cores, with_descendants
 
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -25,6 +27,16 @@ PRIVATE = {
     # Daemons and workers have different homes, so the token cannot be a file in one. Ray reads it once in a process.
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
 }
+
+
+def init_ray(address: str, **options: Any) -> None:
+    """Quietly, and without Ray's handler of SIGTERM, which would exit at once."""
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    if signal.getsignal(signal.SIGTERM) is not handler:
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
@@ -40,25 +52,15 @@ def local_ray(gpus: int = 0) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="rlkit-ray-") as home:
         # Without this file in HOME, Ray's daemons query cloud metadata addresses, even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        for_workers = {
-            "HOME": str(Path.home()),
-            "PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in sys.path),
-        }
+        python_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+        workers = {"env_vars": {"HOME": str(Path.home()), "PYTHONPATH": python_path}}
         # Ray read this from the environment when it was first imported, which may have been before now.
         clusters_were_enabled, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         others = set(psutil.Process().children())
         daemons: set[psutil.Process] = set()
         try:
-            with environment({**PRIVATE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}), keeping_sigterm():
-                ray.init(
-                    address="local",
-                    num_cpus=usable_cores(),
-                    num_gpus=gpus,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    runtime_env={"env_vars": for_workers},
-                )
+            with environment({**PRIVATE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+                init_ray("local", num_cpus=usable_cores(), num_gpus=gpus, include_dashboard=False, runtime_env=workers)
             daemons = set(psutil.Process().children()) - others
             yield
         finally:

@@ -42,9 +42,8 @@ def _neighbours(name: str) -> list[ModuleType]:
     if (file := _own_file(sys.modules.get(name))) is None:
         return []
     folder = file.parents[name.count(".") + (file.name == "__init__.py")]  # from which it was imported
-    modules = [
-        m for key, m in list(sys.modules.items()) if isinstance(m, ModuleType) and vars(m).get("__name__") == key
-    ]
+    loaded = {key: module for key, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
+    modules = [module for key, module in loaded.items() if vars(module).get("__name__") == key]
     return [module for module in modules if (own := _own_file(module)) and own.is_relative_to(folder)]
 
 

@@ -12,6 +12,7 @@ import ray
 
 from rlkit.cluster.deepspeed.failure_sync import PeerFailed
 from rlkit.cluster.process import kill_all, with_descendants
+from rlkit.core.batching import all_of
 from rlkit.core.errors import OutOfMemory, RunError, WorkerLost
 
 START_SECONDS = 1800  # the least that loading a model is given
@@ -44,28 +45,31 @@ class Workers:
 
     async def results(self, calls: dict[Any, Any], *, starting: bool = False) -> list[Any]:
         """The result of each actor's call. A death ends the wait at once, since the others would wait for that one."""
-        futures = {actor: asyncio.ensure_future(_outcome(call)) for actor, call in calls.items()}
+        pending = list(calls)
         seconds = max(self.deadline, START_SECONDS) if starting else self.deadline
+
+        async def outcome_of(actor: Any) -> Any:
+            try:
+                outcome = await calls[actor]
+            except ray.exceptions.RayTaskError as error:
+                outcome = error
+            except ray.exceptions.RayError as death:
+                raise WorkerLost(f"{self._name(actor)} died ({type(death).__name__})") from None
+            pending.remove(actor)
+            return outcome
+
         try:
             async with asyncio.timeout(seconds):
-                for next_done in asyncio.as_completed(futures.values()):
-                    if _is_death(death := await next_done):
-                        actor = next(a for a, future in futures.items() if future.done() and future.result() is death)
-                        raise WorkerLost(f"{self._name(actor)} died ({type(death).__name__})")
+                outcomes = await all_of(map(outcome_of, calls))
         except TimeoutError:
-            stalled = await self._stalled([actor for actor, future in futures.items() if not future.done()])
-            raise WorkerLost(f"{stalled} stalled for {seconds:g} s (cluster.deadline)") from None
-        finally:
-            for future in futures.values():
-                future.cancel()
-        outcomes = [future.result() for future in futures.values()]
+            raise WorkerLost(f"{await self._stalled(pending)} stalled for {seconds:g} s (cluster.deadline)") from None
         if errors := [outcome for outcome in outcomes if isinstance(outcome, ray.exceptions.RayTaskError)]:
             worst = max(errors, key=_gravity)
             raise worst.cause if isinstance(worst.cause, RunError | OSError) else worst from None
         return outcomes
 
     async def _stalled(self, pending: list[Any]) -> str:
-        """Those that are not just waiting for the others."""
+        """Those that are not just waiting for the others. Only learners are called several at a time."""
 
         async def is_waiting(actor: Any) -> bool:
             with suppress(TimeoutError, ray.exceptions.RayError):
@@ -80,17 +84,6 @@ class Workers:
     def _name(self, actor: Any) -> str:
         known = self._processes.get(actor)
         return self.names[actor] + (f" (process {known[0].pid})" if known else "")
-
-
-async def _outcome(call: Any) -> Any:
-    try:
-        return await call
-    except ray.exceptions.RayError as error:
-        return error
-
-
-def _is_death(outcome: Any) -> bool:
-    return isinstance(outcome, ray.exceptions.RayError) and not isinstance(outcome, ray.exceptions.RayTaskError)
 
 
 def _gravity(error: Any) -> int:

@@ -15,7 +15,8 @@ import numpy as np
 
 from rlkit.cluster.placement import Transport
 from rlkit.cluster.process import network_environment
-from rlkit.cluster.vllm.adapter import REMEDY, AdapterShape, lora_request
+from rlkit.cluster.vllm.adapter import REMEDY, adapter_arguments, lora_request
+from rlkit.config.settings import LoraSettings
 from rlkit.core.errors import ConfigError, OutOfMemory, RunError, WorkerLost
 from rlkit.core.images import Image, Images, collapsed
 from rlkit.core.memory import first_sentences
@@ -36,7 +37,7 @@ class EngineOptions:
     memory_share: float = 0.9  # of each GPU, for the weights and the cache
     threads: int = 1  # on a CPU
     gpus: tuple[str, ...] = ()  # those of its learners, if it shares theirs
-    adapter: AdapterShape | None = None  # if it keeps the weights of its files, and is sent only an adapter
+    adapter: LoraSettings | None = None  # if it keeps the weights of its files, and is sent only an adapter
 
 
 class VllmActor:
@@ -65,10 +66,6 @@ class VllmActor:
             remedy = f" {REMEDY}" if "support LoRA" in cause else ""
             raise RunError(f"vLLM did not start: {cause}{remedy}") from None
         await self.engine.collective_rpc("report_lack_of_memory", args=(str(last_words),))
-
-    async def is_waiting(self) -> bool:
-        """It has no other workers to wait for."""
-        return False
 
     async def check(self) -> None:
         if self.failed or self.engine.errored:
@@ -100,9 +97,8 @@ class VllmActor:
         from vllm.sampling_params import SamplingParams
 
         tokens = sample.tokens[: sample.targets[-1] + 1].tolist()
-        result = await self._result(
-            tokens, sample.images, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        )
+        parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        result = await self._result(tokens, sample.images, parameters)
         return np.array([result.prompt_logprobs[t][tokens[t]].logprob for t in sample.targets], np.float32)
 
     async def sleep(self) -> None:
@@ -135,25 +131,14 @@ class VllmActor:
             await (self.engine.wake_up() if self.asleep else self.engine.resume_generation())
         self.asleep = False
 
-    async def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
+    async def transfer(self, step: str, info: dict[str, Any] | None) -> None:
+        """One step of vLLM's weight transfer, by the name of the engine's method. `EngineClient` has the four."""
+        from vllm.distributed.weight_transfer import base
 
+        request = base.WeightTransferUpdateRequest if step == "update_weights" else base.WeightTransferInitRequest
+        arguments = [] if info is None else [request(info)]
         with self._core():
-            await self.engine.init_weight_transfer_engine(WeightTransferInitRequest(init_info))
-
-    async def start_weight_update(self) -> None:
-        with self._core():
-            await self.engine.start_weight_update()
-
-    async def update_weights(self, update_info: dict[str, Any]) -> None:
-        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
-
-        with self._core():
-            await self.engine.update_weights(WeightTransferUpdateRequest(update_info))
-
-    async def finish_weight_update(self) -> None:
-        with self._core():
-            await self.engine.finish_weight_update()
+            await getattr(self.engine, step)(*arguments)
 
     async def shutdown(self) -> None:
         if hasattr(self, "engine"):
@@ -204,9 +189,8 @@ def _cause(error: Exception) -> str:
     """vLLM's core is another process, and says what stopped it only in the log that it shares with this one."""
     logs = [log for descriptor in (1, 2) if (log := Path(f"/proc/self/fd/{descriptor}").resolve()).is_file()]
     said = [line for log in logs for line in re.findall(r"\b\w+Error: .*", log.read_text(errors="replace"))]
-    return f"{said[0] if said else error}" + "".join(
-        f" Its log is {log}, on {socket.gethostname()}." for log in logs[:1]
-    )
+    where = f" Its log is {logs[0]}, on {socket.gethostname()}." if logs else ""
+    return f"{said[0] if said else error}{where}"
 
 
 def engine_arguments(spec: SamplerSpec, options: EngineOptions, extension: str) -> Any:
@@ -222,7 +206,7 @@ def engine_arguments(spec: SamplerSpec, options: EngineOptions, extension: str) 
         limits = {"image": max(1, spec.most_images), "video": 0}
         hardware |= {"limit_mm_per_prompt": limits, "mm_processor_kwargs": spec.processor_kwargs}
     if options.adapter:
-        hardware |= options.adapter.engine_arguments()
+        hardware |= adapter_arguments(options.adapter)
     return AsyncEngineArgs(
         model=str(spec.folder),
         dtype={"fp32": "float32", "bf16": "bfloat16"}[spec.precision],
@@ -255,20 +239,16 @@ def engine_environment(options: EngineOptions) -> dict[str, str]:
 
 
 def cpu_environment(threads: int) -> dict[str, str]:
-    return {
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "OMP_NUM_THREADS": str(threads),
-        "TORCHINDUCTOR_CACHE_DIR": _compile_cache(),
-    }
-
-
-def _compile_cache() -> str:
-    """A folder for each instruction set, since torch.compile's cache does not tell them apart.
+    """There is a compile cache for each instruction set, since torch.compile does not tell them apart.
 
     With one that came from an AVX-512 machine, vLLM's log-softmax on an AVX2 one sums half the vocabulary.
     """
     import torch
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-    return str(Path(cache_dir(), torch.backends.cpu.get_cpu_capability()))
+    return {
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "OMP_NUM_THREADS": str(threads),
+        "TORCHINDUCTOR_CACHE_DIR": str(Path(cache_dir(), torch.backends.cpu.get_cpu_capability())),
+    }

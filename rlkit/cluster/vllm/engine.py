@@ -42,9 +42,8 @@ class VllmEngine:
         if self.digest and self.digest != weights_digest(self.spec.folder, self.name):
             raise RunError(f"{self.name} cannot be started again: the weights in {self.spec.folder} have changed.")
         # Paused requests hold their places, and an update must still get through.
-        self.actor = self.workers.spawn(
-            VllmActor, self.name, self.actor_options | {"max_concurrency": 2 * self.spec.max_sequences + 8}
-        )
+        actor_options = self.actor_options | {"max_concurrency": 2 * self.spec.max_sequences + 8}
+        self.actor = self.workers.spawn(VllmActor, self.name, actor_options)
         self._loading = self.actor.load.remote(self.spec, self.options, self.scratch / uuid.uuid4().hex)
 
     async def loaded(self) -> None:

@@ -1,7 +1,7 @@
 """How the learners' weights reach vLLM. All ranks gather one bucket after another, and rank 0 drives the engines.
 
 `RayCluster._send_weights` pauses or wakes the engines, and calls `LearnerActor.send_weights` on every rank. That runs a
-sender from here, which calls `VllmActor.update_weights` for each bucket. LoRA in bf16 goes by `_send_adapter` instead.
+sender from here, which calls `VllmActor.transfer` for each bucket. LoRA in bf16 goes by `_send_adapter` instead.
 
 On GPUs vLLM's own trainer engines do the sending, by NCCL or CUDA IPC. On a CPU `FileSender` takes their place. It
 reads the same source and makes the same calls, and keeps vLLM out of the learner's process.
@@ -56,58 +56,51 @@ class EngineClient:
     failures: dict[int, Exception] = field(default_factory=dict)
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        """Each engine counts its workers from 0, so in NCCL's group each needs an offset of its own."""
-
-        def own(number: int) -> list[Any]:
-            if "rank_offset" not in init_info:
-                return [init_info]
-            return [init_info | {"rank_offset": init_info["rank_offset"] + number * self.tensor_parallel}]
-
-        self._call("init_weight_transfer_engine", own)
+        self._call("init_weight_transfer_engine", init_info)
 
     def start_weight_update(self) -> None:
-        self._call("start_weight_update", lambda _: [])
+        self._call("start_weight_update")
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         if (handles := update_info.get("ipc_handles")) is not None:  # vLLM's own messages cannot carry them
             pickled = base64.b64encode(pickle.dumps(handles)).decode()
             update_info = update_info | {"ipc_handles": None, "ipc_handles_pickled": pickled}
-        self._call("update_weights", lambda _: [update_info])
+        self._call("update_weights", update_info)
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        self._call("finish_weight_update", lambda _: [])
+        self._call("finish_weight_update")
 
-    def _call(self, method: str, arguments: Callable[[int], list[Any]]) -> None:
+    def _call(self, step: str, info: dict[str, Any] | None = None) -> None:
         live = {number: engine for number, engine in enumerate(self.engines) if number not in self.failures}
-        calls = {number: getattr(engine, method).remote(*arguments(number)) for number, engine in live.items()}
+        calls = {number: engine.transfer.remote(step, self._own(info, number)) for number, engine in live.items()}
         for number, call in calls.items():
             try:
                 ray.get(call)
             except ray.exceptions.RayError as error:
                 self.failures[number] = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
 
+    def _own(self, info: dict[str, Any] | None, number: int) -> dict[str, Any] | None:
+        """Each engine counts its workers from 0, so in NCCL's group each needs an offset of its own."""
+        if info and "rank_offset" in info:
+            return info | {"rank_offset": info["rank_offset"] + number * self.tensor_parallel}
+        return info
 
-@dataclass
+
 class FileSender:
-    weights: PolicyWeights
-    client: EngineClient | None  # rank 0's
-    folder: Path
-
-    def __post_init__(self) -> None:
-        if self.client:
-            self.client.init_weight_transfer_engine({})
+    def __init__(self, weights: PolicyWeights, client: EngineClient, folder: Path) -> None:
+        """Only rank 0's client has engines. The other ranks just take part in the gathering."""
+        self.weights, self.client, self.folder = weights, client, folder
+        client.init_weight_transfer_engine({})
 
     def send_weights(self) -> None:
-        if self.client:
-            self.client.start_weight_update()
-        for number, bucket in enumerate(self.weights.buckets(wanted=bool(self.client))):
-            if self.client:
+        self.client.start_weight_update()
+        for number, bucket in enumerate(self.weights.buckets(wanted=bool(self.client.engines))):
+            if bucket:
                 # vLLM may hold a bucket's tensors, mapped from its file, until the rest of their layer arrives.
                 write_tensors(bucket, path := self.folder / f"bucket-{number}.safetensors")
                 self.client.update_weights({"path": str(path)})
                 path.unlink()
-        if self.client:
-            self.client.finish_weight_update()
+        self.client.finish_weight_update()
 
     def shutdown(self) -> None:
         """Files need no connection."""
