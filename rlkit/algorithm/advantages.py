@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from rlkit.config import registry
+from rlkit.config.settings import Amount
 from rlkit.core.context import Limits
 from rlkit.core.errors import ComponentError
 from rlkit.core.trace import Credit, Floats, Group, Trace, is_flat
@@ -22,10 +23,7 @@ def needs_a_group(limits: Limits, *, baseline: bool = True, **_: object) -> None
 
 @registry.advantage("grpo", scope="batch", check=needs_a_group)
 def grpo(
-    groups: list[Group],
-    *,
-    scale: Literal["group", "batch", "none"] = "group",
-    epsilon: Annotated[float, Field(ge=0)] = EPSILON,
+    groups: list[Group], *, scale: Literal["group", "batch", "none"] = "group", epsilon: Amount = EPSILON
 ) -> list[Floats]:
     """(R - the group's mean) / (s + epsilon), for the deviation s of the group or of the batch, or with no division."""
     rewards = [_rewards(group) for group in groups]

@@ -1,17 +1,13 @@
 """Estimators that learn from another model, or from the environment's own text."""
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import Field
 
 from rlkit.algorithm.advantages import grpo, needs_a_group
 from rlkit.config import registry
+from rlkit.config.settings import Amount
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Credit, Floats, Group, Role, Task, Trace, log_ratios
-
-Weight = Annotated[float, Field(ge=0)]
 
 
 @registry.advantage("sft", scope="rollout", loss="ce")
@@ -26,7 +22,7 @@ def _has_a_baseline(limits: Limits, *, rl: float, **_: object) -> None:
 
 @registry.advantage("echo", observes=True, check=_has_a_baseline)
 def echo(
-    group: Group, *, rl: Weight = 1.0, tool: Weight = 0.1, user: Weight = 0.0, system: Weight = 0.0
+    group: Group, *, rl: Amount = 1.0, tool: Amount = 0.1, user: Amount = 0.0, system: Amount = 0.0
 ) -> list[list[Credit]]:
     """`rl` x GRPO on the actions, and cross-entropy on what the environment wrote, with a weight for each role."""
     weights = np.zeros(len(Role))

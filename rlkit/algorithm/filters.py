@@ -7,8 +7,11 @@ import numpy as np
 from pydantic import Field
 
 from rlkit.config import registry
+from rlkit.config.settings import Amount, Size
 from rlkit.core.context import Context, Limits
 from rlkit.core.trace import Group, is_flat
+
+Probability = Annotated[float, Field(gt=0, lt=1)]
 
 
 def _needs_a_group(limits: Limits) -> None:
@@ -41,11 +44,7 @@ def _run_fits(limits: Limits, *, tokens: int | None, **_: object) -> None:
 
 @registry.filter("repetition", reads_logprobs=True, check=_run_fits)
 def repetition(
-    group: Group,
-    context: Context,
-    *,
-    tokens: Annotated[int, Field(ge=1)] | None = None,
-    probability: Annotated[float, Field(gt=0, lt=1)] = 0.99,
+    group: Group, context: Context, *, tokens: Size | None = None, probability: Probability = 0.99
 ) -> list[bool]:
     """Drop a trace with `tokens` in a row (500, or the length limit if that is less) each above this probability."""
     tokens = tokens or min(500, context.limits.max_response_tokens)
@@ -55,11 +54,7 @@ def repetition(
 
 @registry.filter("gibberish", reads_logprobs=True)
 def gibberish(
-    group: Group,
-    context: Context,
-    *,
-    margin: Annotated[float, Field(ge=0)] = 2.0,
-    share: Annotated[float, Field(ge=0, lt=1)] = 0.05,
+    group: Group, context: Context, *, margin: Amount = 2.0, share: Annotated[float, Field(ge=0, lt=1)] = 0.05
 ) -> list[bool]:
     """Drop a trace in which more than `share` of the tokens are `margin` nats less likely than under a uniform draw."""
     assert context.limits.vocabulary

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from rlkit.config import registry
+from rlkit.config.settings import Amount, Positive
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Positive = Annotated[float, Field(gt=0)]
 MAX_LOG_RATIO = 20.0  # exp() of more could overflow, and the gradient of an infinity is NaN even where it is clipped
 
 
@@ -106,7 +106,7 @@ def sapo(tokens: LossInputs, *, tau_positive: Positive = 1.0, tau_negative: Posi
 
 
 @registry.loss("dppo", against_sampler=True)
-def dppo(tokens: LossInputs, *, delta: Positive = 0.2, penalty: Annotated[float, Field(ge=0)] = 1e-3) -> Tensor:
+def dppo(tokens: LossInputs, *, delta: Positive = 0.2, penalty: Amount = 1e-3) -> Tensor:
     """-A r + penalty (log r)^2 against the sampler, less the first term where A has pushed p by more than `delta`."""
     log_ratio, a = bounded(tokens.logprobs - tokens.sampler_logprobs), tokens.advantages
     moved = tokens.logprobs.detach().exp() - tokens.sampler_logprobs.exp()

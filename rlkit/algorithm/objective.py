@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -99,9 +99,8 @@ class PolicyObjective:
             raise ComponentError(f"The loss '{self.loss.name}' {describe(error)}") from error
         # A mean would broadcast against the weights, and make the gradient depend on the micro-batch.
         if not isinstance(losses, type(tokens.logprobs)) or losses.shape != tokens.logprobs.shape:
-            raise ConfigError(
-                f"The loss '{self.loss.name}' must return a tensor with one value for each token, not a sum or mean."
-            )
+            wanted = "a tensor with one value for each token, not a sum or mean"
+            raise ConfigError(f"The loss '{self.loss.name}' must return {wanted}.")
         return losses
 
 
@@ -111,10 +110,7 @@ class CriticObjective:
 
     clip: float | None
     module = __name__
-
-    @property
-    def stateful(self) -> dict[str, Stateful]:
-        return {}
+    stateful: ClassVar[dict[str, Stateful]] = {}
 
     def __call__(self, values: Tensor, entropy: Tensor, update: Update) -> tuple[Tensor, Totals]:
         weights = _joined(values, (sample.rl_weights for sample in update.samples))

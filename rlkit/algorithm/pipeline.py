@@ -20,6 +20,8 @@ from rlkit.core.context import Context, Limits
 from rlkit.core.state import Stateful
 from rlkit.core.trace import Group, NamedModel, Trace
 
+RewardWeights = Callable[[Context], dict[str, float]]
+
 
 class Algorithm:
     def __init__(self, settings: AlgorithmSettings, limits: Limits) -> None:
@@ -70,11 +72,7 @@ class Algorithm:
         return None
 
     async def top_up(
-        self,
-        weights: Callable[[Context], dict[str, float]],
-        models: Mapping[str, NamedModel],
-        groups: list[Group],
-        context: Context,
+        self, weights: RewardWeights, models: Mapping[str, NamedModel], groups: list[Group], context: Context
     ) -> list[Group]:
         """The batch with replayed groups added. Their stored scores are weighted and shaped as this step's are."""
 

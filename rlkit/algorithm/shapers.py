@@ -1,11 +1,9 @@
 """Shapers: changes to the rewards of a group, made before filters and advantages see them."""
 
-from typing import Annotated
-
 import numpy as np
-from pydantic import Field
 
 from rlkit.config import registry
+from rlkit.config.settings import Amount
 from rlkit.core.context import Context, Limits
 from rlkit.core.trace import Group
 
@@ -18,9 +16,7 @@ def _cache_fits(limits: Limits, *, cache: int | None, **_: object) -> None:
 
 
 @registry.shaper("soft_overlong", check=_cache_fits, negative=lambda cache, factor: cache != 0 and factor > 0)
-def soft_overlong(
-    group: Group, context: Context, *, cache: int | None = None, factor: Annotated[float, Field(ge=0)] = 1.0
-) -> list[float]:
+def soft_overlong(group: Group, context: Context, *, cache: int | None = None, factor: Amount = 1.0) -> list[float]:
     """R - factor * clip((L - (L_max - cache)) / cache, 0, 1), for L sampled tokens (DAPO, arXiv 2503.14476).
 
     `cache` defaults to a quarter of L_max, and 0 turns the penalty off.

@@ -1,6 +1,7 @@
 """Weighters: a factor on the credit of each token, and how it is applied."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -74,11 +75,9 @@ def token_weights(
     return np.where(advantages < 0, negative_scale * weights, weights)
 
 
-def _factors(weighter: Component, credits: list[Credit], answer: Any) -> list[Floats]:
+def _factors(weighter: Component, credits: list[Credit], answer: Any) -> Sequence[Floats]:
     by_branch = zip(credits, outputs.items(weighter, answer, len(credits), "branch"), strict=True)
-    factors: list[Floats] = [
-        outputs.numbers(weighter, own, len(credit.mask), "token of the branch") for credit, own in by_branch
-    ]
+    factors = [outputs.numbers(weighter, own, len(credit.mask), "token of the branch") for credit, own in by_branch]
     if not weighter.traits.source:
         return factors
     raw, mask = np.concatenate(factors), np.concatenate([credit.mask for credit in credits])
