@@ -12,7 +12,7 @@ from rlkit.records.terminal import Terminal, exit_on_error, quiet_libraries
 
 def export(source: Path, target: Path, dtype: str = "fp32", *, adapter: bool = False, base: Path | None = None) -> Path:
     """`source` is a checkpoint, or a run's folder for its last one. Returns the checkpoint."""
-    store = CheckpointStore.of(source)
+    store = CheckpointStore(source)
     checkpoint = store.path(store.steps()[-1]) if store.steps() else source
     if not (checkpoint / MANIFEST).exists() and checkpoint == source:
         raise ConfigError(f"{source} is neither a checkpoint nor a run that has one. Give RUN/checkpoints/step_N.")

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rlkit.core.errors import ConfigError
+
 
 def write_whole(path: Path, pieces: Iterable[str]) -> None:
     partial = path.with_name(f"{path.name}.partial")
@@ -58,3 +60,13 @@ def read_json(path: Path) -> dict[str, Any]:
         if isinstance(found := json.loads(path.read_bytes()), dict):
             return found
     return {}
+
+
+def read_versioned(path: Path, key: str, newest: int, subject: str) -> dict[str, Any] | None:
+    """None unless the file holds an object with a format number under `key`. A later format is refused."""
+    content = read_json(path)
+    if not isinstance(found := content.get(key), int):
+        return None
+    if found > newest:
+        raise ConfigError(f"{subject} {found}, and this rlkit reads up to {newest}. Upgrade it.")
+    return content

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from rlkit.core.trace import Trace, accuracy
+from rlkit.core.trace import Trace
 
 
 @dataclass
@@ -22,9 +22,6 @@ class Ratings:
     def with_verdicts(self, traces: Iterable[Trace]) -> list[Trace]:
         return [trace for trace in traces if not self._rater(trace)]
 
-    def accuracy(self, traces: Iterable[Trace]) -> float | None:
-        return accuracy(self.with_verdicts(traces))
-
     def means(self, traces: Iterable[Trace]) -> dict[str, float]:
         scores: dict[str, list[float]] = {}
         for trace in traces:
@@ -35,3 +32,17 @@ class Ratings:
     def _rater(self, trace: Trace) -> str | None:
         given = (name for name, score in trace.scores.items() if score is not None and score == trace.correctness)
         return next((name for name in given if name in self.names), None)
+
+
+def ratings_in(line: dict[str, float], prefix: str = "") -> dict[str, float]:
+    """By reward, the mean score of each that rates."""
+    start = f"{prefix}rating/"
+    return {name.removeprefix(start): value for name, value in line.items() if name.startswith(start)}
+
+
+def as_rated(line: dict[str, float], reward: str) -> dict[str, float]:
+    """A line from before a reward was seen to rate, when its lowest score, 1, passed for a right answer."""
+    parts = [name.removesuffix(f"score/{reward}") for name in line if f"/{name}".endswith(f"/score/{reward}")]
+    false = tuple(part + name for part in parts for name in ("accuracy", "pass@", "avg@", "majority@"))
+    means = {f"{part}rating/{reward}": line[f"{part}score/{reward}"] for part in parts}
+    return {name: value for name, value in line.items() if not name.startswith(false)} | means

@@ -14,7 +14,7 @@ import yaml
 
 from rlkit.core import secrets
 from rlkit.core.errors import ConfigError
-from rlkit.core.files import read_json, sync, write_whole
+from rlkit.core.files import read_versioned, sync, write_whole
 from rlkit.core.trace import Credit, EvalResult, Group, Trace
 from rlkit.records.board import Board, cut_events
 from rlkit.records.exports import Export
@@ -42,14 +42,7 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any] | None:
         """None unless this is the folder of a run."""
-        record = read_json(self.path / RECORD)
-        if not isinstance(found := record.get("rlkit_format"), int):
-            return None
-        if found > FORMAT:
-            raise ConfigError(
-                f"output_dir: {self.path} has format {found}, and this rlkit reads up to {FORMAT}. Upgrade it."
-            )
-        return record
+        return read_versioned(self.path / RECORD, "rlkit_format", FORMAT, f"output_dir: {self.path} has format")
 
     def read_config(self) -> dict[str, Any]:
         """The last launch's, unresolved. It is empty unless this is the folder of a run."""
@@ -177,10 +170,8 @@ def _read_lines(path: Path) -> list[Row]:
 
 
 def _versions() -> dict[str, Any]:
-    versions: dict[str, Any] = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), **dict.fromkeys(_PACKAGES)}
     for package in _PACKAGES:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            versions[package] = None
     return versions

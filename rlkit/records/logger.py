@@ -10,20 +10,12 @@ from typing import Any
 from rlkit.core.context import Context
 from rlkit.core.interrupts import StopSignal
 from rlkit.core.protocols import UpdateResult
-from rlkit.core.ratings import Ratings
+from rlkit.core.ratings import Ratings, as_rated, ratings_in
 from rlkit.core.stopwatch import Stopwatch
 from rlkit.core.trace import Credit, EvalResult, Group, Rollout, Trace, is_flat
 from rlkit.records.diagnosis import Diagnosis
 from rlkit.records.folder import RunFolder
-from rlkit.records.metrics import (
-    Metrics,
-    as_rated,
-    evaluation_metrics,
-    has_evaluation,
-    ratings_in,
-    step_metrics,
-    time_metrics,
-)
+from rlkit.records.metrics import Metrics, evaluation_metrics, has_evaluation, step_metrics, time_metrics
 from rlkit.records.terminal import Terminal
 from rlkit.records.tracking import Tracker
 

@@ -9,7 +9,7 @@ import numpy as np
 from rlkit.core.probes import PROBES
 from rlkit.core.protocols import Totals, UpdateResult
 from rlkit.core.ratings import Ratings
-from rlkit.core.trace import EvalResult, Group, Rollout, Task, Trace
+from rlkit.core.trace import EvalResult, Group, Rollout, Task, Trace, accuracy
 from rlkit.records.accuracy import accuracy_metrics
 
 Metrics = dict[str, float]
@@ -25,34 +25,32 @@ def step_metrics(
     traces = [trace for group in rollout.sampled for trace in group]
     useful = sum(not group[0].age and not taught.isdisjoint(group) for group in rollout.kept)
     considered = min(len(rollout.sampled), len(rollout.kept) + sum(rollout.dropped.values()))
-    return _measured(
-        {
-            **logged,
-            **_trace_metrics(traces, ratings),
-            "rollout/groups_sampled": len(rollout.sampled),
-            "rollout/groups_kept": len(rollout.kept),
-            "rollout/flat_fraction": 1 - useful / considered,
-            "rollout/refills": rollout.refills,
-            "rollout/unscored_traces": sum(not trace.scored for trace in traces),
-            "rollout/staleness_max": max(trace.staleness for trace in traces),
-            **_update_metrics([result for result in results if result.model == "policy"], logged),
-            **_critic_metrics([result for result in results if result.model == "critic"]),
-        }
-    )
+    metrics = {
+        **logged,
+        **_trace_metrics(traces, ratings),
+        "rollout/groups_sampled": len(rollout.sampled),
+        "rollout/groups_kept": len(rollout.kept),
+        "rollout/flat_fraction": 1 - useful / considered,
+        "rollout/refills": rollout.refills,
+        "rollout/unscored_traces": sum(not trace.scored for trace in traces),
+        "rollout/staleness_max": max(trace.staleness for trace in traces),
+        **_update_metrics([result for result in results if result.model == "policy"], logged),
+        **_critic_metrics([result for result in results if result.model == "critic"]),
+    }
+    return _measured(metrics)
 
 
 def time_metrics(rollout: Rollout, results: list[UpdateResult], phases: Metrics, busy: Metrics) -> Metrics:
     """`phases` has the seconds of each phase, and `busy` those for which the sampler and the learner worked."""
     seconds = sum(phases.values())
-    return _measured(
-        {
-            **{f"time/{phase}": taken for phase, taken in phases.items()},
-            "time/step": seconds,
-            "time/tokens_per_second": sum(trace.length for group in rollout.sampled for trace in group) / seconds,
-            **{f"time/{part}_idle_fraction": max(0.0, 1 - taken / seconds) for part, taken in busy.items()},
-            "time/mfu": sum(result.ideal_seconds for result in results) / (phases["update"] or math.nan),
-        }
-    )
+    metrics = {
+        **{f"time/{phase}": taken for phase, taken in phases.items()},
+        "time/step": seconds,
+        "time/tokens_per_second": sum(trace.length for group in rollout.sampled for trace in group) / seconds,
+        **{f"time/{part}_idle_fraction": max(0.0, 1 - taken / seconds) for part, taken in busy.items()},
+        "time/mfu": sum(result.ideal_seconds for result in results) / (phases["update"] or math.nan),
+    }
+    return _measured(metrics)
 
 
 def evaluation_metrics(results: list[EvalResult], ratings: Ratings) -> Metrics:
@@ -84,23 +82,9 @@ def data_source(task: Task) -> str | None:
     return str(source) if source else None
 
 
-def ratings_in(line: Metrics, prefix: str = "") -> dict[str, float]:
-    """By reward, the mean score of each that rates."""
-    start = f"{prefix}rating/"
-    return {name.removeprefix(start): value for name, value in line.items() if name.startswith(start)}
-
-
-def as_rated(line: Metrics, reward: str) -> Metrics:
-    """A line from before a reward was seen to rate, when its lowest score, 1, passed for a right answer."""
-    parts = [name.removesuffix(f"score/{reward}") for name in line if f"/{name}".endswith(f"/score/{reward}")]
-    false = tuple(part + name for part in parts for name in ("accuracy", "pass@", "avg@", "majority@"))
-    means = {f"{part}rating/{reward}": line[f"{part}score/{reward}"] for part in parts}
-    return {name: value for name, value in line.items() if not name.startswith(false)} | means
-
-
 def _trace_metrics(traces: list[Trace], ratings: Ratings) -> dict[str, Any]:
     return {
-        "accuracy": ratings.accuracy(traces),
+        "accuracy": accuracy(ratings.with_verdicts(traces)),
         **{f"rating/{name}": mean for name, mean in ratings.means(traces).items()},
         "reward/mean": _mean(trace.reward for trace in traces if trace.scored),
         **{f"score/{name}": _mean(trace.scores[name] for trace in traces) for name in traces[0].scores},

@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -16,7 +16,8 @@ from rich.text import Text
 
 from rlkit.core import secrets
 from rlkit.core.errors import RunError
-from rlkit.records.metrics import Metrics, ratings_in
+from rlkit.core.ratings import ratings_in
+from rlkit.records.metrics import Metrics
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARIES = ("transformers", "huggingface_hub", "datasets", "math_verify", "torch", "ray", "hydra")
@@ -58,19 +59,16 @@ def quiet_libraries() -> Iterator[None]:
 
     transformers_logging.disable_progress_bar()
     disable_progress_bars()
-    levels = {name: logging.getLogger(name).level for name in _LIBRARIES}
-    # Saving a model imports DeepSpeed if it is installed, which then sets its own level and talks about hardware.
-    logging.getLogger("DeepSpeed").addFilter(_is_error)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ExitStack() as afterwards:
         for name in _LIBRARIES:
-            logging.getLogger(name).setLevel(logging.ERROR)
+            logger = logging.getLogger(name)
+            afterwards.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
             warnings.filterwarnings("ignore", module=rf"{name}(\.|$)")
-        try:
-            yield
-        finally:
-            logging.getLogger("DeepSpeed").removeFilter(_is_error)
-            for name, level in levels.items():
-                logging.getLogger(name).setLevel(level)
+        # Saving a model imports DeepSpeed if it is installed, which then sets its own level and talks about hardware.
+        logging.getLogger("DeepSpeed").addFilter(_is_error)
+        afterwards.callback(logging.getLogger("DeepSpeed").removeFilter, _is_error)
+        yield
 
 
 def _is_error(record: logging.LogRecord) -> bool:
@@ -89,10 +87,8 @@ class Terminal:
         self._task = self._bar.add_task("", total=None)
         self._status = ""
 
-    @contextmanager
-    def live(self) -> Iterator[None]:
-        with self._bar if self.console.is_terminal else nullcontext():
-            yield
+    def live(self) -> AbstractContextManager[object]:
+        return self._bar if self.console.is_terminal else nullcontext()
 
     def say(self, text: str = "", style: str = "") -> None:
         self.console.print(plain(text, style))

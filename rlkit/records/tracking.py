@@ -31,11 +31,8 @@ class Tracker:
         if not (named := folder / "wandb" / "id").exists():
             named.parent.mkdir(exist_ok=True)
             named.write_text(uuid.uuid4().hex)
-        names: dict[str, Any] = {
-            "project": project,
-            "id": named.read_text(),
-            "name": "/".join(folder.absolute().parts[-2:]),
-        }
+        name = "/".join(folder.absolute().parts[-2:])
+        names: dict[str, Any] = {"project": project, "id": named.read_text(), "name": name}
         arguments, sys.argv = sys.argv, secrets.shown(sys.argv)  # it records the command line
         try:
             settings = wandb.Settings(console="off", silent=True)

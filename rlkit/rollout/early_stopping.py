@@ -18,12 +18,8 @@ HUGE_ADVANTAGE = 1e6
 WEIGHED_OUT = "the advantage or the weighters"
 
 
-@dataclass(frozen=True)
-class EarlyStop:
-    """Why a run ended before its last step."""
-
-    error: RunError
-    solved: bool = False  # then it is a success, and the error only a message
+class Solved(RunError):
+    """Every answer is right, so the run ends early as a success, and this is only its message."""
 
 
 class IdleGuard:
@@ -34,14 +30,14 @@ class IdleGuard:
 
     def __init__(self, limit: int, by_rewards: bool, ratings: Ratings) -> None:
         self.limit, self.by_rewards, self.ratings = limit, by_rewards, ratings
-        self._skipped: list[str] = []  # for each update in a row, the evidence
-        self._critic_skipped: list[str] = []
+        # The evidence for each update skipped in a row: the policy's, and the critic's.
+        self._streaks: dict[str, list[str]] = {"skipped": [], "critic_skipped": []}
         self._accuracies: list[float | None] = []
         self._causes: Counter[str] = Counter()
 
     def observe(self, rollout: Rollout, updates: list[Update], results: list[UpdateResult]) -> None:
         for update, result in zip(updates, results, strict=True):
-            streak = self._skipped if update.model == "policy" else self._critic_skipped
+            streak = self._streaks["skipped" if update.model == "policy" else "critic_skipped"]
             streak[:] = [] if math.isfinite(result.grad_norm) else [*streak, _evidence(update, result)]
         flat = [is_flat([trace.reward for trace in group]) for group in rollout.kept]
         traces = [trace for group in rollout.sampled for trace in group]
@@ -58,45 +54,38 @@ class IdleGuard:
     @property
     def skipping(self) -> bool:
         """Whether the last update was skipped, so that the weights may be beyond saving."""
-        return bool(self._skipped or self._critic_skipped)
+        return any(self._streaks.values())
 
-    def verdict(self) -> EarlyStop | None:
-        if len(streak := max(self._skipped, self._critic_skipped, key=len)) >= MAX_SKIPPED_UPDATES:
+    def verdict(self) -> RunError | None:
+        """Why the run must end before its last step, if it must."""
+        if len(streak := max(self._streaks.values(), key=len)) >= MAX_SKIPPED_UPDATES:
             reason = f"The last {len(streak)} updates had gradients that were not finite, and changed no weight."
-            return EarlyStop(RunError(f"{reason} {streak[-1]}"))
+            return RunError(f"{reason} {streak[-1]}")
         if not 0 < self.limit <= (idle := len(self._accuracies)):
             return None
         causes = ", ".join(f"{cause}: {count}" for cause, count in self._causes.items())
-        reason = f"Nothing to train on for {idle} steps in a row (groups lost to {causes}). {self._diagnosis()}"
-        return EarlyStop(RunError(reason), solved=set(self._accuracies) == {1})
+        reason = f"Nothing to train on for {idle} steps in a row (groups lost to {causes})."
+        if set(self._accuracies) == {1}:
+            return Solved(f"{reason} Every answer was right: the task is solved.")
+        if set(self._accuracies) == {0}:
+            return RunError(
+                f"{reason} Every answer was wrong: the task is out of reach. Read the responses in rollouts/, then "
+                "raise rollout.max_response_tokens or rollout.group_size, or try easier data or a stronger model."
+            )
+        return RunError(
+            f"{reason} If the samples of a prompt never differ in reward, check task.rewards or raise "
+            "rollout.temperature. Otherwise relax algorithm.filters or algorithm.weighters."
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "skipped": self._skipped,
-            "critic_skipped": self._critic_skipped,
-            "accuracies": self._accuracies,
-            "causes": self._causes,
-        }
+        return {**self._streaks, "accuracies": self._accuracies, "causes": self._causes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._skipped, self._accuracies, self._causes = state["skipped"], state["accuracies"], state["causes"]
-        self._critic_skipped = state.get("critic_skipped", [])
-        for streak in self._skipped, self._critic_skipped:
+        self._accuracies, self._causes = state["accuracies"], state["causes"]
+        self._streaks = {name: state.get(name, []) for name in self._streaks}
+        for streak in self._streaks.values():
             if len(streak) >= MAX_SKIPPED_UPDATES:  # the remedy may be in a plugin's code, so try again
                 streak.clear()
-
-    def _diagnosis(self) -> str:
-        if set(self._accuracies) == {1}:
-            return "Every answer was right: the task is solved."
-        if set(self._accuracies) == {0}:
-            return (
-                "Every answer was wrong: the task is out of reach. Read the responses in rollouts/, then raise "
-                "rollout.max_response_tokens or rollout.group_size, or try easier data or a stronger model."
-            )
-        return (
-            "If the samples of a prompt never differ in reward, check task.rewards or raise rollout.temperature. "
-            "Otherwise relax algorithm.filters or algorithm.weighters."
-        )
 
 
 @dataclass(frozen=True)

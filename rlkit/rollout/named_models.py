@@ -16,9 +16,8 @@ from rlkit.data.templating.rendering import Renderer
 
 class Models(dict[str, NamedModel]):
     def __missing__(self, name: str) -> NamedModel:
-        raise ConfigError(
-            f"A component asked for the model '{name}'. {suggest(name, self)} Or add +models.{name}.path."
-        )
+        remedy = f"{suggest(name, self)} Or add +models.{name}.path."
+        raise ConfigError(f"A component asked for the model '{name}'. {remedy}")
 
 
 @dataclass(frozen=True)

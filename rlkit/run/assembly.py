@@ -69,7 +69,7 @@ def assemble(plan: Plan, running: RunningModels, logger: Logger, start: ResumeSt
     )
     own: dict[str, Stateful] = {"order": order, "ahead": rollouts, "guard": guard, "chunks": cluster, "records": logger}
     checkpointer = CheckpointManager(
-        store=CheckpointStore.of(logger.folder.path),
+        store=CheckpointStore(logger.folder.path),
         cluster=cluster,
         logger=logger,
         stop=stop,

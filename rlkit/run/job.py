@@ -23,7 +23,7 @@ from rlkit.records.folder import RunFolder
 from rlkit.records.logger import Logger
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
-from rlkit.rollout.early_stopping import EarlyStop
+from rlkit.rollout.early_stopping import Solved
 from rlkit.run.assembly import assemble, plugged_state
 from rlkit.run.models import started
 from rlkit.run.plan import Plan
@@ -34,7 +34,7 @@ class Job:
         self, plan: Plan, code: UserCode, config_yaml: str, output_dir: Path, terminal: Terminal, stop: StopSignal
     ) -> None:
         self.plan, self.config_yaml, self.terminal, self.stop = plan, config_yaml, terminal, stop
-        self.folder, self.store = RunFolder(output_dir, plan.settings.log.tokens), CheckpointStore.of(output_dir)
+        self.folder, self.store = RunFolder(output_dir, plan.settings.log.tokens), CheckpointStore(output_dir)
         self.logger = Logger(self.folder, terminal, stop, plan.settings.log.wandb, plan.algorithm.whitens_noise)
         self.experiment = describe(plan.settings, plan.fingerprints()) | code.fingerprints
 
@@ -49,13 +49,13 @@ class Job:
         model = None if self.folder.model.step is None else self.folder.model.path
         label = f"best (step {self.folder.best.step})" if self.folder.best.step else "best (the starting model)"
         self.logger.summary({"run": self.folder.path, "model": model, label: best})
-        if early_stop and not early_stop.solved:
-            raise early_stop.error
+        if early_stop and not isinstance(early_stop, Solved):
+            raise early_stop
         if early_stop:
-            self.terminal.say(str(early_stop.error))
+            self.terminal.say(str(early_stop))
         return Result(self.folder.path, self.logger.lines, self.plan.settings.log.final_metric, model, best)
 
-    async def _with_restarts(self, start: ResumeState) -> EarlyStop | None:
+    async def _with_restarts(self, start: ResumeState) -> RunError | None:
         plan, restarts = self.plan, Restarts(self.plan.settings.cluster.max_restarts, self.terminal.warn)
         self._announce(start)
         self.terminal.working_on("loading the model")
@@ -74,7 +74,7 @@ class Job:
                 restarts.spend(loss, f"Starting all workers again from {origin}")
                 initial.load_into(plugged)
 
-    async def _attempt(self, start: ResumeState, restarts: Restarts) -> EarlyStop | None:
+    async def _attempt(self, start: ResumeState, restarts: Restarts) -> RunError | None:
         with self.folder.staging() as staging:
             with self.stop.cancelling():
                 async with started(self.plan, restarts, self.terminal, staging / "cluster") as running:
@@ -110,7 +110,7 @@ class Job:
                 self.folder.best.install(staging / "best", step)
         return self.folder.best.path
 
-    async def _train(self, loop: Loop) -> EarlyStop | None:
+    async def _train(self, loop: Loop) -> RunError | None:
         """Whatever ends it, the last whole step is saved if the weights are still that step's."""
         await loop.checkpointer.restore()
         try:
@@ -123,7 +123,7 @@ class Job:
             raise
         except RunError as error:
             await loop.checkpointer.save()
-            return EarlyStop(error)
+            return error
         return loop.steps.guard.verdict()
 
     async def _final_weights(self, checkpointer: CheckpointManager, scratch: Path) -> Path | None:

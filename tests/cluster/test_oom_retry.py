@@ -123,7 +123,7 @@ def test_at_one_sequence_it_stops_with_advice_and_the_checkpoint_stays(job, tmp_
     )
     with pytest.raises(rlkit.RunError, match=f"{site}, with one sequence at a time. Lower rollout.max_response_tokens"):
         rlkit.train([*job, "trainer.steps=3"])
-    assert CheckpointStore.of(tmp_path / "run").latest() == (2, {})
+    assert CheckpointStore(tmp_path / "run").latest() == (2, {})
 
 
 def test_where_one_sequence_is_too_much_auto_checkpoints_every_layer(job, toy, tmp_path, monkeypatch, capsys):

@@ -37,7 +37,7 @@ def test_a_stopped_run_resumes_to_the_same_end(job, digits, tmp_path, monkeypatc
     monkeypatch.setattr(*place, signalling)
     with pytest.raises(KeyboardInterrupt):
         rlkit.train(job)
-    assert CheckpointStore.of(tmp_path / "run").steps() == [saved] * bool(saved)
+    assert CheckpointStore(tmp_path / "run").steps() == [saved] * bool(saved)
     assert signal.getsignal(signal.SIGTERM) is handler
     rlkit.train(job)
     assert runs.differences(runs.outcome(tmp_path / "run"), runs.outcome(tmp_path / "whole")) == []
@@ -61,7 +61,7 @@ def test_a_signal_saves_and_exits_although_a_reward_hangs_and_leaves_no_process(
     shown, errors = process.communicate(timeout=120)
     assert process.returncode == 128 + number and "Traceback" not in errors
     assert f"To resume, run the same command with output_dir={tmp_path / 'run'}\n" in shown
-    assert CheckpointStore.of(tmp_path / "run").latest() == (2, {})
+    assert CheckpointStore(tmp_path / "run").latest() == (2, {})
     assert family and runs.survivors(family) == []
 
 
@@ -83,5 +83,5 @@ def test_a_signal_ends_a_whole_sweep(job, tmp_path, capsys):
 
     with pytest.raises(KeyboardInterrupt):
         launch(["-m", *job, "algorithm.shapers={signals:{step:2,number:15}}", "seed=0,1"])
-    assert CheckpointStore.of(tmp_path / "run/0").steps() == [1] and not (tmp_path / "run/1").exists()
+    assert CheckpointStore(tmp_path / "run/0").steps() == [1] and not (tmp_path / "run/1").exists()
     assert capsys.readouterr().out.endswith(f"output_dir={tmp_path / 'run'}\n")

@@ -67,7 +67,7 @@ def test_a_checkpoint_holds_what_was_sampled_ahead_so_a_crash_changes_nothing(jo
     at_call(monkeypatch, 9, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         rlkit.train(job)
-    assert CheckpointStore.of(tmp_path / "run").steps() == [3]
+    assert CheckpointStore(tmp_path / "run").steps() == [3]
     shutil.copytree(tmp_path / "run", tmp_path / "changed")
     rlkit.train(job)
     assert runs.differences(runs.outcome(tmp_path / "run"), runs.outcome(tmp_path / "whole")) == []
@@ -107,7 +107,7 @@ def test_a_signal_neither_waits_for_a_rollout_ahead_nor_keeps_scores_that_it_may
         patch.setattr(Scorer, "score", spoilt)
         at_call(patch, 1, stop)
         rlkit.train(job)
-    assert CheckpointStore.of(tmp_path / "run").steps() == [1]
+    assert CheckpointStore(tmp_path / "run").steps() == [1]
     rlkit.train(job)
     assert asked(tmp_path / "run", 3) == asked(tmp_path / "whole", 3)
     assert min(row["reward"] for row in runs.rollouts(tmp_path / "run", 2)) >= 0

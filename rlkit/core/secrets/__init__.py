@@ -32,6 +32,7 @@ DIGEST = re.compile(r"\[hidden [0-9a-f]{8}\]")
 REFERENCE = re.compile(r"\$\{oc\.env:\s*['\"]?(\w+)['\"]?\s*(?:,([^{}]*))?\}")
 _STAND_IN = re.compile("|".join([REFERENCE.pattern, DIGEST.pattern, re.escape(UNCOMPARED)]))
 SHORTEST = 6  # a shorter secret, such as `none`, is hidden where the config has it and not wherever the word occurs
+_Rest = Callable[[str, bool], str]  # given each piece between the secrets, and whether a secret follows it
 
 
 @dataclass(frozen=True)
@@ -216,9 +217,7 @@ def _disjoint(spans: list[Span]) -> list[Span]:
     return sorted(kept)
 
 
-def _replaced(
-    key: str, value: Any, by: Callable[[str, str], str], rest: Callable[[str, bool], str] | None = None
-) -> Any:
+def _replaced(key: str, value: Any, by: Callable[[str, str], str], rest: _Rest = lambda text, _: text) -> Any:
     if type(value) is int and is_certain(key):  # a key or password that happens to be all digits
         return by(key, str(value))
     if not isinstance(value, str):
@@ -226,15 +225,12 @@ def _replaced(
     return _joined(value, _spans(key, value), lambda secret: by(key, secret), rest)
 
 
-def _joined(
-    text: str, spans: list[Span], by: Callable[[str], str], rest: Callable[[str, bool], str] | None = None
-) -> str:
-    """`rest` is given each piece between the spans, and whether a span follows it."""
+def _joined(text: str, spans: list[Span], by: Callable[[str], str], rest: _Rest = lambda text, _: text) -> str:
     pieces, done = [], 0
     for start, end in spans:
-        pieces += [rest(text[done:start], True) if rest else text[done:start], by(text[start:end])]
+        pieces += [rest(text[done:start], True), by(text[start:end])]
         done = end
-    return "".join([*pieces, rest(text[done:], False) if rest else text[done:]])
+    return "".join([*pieces, rest(text[done:], False)])
 
 
 def _before_interpolation(text: str, is_followed: bool) -> str:

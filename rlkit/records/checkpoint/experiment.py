@@ -39,25 +39,17 @@ _FREE = [
     "trainer.keep_best",
 ]
 _FREE_IN_A_REWARD = ("timeout", "threads")
-_WHOLE = (
-    *slots.SINGLE,
-    *slots.MULTIPLE,
-    "algorithm.kl.coef",
-    "algorithm.entropy.coef",
-    "task.train",
-    "task.eval",
-    "model.chat_template_kwargs",
-    "model.processor_kwargs",
-)
+_DATA = ("task.train", "task.eval")
+_KWARGS = ("model.chat_template_kwargs", "model.processor_kwargs")
+_WHOLE = (*slots.SINGLE, *slots.MULTIPLE, *_DATA, *_KWARGS, "algorithm.kl.coef", "algorithm.entropy.coef")
 
 
 def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
     """A key with a fingerprint is known by it, so that files may move, and may not change where they are."""
     values = json.loads(json.dumps(dict(flat(settings)), default=_plain))
-    for key in ("task.train", "task.eval"):
-        values[key] = ", ".join(
-            s["path"] + (f" x {s['weight']:g}" if s["weight"] else "") for s in values[key].values()
-        )
+    for key in _DATA:
+        sources = [s["path"] + (f" x {s['weight']:g}" if s["weight"] else "") for s in values[key].values()]
+        values[key] = ", ".join(sources)
     values = secrets.compared(values)
     known = {key: {"content": content, "given": values[key]} for key, content in fingerprints.items()}
     return {key: value for key, value in (values | known).items() if not is_free(key)}
@@ -72,16 +64,15 @@ def differences(old: Experiment, new: Experiment) -> dict[str, str]:
     for key in (key for key in new if key in old):
         before = without_free_parameters(key, secrets.cleaned(old[key], new[key], secrets.compared, key))
         after = without_free_parameters(key, new[key])
-        if _is_known(before) or _is_known(after):
-            before, after = (x if _is_known(x) else {"content": None, "given": x} for x in (before, after))
+        if has_fingerprint(before) or has_fingerprint(after):
+            before, after = (x if has_fingerprint(x) else {"content": None, "given": x} for x in (before, after))
             if before["content"] != after["content"] and is_code(key):
                 kind, _, name = key.removeprefix(CODE).partition(".")
                 found[key] = f"the code of the {kind} '{name}', in {after['given']} or what that imports, has changed"
             elif before["content"] != after["content"]:
                 was, now = _shown(before["given"]), _shown(after["given"])
-                found[key] = f"{key}: the content of {now} " + (
-                    "has changed" if was == now else f"is not that of {was}"
-                )
+                change = "has changed" if was == now else f"is not that of {was}"
+                found[key] = f"{key}: the content of {now} {change}"
         elif before != after or (key in slots.MULTIPLE and list(before) != list(after)):
             found[key] = f"{key}: was {_shown(before)}, is now {_shown(after)}"
     return found
@@ -126,7 +117,7 @@ def _plain(value: Any) -> Any:
     return dict(value)
 
 
-def _is_known(value: Any) -> bool:
+def has_fingerprint(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"content", "given"}
 
 

@@ -8,7 +8,7 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.state import Snapshot
 from rlkit.records.checkpoint.experiment import Experiment, changes_scores, differences, is_about_evaluation, is_code
 from rlkit.records.checkpoint.retention import earlier_bests
-from rlkit.records.checkpoint.store import CheckpointStore, is_checkpoint
+from rlkit.records.checkpoint.store import CheckpointStore, read_manifest
 from rlkit.records.exports import BETWEEN_STEPS
 from rlkit.records.folder import OUTPUTS, RunFolder
 from rlkit.records.metrics import has_evaluation
@@ -39,8 +39,8 @@ def check_ours(path: Path, *, keeps_best: bool) -> None:
         if keeps_best:
             folder.best.check_ours()
         return
-    store = CheckpointStore.of(path)
-    copied = any(store.steps()) and all(map(is_checkpoint, store.root.iterdir()))
+    store = CheckpointStore(path)
+    copied = any(store.steps()) and all(map(read_manifest, store.root.iterdir()))
     for name in (*OUTPUTS, folder.best.path.name) if keeps_best else OUTPUTS:
         if (path / name).exists() and not (name == store.root.name and copied):
             raise ConfigError(
@@ -50,7 +50,7 @@ def check_ours(path: Path, *, keeps_best: bool) -> None:
 
 
 def find_start(path: Path, settings: Settings, experiment: Experiment) -> ResumeState:
-    steps, store, folder = settings.trainer.steps, CheckpointStore.of(path), RunFolder(path)
+    steps, store, folder = settings.trainer.steps, CheckpointStore(path), RunFolder(path)
     step, damaged = store.latest()
     state = Snapshot.read(store.path(step), "state") if step else None
     lines, exported = folder.read_metrics(), folder.model.step or 0
@@ -65,13 +65,8 @@ def find_start(path: Path, settings: Settings, experiment: Experiment) -> Resume
         return ResumeState(experiment, steps, evaluates_again=True)
     ended = bool(lines) and exported == steps == logged and step in (None, steps) and not damaged
     if ended and different:
-        raise _refusal(
-            f"{path} holds a finished run with different settings",
-            different,
-            f"Name another folder; to evaluate its model anew, with trainer.steps=0 and model.path={folder.model.path}."
-            if steps
-            else "Name another folder.",
-        )
+        anew = f"; to evaluate its model anew, with trainer.steps=0 and model.path={folder.model.path}" if steps else ""
+        raise _refusal(f"{path} holds a finished run with different settings", different, f"Name another folder{anew}.")
     if ended and (not settings.task.eval or has_evaluation(lines[-1])):
         return ResumeState(experiment, steps, steps, comparable_from=since, finished=True)
 

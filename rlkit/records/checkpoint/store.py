@@ -6,15 +6,13 @@ import re
 import shutil
 from collections.abc import Awaitable, Callable, Container
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from rlkit.core.errors import ConfigError
-from rlkit.core.files import sync
+from rlkit.core.files import read_versioned, sync
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -23,13 +21,9 @@ _TRANSIENT = re.compile(r"step_\d+\.(partial|expired)")
 _THREADS = 8
 
 
-@dataclass(frozen=True)
 class CheckpointStore:
-    root: Path
-
-    @classmethod
-    def of(cls, run: Path) -> "CheckpointStore":
-        return cls(run / "checkpoints")
+    def __init__(self, run: Path) -> None:
+        self.root = run / "checkpoints"
 
     def path(self, step: int) -> Path:
         return self.root / f"step_{step}"
@@ -69,7 +63,7 @@ class CheckpointStore:
         """Delete all but the last `keep`, or none if that is 0. One that holds anyone else's file stays."""
         for step in self.steps()[:-keep]:
             path = self.path(step)
-            manifest = _manifest(path)
+            manifest = read_manifest(path)
             if step in spared or not manifest or path.is_symlink():
                 continue
             if _files(path) <= {MANIFEST, *manifest["files"]}:
@@ -87,13 +81,9 @@ class CheckpointStore:
         return self.path(step).rename(next(name for name in names if not name.exists()))
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return _manifest(folder) is not None
-
-
 def damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint, if anything is. It reads every byte."""
-    if (manifest := _manifest(folder)) is None:
+    if (manifest := read_manifest(folder)) is None:
         return f"its {MANIFEST} is missing or unreadable"
     files = manifest["files"]
     if missing := sorted(files.keys() - _files(folder)):
@@ -111,16 +101,11 @@ def damage(folder: Path) -> str | None:
         return next(filter(None, pool.map(problem, files)), None)
 
 
-def _manifest(folder: Path) -> dict[str, Any] | None:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format"] > FORMAT:
-            raise ConfigError(
-                f"{folder} has checkpoint format {manifest['format']}, and this rlkit reads up to {FORMAT}. Upgrade it."
-            )
-        return manifest if manifest["files"].keys() else None
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, AttributeError):
-        return None
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None unless this is the folder of a checkpoint."""
+    manifest = read_versioned(folder / MANIFEST, "format", FORMAT, f"{folder} has checkpoint format")
+    files = manifest and manifest.get("files")
+    return manifest if files and isinstance(files, dict) else None
 
 
 def _files(folder: Path) -> set[str]:

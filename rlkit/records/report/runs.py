@@ -11,6 +11,7 @@ from typing import Any
 from rlkit.config import slots
 from rlkit.core import secrets
 from rlkit.core.errors import ConfigError
+from rlkit.records.checkpoint.experiment import has_fingerprint
 from rlkit.records.folder import RunFolder
 from rlkit.records.metrics import Metrics
 
@@ -63,9 +64,7 @@ def _read(path: Path, name: str) -> Run:
     folder = RunFolder(path)
     config = secrets.compared(folder.read_config())  # an earlier release stored keys as they were
     experiment = (folder.read_record() or {}).get("experiment", {})
-    known = {
-        key: value["content"] for key, value in experiment.items() if isinstance(value, dict) and "content" in value
-    }
+    known = {key: value["content"] for key, value in experiment.items() if has_fingerprint(value)}
     known |= {key: digests for key, value in experiment.items() if (digests := secrets.DIGEST.findall(str(value)))}
     contents = {f"{key} (content)": str(digest) for key, digest in known.items()}
     return Run(name, folder, dict(_flat(config, "")) | contents, folder.read_metrics())
@@ -76,11 +75,8 @@ def _flat(value: Any, key: str) -> Iterator[tuple[str, str]]:
         for name, item in value.items():
             yield from _flat(item, f"{key}.{name}" if key else str(name))
     elif isinstance(value, dict):
-        entries = (
-            name + (f" {json.dumps(own, default=str)}" if own else "")
-            for name, own in value.items()
-            if own is not False
-        )
+        used = [(name, own) for name, own in value.items() if own is not False]
+        entries = (f"{name} {json.dumps(own, default=str)}" if own else name for name, own in used)
         yield key, ", ".join(entries) or "none"
     else:
         yield key, value if isinstance(value, str) else json.dumps(value, default=str)

@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -31,17 +32,16 @@ class SamplePicker:
             logs, room = folder.logs(kind), TOTAL_BYTES * share / self.runs
             count = min(len(logs), int(MAX_STEPS * share), max(2, int(room / STEP_BYTES)))
             for step in (list(logs)[round(place)] for place in np.linspace(0, len(logs) - 1, count)):
-                groups = list(self._groups(folder, logs[step], room / count))
-                if groups:
+                if groups := list(self._groups(folder, logs[step], room / count)):
                     found.append({"step": step, "evaluation": kind == "eval", "groups": groups})
         return sorted(found, key=lambda each: (each["step"], each["evaluation"]))
 
     def _groups(self, folder: RunFolder, path: Path, room: float) -> Iterator[dict[str, Any]]:
         for _, grouped in groupby(_rows(path), key=lambda row: row["group"]):
             rows = list(grouped)
-            group = {key: rows[0].get(key) for key in ("group", "prompt", "answer", "images")} | {"size": len(rows)}
+            group: Row = {key: rows[0].get(key) for key in ("group", "prompt", "answer", "images")}
+            group["size"] = len(rows)
             group["traces"] = [{key: row[key] for key in _SHOWN if key in row} for row in rows[:MAX_TRACES]]
-            group = _shortened(group)
             room -= len(json.dumps(group)) + sum(self._keep(folder, digest) for digest in group["images"] or ())
             yield group
             if room <= 0:
@@ -57,19 +57,13 @@ class SamplePicker:
 
 def _rows(path: Path) -> Iterator[Row]:
     """A running job may delete or cut a log meanwhile, as it resumes."""
-    try:
-        with path.open("rb") as file:
-            yield from map(json.loads, file)
-    except (FileNotFoundError, ValueError):
-        return
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        yield from (json.loads(line, object_hook=_shortened) for line in file)
 
 
-def _shortened(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _shortened(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_shortened(item) for item in value]
-    if isinstance(value, str) and (extra := len(value) - MAX_CHARACTERS) > 0:
-        half = MAX_CHARACTERS // 2
-        return f"{value[:half]}\n[... {extra:,} characters left out ...]\n{value[-half:]}"
-    return value
+def _shortened(record: dict[str, Any]) -> dict[str, Any]:
+    half = MAX_CHARACTERS // 2
+    for key, value in record.items():
+        if isinstance(value, str) and (extra := len(value) - MAX_CHARACTERS) > 0:
+            record[key] = f"{value[:half]}\n[... {extra:,} characters left out ...]\n{value[-half:]}"
+    return record

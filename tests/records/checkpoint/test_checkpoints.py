@@ -44,7 +44,7 @@ STAGES = {
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_after_a_crash_at_any_stage_of_a_save_one_loads_and_later_one_remains(job, tmp_path, monkeypatch, stage):
-    job, store = [*job, "trainer.keep_checkpoints=1", "trainer.save_every=1"], CheckpointStore.of(tmp_path / "run")
+    job, store = [*job, "trainer.keep_checkpoints=1", "trainer.save_every=1"], CheckpointStore(tmp_path / "run")
     rlkit.train([*job, "trainer.steps=3", f"output_dir={tmp_path / 'whole'}"])
     rlkit.train([*job, "trainer.steps=1"])
     save = CheckpointManager.save
@@ -81,7 +81,7 @@ def test_every_file_is_on_the_disk_before_the_checkpoint_has_its_name(job, tmp_p
 
 def test_a_full_disk_keeps_the_previous_checkpoint_and_says_so(job, tmp_path, capsys):
     """The limit on a file's size gives real write errors, from safetensors too, and needs no privileges."""
-    job, store = [*job, "trainer.keep_checkpoints=1", "trainer.save_every=1"], CheckpointStore.of(tmp_path / "run")
+    job, store = [*job, "trainer.keep_checkpoints=1", "trainer.save_every=1"], CheckpointStore(tmp_path / "run")
     rlkit.train(job)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
@@ -111,7 +111,7 @@ def test_weights_from_between_two_updates_become_no_checkpoint_and_pass_for_no_s
     job = [*job, "algorithm.loss=breaks_later", "algorithm.filters=[]"]
     with pytest.raises(rlkit.RunError, match="The loss 'breaks_later' raised ZeroDivisionError"):
         rlkit.train([*job, "trainer.steps=9"])
-    assert CheckpointStore.of(tmp_path / "run").steps() == []
+    assert CheckpointStore(tmp_path / "run").steps() == []
     rescued = tiny.load(tmp_path / "run/model").lm_head.weight.clone()
     rlkit.train(job)
     assert not torch.equal(tiny.load(tmp_path / "run/model").lm_head.weight, rescued)
