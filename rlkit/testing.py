@@ -24,7 +24,7 @@ from rlkit.core.trace import Branch, Credit, Group, Message, NamedModel, StopRea
 from rlkit.data.templating.rendering import Renderer
 from rlkit.envs.chat import Episode, EpisodeConfig
 from rlkit.envs.tools import Tool, Toolbox
-from rlkit.rewards.running import DEFAULT_TIMEOUT, Reward
+from rlkit.rewards.running import Reward
 from rlkit.rollout.runner import run_episode
 
 LIMITS = Limits(10, 3, 4, max_prompt_tokens=64, max_response_tokens=16, vocabulary=100)
@@ -62,7 +62,7 @@ def check(kind: str, name: str, /, task: Task = TASK, **parameters: Any) -> None
 
 
 async def _reward(component: Component, groups: list[Group], context: Context) -> Any:
-    reward = Reward(component, Schedule.parse(1), at_once=1, on_main_thread=True, timeout=DEFAULT_TIMEOUT)
+    reward = Reward(component, Schedule.parse(1), threads=0, timeout=None)
     scores = list((await reward.scores(groups, context, stop_at_error=True)).values())
     for error in (score for score in scores if isinstance(score, RunError)):
         raise error
@@ -128,7 +128,7 @@ async def _generator(component: Component, groups: list[Group], context: Context
 
 
 async def _tool(component: Component, groups: list[Group], context: Context) -> Any:
-    _require((tool := Tool.of(component)).description, component, "must have a docstring, which the model is told")
+    _require((tool := Tool(component)).description, component, "must have a docstring, which the model is told")
     typed = all(schema.keys() - {"default"} for schema in tool.parameters["properties"].values())
     _require(typed, component, "must give each argument a type")
     return tool.parameters

@@ -30,7 +30,6 @@ class ReadOptions:
     """How to read a source, mostly by the `task` keys of the same names. None means to infer it from the data."""
 
     splits: tuple[str, ...]  # in order of preference, for a folder, data set or workbook that has several
-    subset: str | None
     prompt_key: str | None
     answer_key: str | None
     context_keys: Sequence[str] | None
@@ -41,6 +40,7 @@ class ReadOptions:
     worked_solutions: bool  # whether they are cut to their final answers
     max_image_pixels: int
     fetch_image_urls: bool
+    subset: str | None = None
     templated: frozenset[str] = frozenset()  # the columns that the user's prompt template already places
     needs_answer: bool = True
     skip_unreadable: bool = False
@@ -74,12 +74,11 @@ def require(row: Row, name: str, key: str) -> str:
 
 
 def choose(row: Row, role: str, given: str | None, candidates: list[str]) -> list[str]:
-    """The column for a role, followed by any others that hold the same."""
+    """The column for a role, followed by any others, which must hold the same in every row."""
     if given is not None:
         return [require(row, given, f"{role}_key")]
     if not candidates:
         raise RowError(f"found no {role} among the columns ({', '.join(_names(row))}). Set task.{role}_key.")
-    check_alike(row, role, candidates)
     return candidates
 
 

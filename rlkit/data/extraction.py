@@ -177,12 +177,8 @@ def _read(text: str, marker: re.Match[str], earlier: list[_Found]) -> _Found | N
         inner, closed, _ = rest.partition("</answer>")
         return _Found(start, marker.end() + len(inner + closed), unformatted(inner) if closed else None, enclosed=True)
     lead = text[max(0, start - 12) : start].rpartition("\n")[2]
-    if (
-        marker[0].startswith("answer")
-        and lead.strip(" *_#`")
-        and "final" not in lead.lower()
-        and any(f.enclosed for f in earlier)
-    ):
+    is_in_a_sentence = marker[0].startswith("answer") and lead.strip(" *_#`") and "final" not in lead.lower()
+    if is_in_a_sentence and any(found.enclosed for found in earlier):
         return None  # after a box, "to check the answer: ..." is prose
     end, window = marker.end(), rest.partition("</answer>")[0]
     for number, line in enumerate(window.split("\n")):  # the answer may be below its marker

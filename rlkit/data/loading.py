@@ -1,7 +1,7 @@
 """Where tasks come from, in a run or for `load_tasks`, and reading each source into a table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from os import PathLike, fspath
 from typing import Literal
 
@@ -45,23 +45,16 @@ def sources_of(settings: Settings) -> list[DataSource]:
 
 def keys_of(source: DataSource, task: TaskSettings) -> ReadOptions:
     """A source's own keys win over the task's."""
-    own = source.settings
+    names = {field.name for field in fields(ReadOptions)}
+    own = {key: value for key, value in source.settings if key in names and value not in (None, "")}
+    given = task.model_dump(include=names) | own
+    given["worked_solutions"] = task.worked_solutions is not False
     usual_splits = ("train",) if source.split == "train" else EVAL_SPLITS
     return ReadOptions(
-        splits=(own.split,) if own.split else usual_splits,
-        subset=own.subset,
-        prompt_key=own.prompt_key or task.prompt_key,
-        answer_key=own.answer_key or task.answer_key,
-        context_keys=task.context_keys,
-        image_key=task.image_key,
+        splits=(source.settings.split,) if source.settings.split else usual_splits,
         templated=template_fields(task.prompt_template),
-        encoding=own.encoding or task.encoding,
-        choice_answers=own.choice_answers or task.choice_answers,
-        decimal_comma=task.decimal_comma if own.decimal_comma is None else own.decimal_comma,
-        worked_solutions=task.worked_solutions is not False,
         skip_unreadable=task.unreadable_answers == "skip",
-        max_image_pixels=task.max_image_pixels,
-        fetch_image_urls=task.fetch_image_urls,
+        **given,
     )
 
 

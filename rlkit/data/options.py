@@ -1,7 +1,6 @@
 """Multiple choice in data: the forms that options come in, and how a file's answers point at them."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import combinations
 from string import ascii_uppercase
@@ -11,6 +10,8 @@ from rlkit.data.answers import UnreadableAnswer, as_text
 from rlkit.data.readers.rows import RowError, embedded
 
 Options = tuple[str, ...]
+# The values of `task.choice_answers`, each with its name in a message.
+READINGS = {"text": "text", "letter": "letter", "index0": "index from 0", "index1": "index from 1"}
 _LETTER = re.compile(r"\(?([A-Za-z]) ?(?:[).:]+\s*(.*))?", re.DOTALL)  # with or without the option's text
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 _SEPARATORS = (r"\n", r"\|", ";", ", ", r"(?<!\d),|,(?!\d{3})")
@@ -51,25 +52,18 @@ def _split(text: str) -> list[str]:
     return [part for part in next((own for own in parts if len(own) > 1), [text]) if part.strip()]
 
 
-def _by_letter(answer: str, options: Options) -> int | None:
-    if not (found := _LETTER.fullmatch(answer)):
-        return None
-    index = ascii_uppercase.index(found[1].upper())
-    return index if index < len(options) and found[2] in (None, "", options[index]) else None
-
-
-def _by_index(first: int) -> Callable[[str, Options], int | None]:
-    return lambda answer, options: next((i for i in range(len(options)) if answer == str(i + first)), None)
-
-
-# The values of `task.choice_answers`. Each gives the index of the option that an answer points at, if it fits.
-READINGS: dict[str, Callable[[str, Options], int | None]] = {
-    "text": lambda answer, options: options.index(answer) if answer in options else None,
-    "letter": _by_letter,
-    "index0": _by_index(0),
-    "index1": _by_index(1),
-}
-IN_WORDS = {"text": "text", "letter": "letter", "index0": "index from 0", "index1": "index from 1"}
+def _named_options(answer: str, options: Options) -> dict[str, str]:
+    """The option that an answer names, by each of the `READINGS` that fits it."""
+    named = {"text": answer} if answer in options else {}
+    lettered = _LETTER.fullmatch(answer)
+    for index, option in enumerate(options):
+        if lettered and lettered[1].upper() == ascii_uppercase[index] and lettered[2] in (None, "", option):
+            named["letter"] = option
+        elif answer == str(index):
+            named["index0"] = option
+        elif answer == str(index + 1):
+            named["index1"] = option
+    return named
 
 
 @dataclass
@@ -82,10 +76,10 @@ class ChoiceReading:
     used: bool = False
 
     def observe(self, answer: str, options: Options) -> None:
-        picked = {name: options[i] for name, read in READINGS.items() if (i := read(answer, options)) is not None}
+        picked = _named_options(answer, options)
         tried = [self.given] if self.given else self.fitting
         if not picked.keys() & tried:
-            ways = " or by ".join(IN_WORDS[name] for name in tried)
+            ways = " or by ".join(READINGS[name] for name in tried)
             # An answer that fits in another way casts doubt on the rows before it, so it is never just skipped.
             kind = RowError if picked and not self.given else UnreadableAnswer
             raise kind(f"the answer {answer!r:.60} is none of the options by {ways}.")
@@ -95,7 +89,7 @@ class ChoiceReading:
     def ambiguity(self) -> str | None:
         if self.given or not self.disagreeing.intersection(combinations(self.fitting, 2)):
             return None
-        ways = " or ".join(f"its {IN_WORDS[name]}" for name in self.fitting)
+        ways = " or ".join(f"its {READINGS[name]}" for name in self.fitting)
         return f"each answer could name an option by {ways}. Set task.choice_answers to {' or '.join(self.fitting)}."
 
     @property
@@ -103,6 +97,4 @@ class ChoiceReading:
         return self.given or self.fitting[0]
 
     def option(self, answer: str, options: Options) -> str:
-        index = READINGS[self.chosen](answer, options)
-        assert index is not None
-        return options[index]
+        return _named_options(answer, options)[self.chosen]

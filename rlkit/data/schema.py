@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
@@ -22,19 +22,9 @@ _OPTION_COLUMN = re.compile(r"(?P<stem>(?:option|choice|answer|opt|op)_?|)(?P<fi
 _LAST_LINE_IS_A_NUMBER = re.compile(r"\nA:[^\n\w]*\d[^\n]*\s*\Z")
 
 
-@dataclass(frozen=True)
 class Schema:
-    keys: ReadOptions
-    prompts: list[str]  # the prompt's column, and any that must hold the same text
-    answers: list[str]  # likewise; it may be empty
-    before: tuple[str, ...]  # the columns that go before the question, where a row has them
-    after: tuple[str, ...]
-    option_columns: tuple[str, ...]  # where each option has its own
-    images: tuple[str, ...]  # the columns in which a row may have some
-    arrow: bool
-
-    @classmethod
-    def detect(cls, row: Row, keys: ReadOptions, *, arrow: bool) -> "Schema":
+    def __init__(self, row: Row, keys: ReadOptions, *, arrow: bool) -> None:
+        self.keys, self.arrow = keys, arrow
         prompts = columns.present(row, columns.PROMPTS, keys.answer_key)
         if chats := [name for name in prompts if isinstance(find(row, name), list)]:
             prompts = chats  # beside a list of messages, a text column is what it was made from
@@ -46,18 +36,21 @@ class Schema:
             prompts, before = prompts[:-1], ("instruction", *before)
         if keys.context_keys is not None:
             before, after = tuple(columns.require(row, name, "context_keys") for name in keys.context_keys), ()
-        prompts = columns.choose(row, "prompt", keys.prompt_key, prompts)
-
-        answers = columns.present(row, columns.ANSWERS[: None if keys.needs_answer else -1], prompts[0])
+        # The prompt's column, and any that must hold the same text. Likewise the answer's, of which there may be none.
+        self.prompts = columns.choose(row, "prompt", keys.prompt_key, prompts)
+        self.answers = columns.present(row, columns.ANSWERS[: None if keys.needs_answer else -1], self.prompts[0])
         if keys.needs_answer or keys.answer_key:
-            answers = columns.choose(row, "answer", keys.answer_key, answers)
-        elif len(answers) > 1:
-            answers = []
-        placed = keys.templated | {canonical(name) for name in (*prompts, *answers)}
-        before, after = (tuple(name for name in own if canonical(name) not in placed) for own in (before, after))
-        options = _option_columns(row, answers)
-        images = image_sources.COLUMNS if keys.image_key is None else (keys.image_key,) if keys.image_key else ()
-        return cls(keys, prompts, answers, before, after, () if placed & set(options) else options, images, arrow)
+            self.answers = columns.choose(row, "answer", keys.answer_key, self.answers)
+        elif len(self.answers) > 1:
+            self.answers = []
+
+        placed = keys.templated | {canonical(name) for name in (*self.prompts, *self.answers)}
+        # The columns that go before and after the question, where a row has them.
+        self.before, self.after = (tuple(x for x in own if canonical(x) not in placed) for own in (before, after))
+        options = _option_columns(row, self.answers)
+        self.option_columns = () if placed & set(options) else options  # where each option has its own
+        named = (keys.image_key,) if keys.image_key else ()
+        self.images = image_sources.COLUMNS if keys.image_key is None else named  # the columns that may have some
 
     def parse(self, row: Row) -> Task:
         """Its messages, answer, options and tools. `task` adds the rest."""
@@ -65,9 +58,8 @@ class Schema:
             if len(names) > 1:
                 columns.check_alike(row, role, names)
         messages = _read(row, self.prompts[0], read_messages)
-        cells = {
-            name: cell for name in _among(self.before + self.after, tuple(row)) if _is_filled(cell := find(row, name))
-        }
+        present = _among(self.before + self.after, tuple(row))
+        cells = {name: cell for name in present if _is_filled(cell := find(row, name))}
         tools = _read(row, columns.TOOLS, read_tools) if cells.pop(columns.TOOLS, None) else ()
         if cells:
             is_chat = isinstance(as_listed(find(row, self.prompts[0])), list)

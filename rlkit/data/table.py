@@ -22,7 +22,7 @@ from rlkit.core.trace import Task
 from rlkit.data import image_sources
 from rlkit.data.answers import DecimalMark, UnreadableAnswer, with_decimal_point
 from rlkit.data.columns import ReadOptions
-from rlkit.data.options import IN_WORDS, ChoiceReading
+from rlkit.data.options import READINGS, ChoiceReading
 from rlkit.data.readers.rows import MAX_ROW_CHARACTERS, Row, RowError, Rows, too_large
 from rlkit.data.schema import Schema
 
@@ -53,9 +53,8 @@ class _File:
         """`seen` has each image's digest, and its bytes if they were fetched. A file is read again."""
         place, sources = self.rows.place(number), self.schema.find_images(row) if seen else []
         try:
-            images = [
-                image_sources.read(kept or own, self.rows.folder) for (_, kept), own in zip(seen, sources, strict=True)
-            ]
+            pairs = zip(seen, sources, strict=True)
+            images = [image_sources.read(fetched or source, self.rows.folder) for (_, fetched), source in pairs]
         except RowError as error:
             raise ConfigError(f"{place}: {error}") from None
         if [image.digest for image in images] != [digest for digest, _ in seen]:
@@ -100,7 +99,7 @@ class TaskTable(Sequence[Task]):
         block: list[tuple[Any, ...]] = []
         for number, row in rows.numbered:
             try:
-                file = file or _File(rows, Schema.detect(row, keys, arrow=rows.arrow))
+                file = file or _File(rows, Schema(row, keys, arrow=rows.arrow))
                 task = file.schema.parse(row)
                 file.observe(number, task)
                 sources = file.schema.find_images(row)
@@ -124,10 +123,8 @@ class TaskTable(Sequence[Task]):
         if block:
             self._write(file, block)
         if skipped:
-            total = len(self) - before + skipped
-            self.notes.append(
-                f"{skipped:,} of {total:,} rows were skipped for their answers. The first is {first_skipped}"
-            )
+            share = f"{skipped:,} of {len(self) - before + skipped:,}"
+            self.notes.append(f"{share} rows were skipped for their answers. The first is {first_skipped}")
         if file:
             self._conclude(file)
         else:
@@ -144,7 +141,7 @@ class TaskTable(Sequence[Task]):
                 f"{gold[1]!r} is a comma or a point. Set task.decimal_comma to true or false."
             )
         if choices.used and choices.chosen != "text" and not choices.given:
-            self.notes.append(f"{rows.name}: each answer was read as its option's {IN_WORDS[choices.chosen]}.")
+            self.notes.append(f"{rows.name}: each answer was read as its option's {READINGS[choices.chosen]}.")
         if choices.used and choices.chosen != choices.fitting[0]:
             self._rows.update(choices.chosen.encode())
         if file.decimals.comma:

@@ -184,10 +184,8 @@ class Chat:
         """The originals of `messages`, and their last turn. One taken from a fork counts against the limits."""
         found: dict[int, Message] = {}
         for message in self.messages:
-            known = (
-                each for each in (*self._own, *self._episode.originals) if each == message and id(each) not in found
-            )
-            original = next(known, None) or self._original(message)
+            equal = (each for each in (*self._own, *self._episode.originals) if each == message)
+            original = next((each for each in equal if id(each) not in found), None) or self._original(message)
             found[id(original)] = original
         turns = {id(turn.message): turn for turn in self._episode.turns}
         if last := next((turns[key] for key in reversed(found) if key in turns), None):

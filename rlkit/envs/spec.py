@@ -1,10 +1,9 @@
 """A run's environment and tools, from the config to the `EpisodeConfig` of its episodes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from rlkit.config import registry
-from rlkit.config.components import Component
 from rlkit.config.settings import Settings
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError
@@ -24,43 +23,24 @@ async def tool_loop(task: Task, chat: Chat) -> None:
         await chat.reply()
 
 
-@dataclass(frozen=True)
 class EnvSpec:
-    settings: Settings
-    environment: Component
-    tools: dict[str, Tool]
-
-    @classmethod
-    def build(cls, settings: Settings, limits: Limits) -> "EnvSpec":
+    def __init__(self, settings: Settings, limits: Limits) -> None:
         (environment,) = registry.environment.build(settings.task.environment, "task.environment", limits)
         if not environment.is_async or environment.arity != 2:
             raise ConfigError(f"task.environment: '{environment.name}' must be an `async def` of a task and a chat.")
         tools = registry.tool.build(settings.task.tools, "task.tools", limits)
-        return cls(settings, environment, {tool.name: Tool.of(tool) for tool in tools})
-
-    @property
-    def components(self) -> list[Component]:
-        return [self.environment, *(tool.component for tool in self.tools.values())]
-
-    @property
-    def single_turn(self) -> bool:
-        return self.environment.target is tool_loop and not self.tools
-
-    @property
-    def room(self) -> int:
-        return 0 if self.single_turn else self.settings.rollout.max_observation_tokens
+        self.settings, self.environment = settings, environment
+        self.tools = {tool.name: Tool(tool) for tool in tools}
+        self.components = [environment, *tools]
+        self.single_turn = environment.target is tool_loop and not tools
+        self.room = 0 if self.single_turn else settings.rollout.max_observation_tokens
 
     def episode_config(
         self, tokenizer: Any, prompt_template: PromptTemplate, positions: int | None, expander: Expander | None = None
     ) -> EpisodeConfig:
         task, rollout = self.settings.task, self.settings.rollout
-        renderer = Renderer(
-            tokenizer,
-            self.settings.model.chat_template_kwargs,
-            prompt_template,
-            raw=task.raw_prompts,
-            expander=expander,
-        )
+        template_kwargs = self.settings.model.chat_template_kwargs
+        renderer = Renderer(tokenizer, template_kwargs, prompt_template, raw=task.raw_prompts, expander=expander)
         if not self.single_turn and (renderer.raw or not tokenizer.is_fast):
             raise ConfigError(
                 "task.environment: more than one turn needs a chat template and a tokenizer.json, and "
@@ -68,7 +48,7 @@ class EnvSpec:
             )
         toolbox = Toolbox(self.tools, "hermes")
         if self.tools:
-            renderer.template_kwargs = {**renderer.template_kwargs, "tools": toolbox.schemas}
+            renderer.template_kwargs = {**template_kwargs, "tools": [tool.schema for tool in self.tools.values()]}
             shown = renderer.encode([{"role": "user", "content": "?"}], reply_follows=True)[0]
             is_hermes = "<tool_call>" in shown and '"arguments"' in shown and all(name in shown for name in self.tools)
             if task.tool_format == "hermes" and not is_hermes:
@@ -79,6 +59,5 @@ class EnvSpec:
                 toolbox = replace(toolbox, format="plain")
                 del renderer.template_kwargs["tools"]
                 renderer.prompt_template = replace(prompt_template, manual=toolbox.manual)
-                renderer.tools_speak_as_user = True
         forks = self.environment.traits.forks
         return EpisodeConfig(renderer, toolbox, forks, rollout.max_turns, rollout.max_tool_tokens, self.room, positions)

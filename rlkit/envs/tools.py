@@ -15,7 +15,7 @@ from typing import Any, Literal
 from pydantic import PydanticUserError
 
 from rlkit.config.components import Component, argument_model
-from rlkit.config.validation import Strict, validate
+from rlkit.config.validation import validate
 from rlkit.core.context import Context
 from rlkit.core.errors import ConfigError
 from rlkit.rewards.threads import Outcome, OutOfTime, in_a_thread, outcome_within
@@ -27,27 +27,22 @@ _HERMES = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 _BRACKET = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[()]""")  # strings match, so as to be passed over
 
 
-@dataclass(frozen=True)
 class Tool:
-    component: Component
-    arguments: type[Strict]
-    description: str
-    parameters: dict[str, Any]  # a JSON schema
-
-    @classmethod
-    def of(cls, component: Component) -> "Tool":
-        target = component.target
+    def __init__(self, component: Component) -> None:
+        self.component, self.description = component, inspect.getdoc(component.target) or ""
         try:
-            arguments = argument_model(target)
-            schema = arguments.model_json_schema()
+            self.arguments = argument_model(component.target)
+            self.parameters = self.arguments.model_json_schema()
         except PydanticUserError as error:
             problem = error.message.splitlines()[0]
             raise ConfigError(f"task.tools.{component.name}: its arguments need JSON types. {problem}") from None
         for key in ("title", "description", "additionalProperties"):
-            schema.pop(key, None)
-        for parameter in schema["properties"].values():
+            self.parameters.pop(key, None)
+        for parameter in self.parameters["properties"].values():
             parameter.pop("title", None)
-        return cls(component, arguments, inspect.getdoc(target) or "", schema)
+        self.names = list(self.parameters["properties"])
+        function = {"name": component.name, "description": self.description, "parameters": self.parameters}
+        self.schema = {"type": "function", "function": function}  # as chat templates take it
 
     async def run(self, given: dict[str, Any], seconds: float) -> Any:
         checked = validate(self.arguments, given)
@@ -70,21 +65,13 @@ class Toolbox:
     format: ToolFormat
 
     @property
-    def schemas(self) -> list[dict[str, Any]]:
-        """As chat templates take them."""
-        return [
-            {"type": "function", "function": {"name": name, "description": t.description, "parameters": t.parameters}}
-            for name, t in self.tools.items()
-        ]
-
-    @property
     def manual(self) -> str:
         """For the system prompt, in the plain format."""
-        lines = [f"{name}({', '.join(own)}): {self.tools[name].description}" for name, own in self._names().items()]
+        lines = [f"{name}({', '.join(tool.names)}): {tool.description}" for name, tool in self.tools.items()]
         return "\n".join(["To use a tool, write its call and stop. You will be given the result.", *lines])
 
     def calls(self, reply: str) -> list[Call]:
-        return list(_hermes_calls(reply) if self.format == "hermes" else _plain_calls(reply, self._names()))
+        return list(_hermes_calls(reply) if self.format == "hermes" else _plain_calls(reply, self.tools))
 
     async def answer(self, reply: str, context: Context) -> list[str]:
         """An observation for each call. They run one after another, since one may depend on the one before."""
@@ -111,9 +98,6 @@ class Toolbox:
             return str(error), True
         except Exception as error:
             return f"{type(error).__name__}: {error}", True
-
-    def _names(self) -> dict[str, list[str]]:
-        return {name: list(tool.parameters["properties"]) for name, tool in self.tools.items()}
 
 
 @cache
@@ -146,14 +130,14 @@ def _hermes_calls(text: str) -> Iterator[Call]:
             yield 'a call is {"name": NAME, "arguments": {...}} in JSON, between tool_call tags'
 
 
-def _plain_calls(text: str, parameters: dict[str, list[str]]) -> Iterator[Call]:
+def _plain_calls(text: str, tools: dict[str, Tool]) -> Iterator[Call]:
     """`name(arguments)`, with Python's literals. A tool of one parameter also takes bare text."""
-    opening, position = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, parameters))})\("), 0
+    opening, position = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, tools))})\("), 0
     while match := opening.search(text, position):
         if (position := _closing(text, match.end())) < 0:
             yield f"the call to {match[1]} lacks its closing bracket"
             return
-        names, inner = parameters[match[1]], text[match.end() : position].strip()
+        names, inner = tools[match[1]].names, text[match.end() : position].strip()
         if (arguments := _literals(inner, names)) is not None:
             yield match[1], arguments
         elif len(names) == 1:

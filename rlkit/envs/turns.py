@@ -74,9 +74,8 @@ def transcribe(
     tokens, starts, ends = renderer.tokenise(pieces, len(base.text))
     tokens, former, placed = expanded(tokens, shown_in(messages, images)[len(base.images) :], renderer.expander)
     starts, ends, covered = starts[former], ends[former], {id(message) for message in base.messages}
-    rest = Transcript.of(
-        text[len(base.text) :], tokens, tuple(m for m in messages if id(m) not in covered), images=placed
-    )
+    uncovered = tuple(message for message in messages if id(message) not in covered)
+    rest = Transcript.of(text[len(base.text) :], tokens, uncovered, images=placed)
     for index in (index for index in added if id(messages[index]) not in covered):
         start, end = renderer.span(messages, observations, index, text)
         within = (starts < end) & (ends > start)

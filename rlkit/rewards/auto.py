@@ -71,6 +71,6 @@ def _first_golds(path: str, keys: ReadOptions) -> Iterator[str | None]:
         schema = None
         for _, row in islice(rows.numbered, SAMPLED_ROWS):
             with suppress(RowError):
-                schema = schema or Schema.detect(row, keys, arrow=rows.arrow)
+                schema = schema or Schema(row, keys, arrow=rows.arrow)
                 task = schema.parse(row)
                 yield None if task.options else task.answer

@@ -57,9 +57,8 @@ def _stands_by(letter: str, rest: str, by_letter: dict[str, str], *, is_set_off:
     if offers_another or is_denied or _DOUBT.search(remark.casefold()):
         return False
     is_sentence = len(re.findall(r"[^\W\d_]{2,}", remark)) >= 3
-    return (is_set_off and (mentions > 0 or is_sentence)) or bool(
-        re.fullmatch(r"is (?:the )?(?:correct|right)(?: \w+)?", rest)
-    )
+    is_confirmed = bool(re.fullmatch(r"is (?:the )?(?:correct|right)(?: \w+)?", rest))
+    return is_confirmed or (is_set_off and (mentions > 0 or is_sentence))
 
 
 def _mention(option: str) -> re.Pattern[str]:

@@ -65,9 +65,8 @@ class _Adapter:
         self.name, self.function, self.parameters = name, function, parameters
         declared = inspect.signature(function).parameters.values()
         self.spelling = {canonical(p.name): p.name for p in declared}
-        self.required = [
-            p.name for p in declared if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        ]
+        named = [p for p in declared if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.required = [p.name for p in named if p.default is p.empty]
 
     def __call__(self, scored: Any, context: Context) -> Any:
         result = self.function(**_accepted(self.function, self.arguments(scored, context) | self.parameters))
@@ -133,6 +132,8 @@ class _Verl(_Adapter):
         return dict(zip(_Verl.GIVEN, values, strict=True))
 
     def scores(self, result: Any, context: Context) -> Any:
+        if isinstance(result, list | tuple):  # from the batch form
+            return [self.scores(each, context) for each in result]
         if not isinstance(result, dict) or "score" not in result:
             return result
         self.log({key: value for key, value in result.items() if key != "score"}, context)
@@ -148,9 +149,6 @@ class _VerlBatch(_Verl):
     def arguments(self, group: Any, context: Context) -> dict[str, Any]:
         rows = [_Verl.arguments(self, trace, context) for trace in group]
         return {f"{key}s": [row[key] for row in rows] for key in _Verl.GIVEN}
-
-    def scores(self, result: Any, context: Context) -> Any:
-        return [_Verl.scores(self, each, context) for each in result] if isinstance(result, list | tuple) else result
 
 
 class _OpenRlhf(_Adapter):
@@ -175,10 +173,9 @@ class _OpenRlhf(_Adapter):
 
 def _after_the_prompt(trace: Trace) -> list[tuple[int, Message]]:
     """The messages from the first reply on, with their indices."""
-    first = (
-        i for i, m in enumerate(trace.messages) if m["role"] == "assistant" and trace.task.messages[i : i + 1] != [m]
-    )
-    return list(enumerate(trace.messages))[next(first, len(trace.messages)) :]
+    replies = (i for i, message in enumerate(trace.messages) if message["role"] == "assistant")
+    first = next((i for i in replies if trace.task.messages[i : i + 1] != [trace.messages[i]]), len(trace.messages))
+    return list(enumerate(trace.messages))[first:]
 
 
 def _completion(trace: Trace) -> list[Message]:
@@ -200,6 +197,5 @@ def _completion_text(trace: Trace) -> str:
 
 
 def _is_chat(value: Any) -> bool:
-    return (
-        isinstance(value, list) and bool(value) and isinstance(value[0], dict) and bool({"role", "from"} & {*value[0]})
-    )
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)

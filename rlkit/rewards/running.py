@@ -7,11 +7,12 @@ import reprlib
 import threading
 import time
 from collections.abc import Awaitable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from rlkit.config.components import Component, Traits
+from rlkit.config.components import Component
 from rlkit.config.schedule import Schedule
 from rlkit.core.context import Context
 from rlkit.core.errors import ComponentError, CorruptWeights, describe
@@ -28,22 +29,13 @@ _NOISE = 0.001  # seconds that a call may seem to wait for no reason of its own
 Score = float | None | ComponentError
 
 
-@dataclass
 class Reward:
-    component: Component
-    weight: Schedule
-    at_once: int  # the most calls that overlap
-    on_main_thread: bool
-    timeout: float
-    _semaphores: WeakKeyDictionary[Any, asyncio.Semaphore] = field(default_factory=WeakKeyDictionary)  # by event loop
-
-    @property
-    def name(self) -> str:
-        return self.component.name
-
-    @property
-    def traits(self) -> Traits:
-        return self.component.traits
+    def __init__(self, component: Component, weight: Schedule, threads: int | None, timeout: float | None) -> None:
+        """`threads` is the most calls that overlap, or 0 for the main thread. None takes the default."""
+        self.component, self.name, self.traits = component, component.name, component.traits
+        self.weight, self.timeout = weight, timeout or DEFAULT_TIMEOUT
+        self.at_once, self.on_main_thread = threads or _default_concurrency(component), threads == 0
+        self._semaphores: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 
     async def scores(self, groups: list[Group], context: Context, *, stop_at_error: bool) -> dict[Trace, Score]:
         """Calls are made one after another, so that a run repeats exactly, until they turn out to wait or be slow."""
@@ -56,9 +48,8 @@ class Reward:
             if not overlap:
                 _, pending = await asyncio.wait(calls[-1:], timeout=MAX_SERIAL_WAIT - batch.waited)
                 overlap = bool(pending) or batch.waited > MAX_SERIAL_WAIT / 2
-        results = await asyncio.gather(*calls)
-        pairs = zip(units, results, strict=True)
-        return {trace: score for unit, own in pairs for trace, score in zip(unit, own, strict=True)}
+        scores = chain.from_iterable(await asyncio.gather(*calls))
+        return dict(zip(chain.from_iterable(units), scores, strict=True))
 
 
 @dataclass
@@ -72,16 +63,13 @@ class _Calls:
     failure: ComponentError | None = None
 
     async def score(self, unit: Group, context: Context) -> list[Score]:
-        async with self.semaphore:
-            if self.failure and self.stop_at_error:  # the run ends anyway, so no more calls are waited for
-                return [self.failure] * len(unit)
-            return await self._score(unit, context)
-
-    async def _score(self, unit: Group, context: Context) -> list[Score]:
         reward, by_group = self.reward, self.reward.traits.by_group
         try:
-            result = await self._call(unit if by_group else unit[0], context)
-            result = await self._awaited(result) if inspect.isawaitable(result) else result
+            async with self.semaphore:
+                if self.failure and self.stop_at_error:  # the run ends anyway, so no more calls are waited for
+                    return [self.failure] * len(unit)
+                result = await self._call(unit if by_group else unit[0], context)
+                result = await self._awaited(result) if inspect.isawaitable(result) else result
         except CorruptWeights:  # of a model that the reward asked, and no fault of its own
             raise
         except OutOfTime:
@@ -151,6 +139,14 @@ class _Calls:
         error = ComponentError(f"On {trace.task.place or 'a task'}, the reward '{self.reward.name}' {cause}")
         self.failure = self.failure or error
         return error
+
+
+def _default_concurrency(component: Component) -> int:
+    if component.is_async:
+        return DEFAULT_ASYNC_CALLS
+    # An instance or a model has state, so its calls do not overlap unless the user says that they may.
+    stateless = component.traits.foreign or inspect.isroutine(component.target)
+    return DEFAULT_THREADS if stateless and not component.traits.model else 1
 
 
 def _shown(value: Any) -> str:

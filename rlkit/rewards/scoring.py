@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from rlkit.config import registry
@@ -17,7 +17,7 @@ from rlkit.core.errors import ComponentError, ConfigError, suggest
 from rlkit.core.trace import Group, Task, Trace
 from rlkit.rewards import builtin, foreign
 from rlkit.rewards.builtin import marked_answer
-from rlkit.rewards.running import DEFAULT_ASYNC_CALLS, DEFAULT_THREADS, DEFAULT_TIMEOUT, Reward, Score
+from rlkit.rewards.running import Reward, Score
 from rlkit.rewards.threads import watching_signals
 
 
@@ -30,45 +30,28 @@ class _Entry(Strict):
     function: str | None = None
 
 
-@dataclass(frozen=True)
 class Scorer:
-    rewards: list[Reward]
-    deciding: list[Reward]  # in each group, the first of these that applies says what is correct
-    count_errors: bool
-    warn: Callable[[str], None]
-    _warned: set[str] = field(default_factory=set)
-
-    @classmethod
-    def build(cls, task: TaskSettings, limits: Limits, warn: Callable[[str], None]) -> "Scorer":
-        rewards = [_reward(key, entry, limits) for key, entry in task.rewards.items()]
-        by_name = {reward.name: reward for reward in rewards}
-        if len(by_name) < len(rewards):
+    def __init__(self, task: TaskSettings, limits: Limits, warn: Callable[[str], None]) -> None:
+        self.rewards = [_reward(key, entry, limits) for key, entry in task.rewards.items()]
+        named = {reward.name: reward for reward in self.rewards}
+        if len(named) < len(self.rewards):
             raise ConfigError("task.rewards: two have the same name. Rename one, as in {NAME: {function: FILE.py:f}}.")
-        correct = short_name(task.correct or rewards[0].name)
-        if correct not in by_name:
-            raise ConfigError(
-                f"task.correct names '{correct}', which is not in task.rewards. {suggest(correct, by_name)}"
-            )
-        if by_name[correct].traits.follows:
-            raise ConfigError(f"task.correct: '{correct}' depends on correctness. Name another of task.rewards.")
-        others = [] if task.correct else [reward for reward in rewards[1:] if _may_decide(reward)]
-        return cls(rewards, [by_name[correct], *others], task.on_reward_error == "count", warn)
+        name = short_name(task.correct or self.rewards[0].name)
+        if name not in named:
+            raise ConfigError(f"task.correct names '{name}', which is not in task.rewards. {suggest(name, named)}")
+        if named[name].traits.follows:
+            raise ConfigError(f"task.correct: '{name}' depends on correctness. Name another of task.rewards.")
+        others = [] if task.correct else [reward for reward in self.rewards[1:] if _may_decide(reward)]
+        self.deciding = [named[name], *others]  # in each group, the first of these that applies says what is correct
+        self.count_errors, self.warn = task.on_reward_error == "count", warn
+        self._warned: set[str] = set()
 
-    @property
-    def needs_answers(self) -> bool:
-        return any(reward.traits.needs_answer for reward in self.rewards)
-
-    @property
-    def is_numeric(self) -> bool:
-        """Whether the golds are read only as numbers or maths."""
         readers = [reward.traits for reward in self.rewards if reward.traits.needs_answer]
-        return bool(readers) and all(traits.numeric for traits in readers)
-
-    @property
-    def checks_whole_rows(self) -> bool:
-        """Whether a check of a gold may read other columns, as only a user's can."""
+        self.needs_answers = bool(readers)
+        self.is_numeric = bool(readers) and all(traits.numeric for traits in readers)  # golds are only read as maths
+        # Only a user's check of a gold may read other columns.
         checking = [reward.component for reward in self.rewards if reward.traits.gold]
-        return any(not part.is_built_in or part.traits.foreign for part in checking)
+        self.checks_whole_rows = any(not part.is_built_in or part.traits.foreign for part in checking)
 
     def read_golds(self, golds: Callable[[], list[str]]) -> None:
         for reward in self.rewards:
@@ -132,9 +115,8 @@ class Scorer:
     def _combine(self, trace: Trace, scores: dict[str, Score], context: Context) -> None:
         errors = {name: score for name, score in scores.items() if isinstance(score, ComponentError)}
         if errors and not self.count_errors:
-            raise ComponentError(
-                f"{next(iter(errors.values()))} To count errors and go on, set task.on_reward_error=count."
-            )
+            first = next(iter(errors.values()))
+            raise ComponentError(f"{first} To count errors and go on, set task.on_reward_error=count.")
         for name in scores if self.count_errors else ():
             context.log(f"score/{name}/error_fraction", name in errors)
         for name in errors.keys() - self._warned:
@@ -166,22 +148,7 @@ def _reward(key: str, entry: Any, limits: Limits) -> Reward:
         component = foreign.adapted(name, function, parameters, limits)
     else:
         (component,) = registry.reward.build({name: parameters}, "task.rewards", limits)
-    component = _with_methods_bound(component)
-    return Reward(
-        component,
-        options.weight,
-        at_once=options.threads or _default_concurrency(component),
-        on_main_thread=options.threads == 0,
-        timeout=options.timeout or DEFAULT_TIMEOUT,
-    )
-
-
-def _default_concurrency(component: Component) -> int:
-    if component.is_async:
-        return DEFAULT_ASYNC_CALLS
-    # An instance or a model has state, so its calls do not overlap unless the user says that they may.
-    stateless = component.traits.foreign or inspect.isroutine(component.target)
-    return DEFAULT_THREADS if stateless and not component.traits.model else 1
+    return Reward(_with_methods_bound(component), options.weight, options.threads, options.timeout)
 
 
 def _with_methods_bound(component: Component) -> Component:

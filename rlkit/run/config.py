@@ -63,8 +63,8 @@ def check_config(settings: Settings, terminal: Terminal) -> CheckedConfig:
     settings, chosen_reward = with_reward_chosen(settings)
     limits = settings.limits
     algorithm = Algorithm(settings.algorithm, limits)
-    scorer = Scorer.build(settings.task, limits, terminal.warn)
-    env = EnvSpec.build(settings, limits)
+    scorer = Scorer(settings.task, limits, terminal.warn)
+    env = EnvSpec(settings, limits)
     rewards = [reward.component for reward in scorer.rewards]
     roles = ModelRoles(settings, algorithm, [*rewards, *env.components, *algorithm.components])
     reasons = list(conflicts(algorithm, limits, scorer.rewards, env.environment)) if roles.training else []

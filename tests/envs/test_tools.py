@@ -37,7 +37,7 @@ async def fetch(how: str):
 
 def toolbox(form):
     slot = {"repeat": {"joint": "-"}, "misbehave": {"timeout": 0.3}, "calculator": {}, "fetch": {"timeout": 0.5}}
-    return Toolbox({each.name: Tool.of(each) for each in registry.tool.build(slot, "task.tools", build.LIMITS)}, form)
+    return Toolbox({each.name: Tool(each) for each in registry.tool.build(slot, "task.tools", build.LIMITS)}, form)
 
 
 def answers(form, reply):
@@ -48,7 +48,7 @@ def test_the_schema_has_the_models_arguments_and_not_the_config():
     properties = {"text": {"type": "string"}, "times": {"type": "integer", "default": 2}}
     parameters = {"type": "object", "properties": properties, "required": ["text"]}
     function = {"name": "repeat", "description": "Says it again.", "parameters": parameters}
-    assert toolbox("hermes").schemas[0] == {"type": "function", "function": function}
+    assert toolbox("hermes").tools[function["name"]].schema == {"type": "function", "function": function}
 
 
 @pytest.mark.parametrize(

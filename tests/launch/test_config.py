@@ -38,7 +38,7 @@ def algorithm(*overrides):
 def test_every_shipped_file_builds_and_takes_every_public_key(choice):
     settings = build.settings(choice, "task.train=x")
     build.algorithm(choice, "task.train=x")
-    Scorer.build(with_reward_chosen(settings)[0].task, build.LIMITS, print)
+    Scorer(with_reward_chosen(settings)[0].task, build.LIMITS, print)
     overridden = build.settings(choice, *PUBLIC_KEYS.split())
     assert (overridden.trainer.lr, overridden.trainer.minibatches, overridden.model.path) == (1e-5, 3, "x")
 

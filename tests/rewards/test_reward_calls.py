@@ -83,7 +83,7 @@ def nothing_seen():
 
 
 def scorer(*overrides):
-    return Scorer.build(build.settings(*overrides).task, build.LIMITS, print)
+    return Scorer(build.settings(*overrides).task, build.LIMITS, print)
 
 
 def score(count, *overrides):

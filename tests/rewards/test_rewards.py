@@ -37,7 +37,7 @@ async def meets_async(trace):
 
 
 def score(traces, *overrides, context=None, warnings=None):
-    scorer = Scorer.build(build.settings(*overrides).task, build.LIMITS, ([] if warnings is None else warnings).append)
+    scorer = Scorer(build.settings(*overrides).task, build.LIMITS, ([] if warnings is None else warnings).append)
     build.wait(scorer.score([traces], context or build.context()))
     return traces
 
@@ -209,7 +209,7 @@ def test_slow_trl_functions_run_concurrently(foreign):
 
 
 def test_a_column_that_a_trl_function_needs_is_checked_with_the_data(foreign):
-    scorer = Scorer.build(build.settings(f"task.rewards={foreign}:trl_style").task, build.LIMITS, print)
+    scorer = Scorer(build.settings(f"task.rewards={foreign}:trl_style").task, build.LIMITS, print)
     assert "without the column 'solution'" in scorer.gold_problem(fresh(row={"prompt": "q", "level": 1}).task)
     assert scorer.gold_problem(fresh(row={"prompt": "q", "Level": 1, "Solution": "4"}).task) is None
 

@@ -52,9 +52,9 @@ class Scripted:
 def play(sampler, tokenizer, *overrides, questions=("q",), samples=1, context=None):
     load_plugins([str(runs.PLUGINS)])
     settings = build.settings("task.rewards=checksum", "rollout.max_response_tokens=400", *overrides)
-    env, rollout = EnvSpec.build(settings, build.LIMITS), settings.rollout
+    env, rollout = EnvSpec(settings, build.LIMITS), settings.rollout
     config = env.episode_config(tokenizer, PromptTemplate(), None)
-    scorer = Scorer.build(settings.task, build.LIMITS, print)
+    scorer = Scorer(settings.task, build.LIMITS, print)
     sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
     runner = RolloutRunner(
         "policy", sampler, env.environment, config, scorer, sampling, samples, {}, ModelLimits(10**6, None), 64, None

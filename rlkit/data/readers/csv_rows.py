@@ -27,7 +27,7 @@ def csv_rows(file: IO[str], name: str, keys: ReadOptions, note: Note) -> tuple[N
     quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(head[start:]) else csv.QUOTE_MINIMAL
     rest = chain(head[start:], lines)
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting, strict=True)
-    return grid_rows(_cells(reader, start, name, note), f"{name}, line", note), delimiter
+    return grid_rows(_cells(reader, start, f"{name}, line", note), f"{name}, line", note), delimiter
 
 
 def _bounded_lines(file: IO[str], name: str) -> Iterator[str]:
@@ -37,23 +37,20 @@ def _bounded_lines(file: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
-def _cells(reader: Any, skipped: int, name: str, note: Note) -> Iterator[tuple[int, list[str]]]:
+def _cells(reader: Any, skipped: int, where: str, note: Note) -> Iterator[tuple[int, list[str]]]:
     line = skipped + 1
     try:
         for cells in reader:
             last = skipped + reader.line_num
             if last - line > 1 and any(_holds_rows(cell, reader.dialect.delimiter, len(cells)) for cell in cells):
-                note(
-                    f"{name}, line {line}: a quoted cell runs to line {last} and seems to hold rows. Check its quotes."
-                )
+                note(f"{where} {line}: a quoted cell runs to line {last} and seems to hold rows. Check its quotes.")
             yield line, cells
             line = last + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise too_large(f"{name}, line {line}") from None
-        raise ConfigError(
-            f'{name}, line {line}: the quotes do not balance ({error}). Inside a quoted cell, " is written "".'
-        ) from None
+            raise too_large(f"{where} {line}") from None
+        remedy = 'Inside a quoted cell, " is written "".'
+        raise ConfigError(f"{where} {line}: the quotes do not balance ({error}). {remedy}") from None
 
 
 def _find_header(head: list[str], keys: ReadOptions) -> tuple[int, str]:

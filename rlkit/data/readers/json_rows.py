@@ -75,17 +75,15 @@ class _Scanner:
 
 
 def json_rows(file: IO[str], name: str) -> Numbered:
-    scanner = _Scanner(file, name)
+    scanner, in_array = _Scanner(file, name), False
     while scanner.peek():
-        if not scanner.skip("["):
+        if scanner.skip("]" if in_array else "["):
+            in_array = not in_array
+        else:
             yield scanner.row()
             scanner.skip(",")
-            continue
-        while not scanner.skip("]"):
-            if not scanner.peek():
-                raise ConfigError(f"{scanner.place}: the file ends inside its array, so it has been cut short.")
-            yield scanner.row()
-            scanner.skip(",")
+    if in_array:
+        raise ConfigError(f"{scanner.place}: the file ends inside its array, so it has been cut short.")
 
 
 def _float(digits: str) -> float:

@@ -9,8 +9,6 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import IO, Any
 from xml.etree.ElementTree import ParseError
@@ -43,8 +41,7 @@ def source_rows(source: str, keys: ReadOptions, note: Note) -> Iterator[Rows]:
         return
     for path in paths:
         for file in _folder_files(path, keys.splits, note) if path.is_dir() else [path]:
-            with _read_errors(file, keys.encoding):
-                yield from _file_rows(file, keys, note, in_folder=path.is_dir())
+            yield from _guarded(_file_rows(file, keys, note, in_folder=path.is_dir()), file, keys.encoding)
 
 
 def _file_rows(path: Path, keys: ReadOptions, note: Note, *, in_folder: bool) -> Iterator[Rows]:
@@ -82,7 +79,8 @@ def _folder_files(folder: Path, wanted: tuple[str, ...], note: Note) -> list[Pat
     files = [file for file in files if file not in exported]  # a workbook beside its own CSV would count twice
     if not files:
         raise ConfigError(f"the folder {folder} holds no {', '.join(SUFFIXES)} file.")
-    splits = {file: _splits_in(file.relative_to(folder)) for file in files}
+    words = {file: re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()) for file in files}
+    splits = {file: {word.removesuffix("ing") for word in own} for file, own in words.items()}
     # A folder of train.jsonl and test.jsonl must not be trained on whole, nor evaluated on its training file.
     named = (own for split in wanted if (own := [file for file in files if split in splits[file]]))
     unnamed = [file for file in files if not splits[file] & {"train", *EVAL_SPLITS}]
@@ -92,10 +90,6 @@ def _folder_files(folder: Path, wanted: tuple[str, ...], note: Note) -> list[Pat
     if others := [file.name for file in files if file not in chosen]:
         note(f"{folder}: {', '.join(others[:5])} was not read for the split '{wanted[0]}'. Use a glob to read all.")
     return chosen
-
-
-def _splits_in(file: Path) -> set[str]:
-    return {word.removesuffix("ing") for word in re.split(r"[^a-z]+", str(file).lower())}
 
 
 def _format(path: Path, encoding: str | None) -> str:
@@ -153,18 +147,13 @@ def _batch_rows(columns: list[str]) -> int:
 
 
 def _numbered(batches: Any) -> Numbered:
-    return zip(count(1), (row for batch in batches for row in batch.to_pylist()), strict=False)
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
 
-def _guarded(numbered: Numbered, path: Path, encoding: str | None) -> Numbered:
-    with _read_errors(path, encoding):
-        yield from numbered
-
-
-@contextmanager
-def _read_errors(path: Path, encoding: str | None) -> Iterator[None]:
+def _guarded(items: Iterator[Any], path: Path, encoding: str | None) -> Iterator[Any]:
+    """The same items, with any failure to read the file as a `ConfigError`."""
     try:
-        yield
+        yield from items
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 5]
         raise ConfigError(
@@ -213,9 +202,8 @@ def _data_set_rows(source: str, folder: Path | None, wanted: tuple[str, ...], su
             note(f"{source} has no split '{wanted[0]}', so its only one was read: '{split}'.")
         source, loaded = f"{source} [{split}]", loaded[split]
     batches = loaded.with_format("arrow").iter(_batch_rows(loaded.column_names))
-    return Rows(
-        source, "row", _numbered(batches), (folder or Path()).absolute(), arrow=True, image_folders=image_folders
-    )
+    start = (folder or Path()).absolute()
+    return Rows(source, "row", _numbered(batches), start, arrow=True, image_folders=image_folders)
 
 
 def _download_folders(name: str) -> tuple[Path, ...]:

@@ -51,14 +51,12 @@ class Prompts:
         doubtful = np.arange(len(self)) if small else np.flatnonzero(bounds > fitting)
         doubtful = doubtful[np.unique(digests[doubtful], return_index=True)[1]]
         chosen = np.sort(doubtful[np.argsort(-sizes[doubtful], kind="stable")][: None if whole else MAX_MEASURED])
-        lengths = np.array(
-            [len((sample.get(i) or self.renderer.prompt(self.table[i])).tokens) for i in chosen.tolist()], int
-        )
+        measured = (sample.get(index) or self.renderer.prompt(self.table[index]) for index in chosen.tolist())
+        lengths = np.array([len(prompt.tokens) for prompt in measured], int)
 
         unmeasured = bounds[~np.isin(digests, digests[chosen])]
-        self.longest = int(
-            min(self.limit, max(unmeasured.max(initial=0), lengths[lengths <= self.limit].max(initial=0)))
-        )
+        longest = max(unmeasured.max(initial=0), lengths[lengths <= self.limit].max(initial=0))
+        self.longest = min(self.limit, int(longest))
         if len(chosen) < len(doubtful):
             warn(
                 f"{self.key}: the {len(chosen):,} longest prompts were measured. Any overlong one among the rest "

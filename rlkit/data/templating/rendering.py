@@ -50,15 +50,12 @@ class Renderer:
         self.tokenizer, self.template_kwargs = tokenizer, template_kwargs
         self.prompt_template, self.expander = prompt_template or PromptTemplate(), expander
         self.raw = raw or not tokenizer.chat_template
-        self.tools_speak_as_user = False
         added = tokenizer.added_tokens_decoder
         self._added = {index: t.content for index, t in added.items() if t.special or t.content.strip()}
-        special = {
-            index: t.content for index, t in added.items() if t.special or (expander and index == expander.placeholder)
-        }
+        special = [t.content for index, t in added.items() if t.special or (expander and index == expander.placeholder)]
         # The tokens that must stay plain text if a message spells them out.
-        self._escaped_in_task = _any_of(special.values())
-        self._escaped_in_reply = _any_of(text for text in special.values() if text not in _REPLY_TAGS)
+        self._escaped_in_task = _any_of(special)
+        self._escaped_in_reply = _any_of(text for text in special if text not in _REPLY_TAGS)
         self._escaped_in_observation = _any_of(self._added.values())
         self._size = len(tokenizer)
         self._marks = None if self.raw else TemplateMarks.of(self.render, tokenizer.bos_token)
@@ -167,12 +164,13 @@ class Renderer:
             if index in observations:
                 escaped = self._escaped_in_observation
             texts = message["content"].split(MARKER, len(message.get(SHOWN, ())) if self.expander else 0)
-            content, as_user = _IMAGE.join(escaped.sub(escape, text) for text in texts), self.tools_speak_as_user
-            if as_user and message["role"] == "tool" and messages and messages[-1]["role"] == "user":
+            content = _IMAGE.join(escaped.sub(escape, text) for text in texts)
+            as_user = message["role"] == "tool" and self.prompt_template.manual is not None  # the plain tool format
+            if as_user and messages and messages[-1]["role"] == "user":
                 messages[-1]["content"] += f"\n{content}"  # some templates insist that the roles alternate
             else:
-                role = "user" if as_user and message["role"] == "tool" else message["role"]
                 calls = {"tool_calls": as_text(message["tool_calls"])} if "tool_calls" in message else {}
+                role = "user" if as_user else message["role"]
                 messages.append({**message, "role": role, "content": content, **calls})
         for message in messages if self.expander else ():
             message["content"] = as_parts(message["content"].split(_IMAGE))

@@ -103,9 +103,8 @@ class Comparison:
             return False
         if _is_equation(gold) or (_is_equation(given) and _name(gold) and variables(gold.value)):
             return bool(given.sides) and self.formulas(_equation(given), _equation(gold))
-        return self.names(given, gold) and any(
-            self.values(given.value, gold.value, factor) for factor in words.factors(given, gold, self.question)
-        )
+        factors = words.factors(given, gold, self.question)
+        return self.names(given, gold) and any(self.values(given.value, gold.value, factor) for factor in factors)
 
     def names(self, given: Item, gold: Item) -> bool:
         """To the left of the value may stand its name, which must be the gold's, and the sum that leads to it."""

@@ -87,14 +87,11 @@ def _same_value(gold: Any, given: Any, tolerance: float) -> bool:
 
 def _same_relation(gold: Any, given: Any) -> bool:
     """Whether one is the other with terms moved across, and both sides multiplied by a number."""
+    is_symmetric = gold.rel_op in ("==", "!=")
     for candidate in (given, given.reversed):
         if candidate.rel_op == gold.rel_op:
             ratio = ((gold.lhs - gold.rhs).doit() / (candidate.lhs - candidate.rhs).doit()).simplify()
-            if (
-                ratio.is_number
-                and ratio.is_finite
-                and (ratio.is_positive or (gold.rel_op in ("==", "!=") and ratio != 0))
-            ):
+            if ratio.is_number and ratio.is_finite and (ratio.is_positive or (is_symmetric and ratio != 0)):
                 return True
     return False
 

@@ -28,6 +28,7 @@ AN_ORDER = re.compile(
     r"|\b(?:sort|arrange|rank)\b|\border (?:the|these)\b|\b(?:least|\w+est) to (?:the )?(?:least|\w+est)\b"
     r"|\brespectively ?\?|\b(?:first|next) \w+ terms\b|从[小大]到[大小]"
 )
+A_COMPARISON = re.compile(r"\b(?:than|compared?|difference)\b")
 A_LIST = re.compile(
     r"\bcommas?\b|\b(?:find|enter|list|give|compute|determine|are) all\b|\b(?:values|solutions|roots|zeros|list)\b"
     f"|{AN_ORDER.pattern}"
@@ -44,10 +45,6 @@ class Question:
 
     def asks_for(self, request: re.Pattern[str]) -> bool:
         return bool(request.search(self._lower))
-
-    @property
-    def compares(self) -> bool:
-        return bool(re.search(r"\b(?:than|compared?|difference)\b", self._lower))
 
     @property
     def may_use_decimal_commas(self) -> bool:

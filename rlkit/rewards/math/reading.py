@@ -63,19 +63,17 @@ def _with_each_sign(text: str) -> list[str]:
 def opening_unit(text: str) -> str:
     """The unit or scale that a text opens with, marked as words: "km/h" of "km/h on average"."""
     found = re.match(rf"(?: ?(?:«[^«»]*»|[mgsh](?![ ]?[\w«=+-])|{_POWER}|/))*", text)
-    tokens: list[str] = []
+    unit, is_complete = "", False
     for token in re.findall(rf"«[^«»]*»|{_POWER}|\S", found[0] if found else ""):
         word = token.strip("«»")
-        opens = (units.unit(word) and word != "in") or any(
-            word in table for table in (units.RATES, units.POWERS_BEFORE)
-        )
+        is_unit = word != "in" and (units.unit(word) is not None or word in units.RATES)
         goes_on = word in units.PER or word in units.POWERS_AFTER or word.startswith("^")
-        if not (opens or vocabulary.is_magnitude(word.casefold()) or (tokens and goes_on)):
+        if is_unit or vocabulary.MAGNITUDE.fullmatch(word.casefold()):
+            is_complete = True
+        elif not (word in units.POWERS_BEFORE or (unit and goes_on)):
             break
-        tokens.append(token if word == "/" or word.startswith("^") else f"«{word}»")
-    words = [token.strip("«»") for token in tokens]
-    is_complete = any(units.unit(x) or x in units.RATES or vocabulary.is_magnitude(x.casefold()) for x in words)
-    return "".join(tokens).rstrip("/") if is_complete else ""
+        unit += token if word == "/" or word.startswith("^") else f"«{word}»"
+    return unit.rstrip("/") if is_complete else ""
 
 
 def has_maths(text: str) -> bool:
@@ -106,10 +104,9 @@ def _with_unit_letters_marked(text: str) -> str:
 
 
 def _quantity(text: str) -> Item:
-    lead = _match(_LEAD, text)
-    rest = text[len(lead) :]
-    tail = _match(_TAIL_REVERSED, rest[::-1])[::-1]
-    value = rest[: len(rest) - len(tail)].strip()
+    rest = _LEAD.sub("", text, count=1)
+    middle = _TAIL_REVERSED.sub("", rest[::-1], count=1)[::-1]
+    lead, value, tail = text.removesuffix(rest), middle.strip(), rest.removeprefix(middle)
     while (group := brackets.enclosed(value)) and group[0] + group[2] in ("()", "{}") and "," not in group[1]:
         value = group[1].strip()
     value = re.sub(r"^\[(-?[\d.]+)\]$", r"\1", value)
@@ -120,11 +117,6 @@ def _quantity(text: str) -> Item:
         after.insert(0, before.pop())
     unit, others = _unit(after)
     return Item(value, before=tuple(before), after=others, unit=unit, scale=scale)
-
-
-def _match(pattern: re.Pattern[str], text: str) -> str:
-    found = pattern.match(text)
-    return found[0] if found else ""
 
 
 def _parts(word: str) -> list[str]:
@@ -146,10 +138,9 @@ def _unit(tokens: list[str]) -> tuple[Unit, tuple[str, ...]]:
         elif token.startswith("base "):
             powers[token] = 1
         elif (name := units.unit(token)) and not is_preposition:
-            written = (
-                int(following[2:-1]) if following.startswith("^") else units.POWERS_AFTER.get(following.casefold())
-            )
-            power = written or units.POWERS_BEFORE.get(previous.casefold(), 1)
+            power = units.POWERS_AFTER.get(following.casefold()) or units.POWERS_BEFORE.get(previous.casefold(), 1)
+            if following.startswith("^"):
+                power = int(following[2:-1]) or power
             divides = previous.casefold() in units.PER or (power > 1 and bool(others) and others[-1] in units.PER)
             powers[name] = -power if divides else power
         elif not (

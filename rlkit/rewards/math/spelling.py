@@ -188,7 +188,7 @@ def _is_plainly_a_word(token: re.Match[str], text: str) -> bool:
     if not (letters := token["letters"]):
         return bool(token["sign"])
     before, after = text[max(0, token.start() - 2) : token.start()], text[token.end() : token.end() + 2]
-    if not letters.isascii() or vocabulary.is_always_a_word(letters):
+    if not letters.isascii() or "'" in letters or letters.casefold() in vocabulary.ALWAYS_WORDS:
         return True
     if before[-1:].isdigit():
         return letters.casefold() in vocabulary.SUFFIXES or units.is_word(letters) or vocabulary.is_long_word(letters)

@@ -72,7 +72,7 @@ _NUMBER_WORD = re.compile(
     |(?:тыс|млн|млрд|милли|сот|десят|дюжин|полов|трет)\w*|.*[十百千万萬亿億兆半倍成割만억천백].*|.*分之.*""",
     re.VERBOSE,
 )
-_MAGNITUDE = re.compile(r"dozen|hundred|thousand|lakhs?|crores?|(?:m|b|tr)il[lhjyi]i?[oaóõã]\w*|милли\w+|[万萬亿億].*")
+MAGNITUDE = re.compile(r"dozen|hundred|thousand|lakhs?|crores?|(?:m|b|tr)il[lhjyi]i?[oaóõã]\w*|милли\w+|[万萬亿億].*")
 # Words in -s that are no plural of something counted.
 _NO_PLURAL = re.compile(
     r"""\w*(?:ss|us|is|os|as|ics|wards)|perhaps|always|sometimes|besides|quarters|moins|pas|sans|vers
@@ -82,7 +82,7 @@ _NO_PLURAL = re.compile(
 
 MONTHS = _words("jan feb mar apr may jun jul aug sep oct nov dec")
 SUFFIXES = _words("st nd rd th am pm")
-_CONNECTIVES = _words("or and not to am pm sq cu no")
+ALWAYS_WORDS = _words("or and not to am pm sq cu no")
 
 
 def is_harmless(word: str) -> bool:
@@ -102,18 +102,10 @@ def changes_a_number(word: str) -> bool:
     return bool(_QUALIFIER.fullmatch(word) or _NUMBER_WORD.fullmatch(word))
 
 
-def is_magnitude(word: str) -> bool:
-    return bool(_MAGNITUDE.fullmatch(word))
-
-
 def forms(word: str) -> set[str]:
     """The word, and whatever it could be the plural of."""
     endings = (("s", ""), ("es", ""), ("ies", "y"), ("ves", "f"), ("'s", ""))
     return {word} | {word.removesuffix(end) + stem for end, stem in endings if word.endswith(end) and len(word) > 3}
-
-
-def is_always_a_word(letters: str) -> bool:
-    return letters.casefold() in _CONNECTIVES or "'" in letters
 
 
 def is_short_word(letters: str) -> bool:

@@ -4,8 +4,8 @@ from fractions import Fraction
 from itertools import pairwise
 
 from rlkit.rewards.math import units, vocabulary
-from rlkit.rewards.math.question import A_PERCENTAGE, Question
-from rlkit.rewards.math.reading import Item, Unit
+from rlkit.rewards.math.question import A_COMPARISON, A_PERCENTAGE, Question
+from rlkit.rewards.math.reading import Item
 from rlkit.rewards.math.spelling import WORD
 
 PERCENT = ("percent", 1)
@@ -49,11 +49,10 @@ def _significant(item: Item, question: Question) -> set[str]:
     unknown |= {word for word in _lower(item.after) if not (vocabulary.is_counted_noun(word) or question.counts(word))}
     if ("and", "more") in pairwise(_lower(item.after)):
         unknown.add("and more")
-    if "than" not in _lower(before) and question.compares:  # "5 more than Tom", but not "more than 5"
+    if "than" not in _lower(before) and question.asks_for(A_COMPARISON):  # "5 more than Tom", but not "more than 5"
         unknown.discard("than")
-    return {
-        word for word in unknown if not (vocabulary.is_harmless(word) or units.unit(word) or question.has_word(word))
-    }
+    unknown = {word for word in unknown if not (vocabulary.is_harmless(word) or units.unit(word))}
+    return {word for word in unknown if not question.has_word(word)}
 
 
 def _is_name(word: str, following: str) -> bool:
@@ -70,11 +69,8 @@ def _units_agree(given: Item, gold: Item) -> bool:
     if not given.unit:
         return not gold.as_formula
     shorter, longer = sorted((given.unit, gold.unit), key=len)
-    return shorter == longer or (shorter < longer and _is_open_ended(shorter))
-
-
-def _is_open_ended(unit: Unit) -> bool:
-    return all(name in units.OPEN_ENDED or power < 0 for name, power in unit)
+    is_open_ended = all(name in units.OPEN_ENDED or power < 0 for name, power in shorter)
+    return shorter == longer or (shorter < longer and is_open_ended)
 
 
 def _counted(item: Item) -> set[str]:

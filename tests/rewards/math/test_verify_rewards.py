@@ -15,7 +15,7 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|
 
 
 def scorer(reward):
-    return Scorer.build(build.settings(f"task.rewards={reward}").task, build.LIMITS, print)
+    return Scorer(build.settings(f"task.rewards={reward}").task, build.LIMITS, print)
 
 
 def trace(text, answer, question="question", stop="done", prompt="", options=()):
