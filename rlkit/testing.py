@@ -21,6 +21,7 @@ from rlkit.core.probes import PROBES
 from rlkit.core.protocols import Completion
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Branch, Credit, Group, Message, NamedModel, StopReason, Task, Trace
+from rlkit.data.table import TaskTable
 from rlkit.data.templating.rendering import Renderer
 from rlkit.envs.chat import Episode, EpisodeConfig
 from rlkit.envs.tools import Tool, Toolbox
@@ -124,6 +125,8 @@ async def _loss(component: Component, groups: list[Group], context: Context) -> 
 async def _generator(component: Component, groups: list[Group], context: Context) -> Any:
     splits = [list(await component.run(split)) for split in ("train", "eval")]
     _require(all(own and all(isinstance(t, Task) for t in own) for own in splits), component, "must return some Tasks")
+    for split, own in zip(("train", "eval"), splits, strict=True):
+        TaskTable.of(own, f"The generator '{component.name}' [{split}]", needs_answer=False)
     return [[(task.messages, task.answer) for task in own] for own in splits]
 
 

@@ -55,6 +55,7 @@ class Forgetful:
         ("tool", lambda text: text, "docstring"),
         ("environment", trusting, "must take any reply.*ValueError"),
         ("generator", lambda split: ["What is 2 + 2?"], "Tasks"),
+        ("generator", lambda split: [rlkit.Task([{"role": "user", "content": "2 + 2?"}], 4)], "task 1: .* not text"),
     ],
 )
 def test_a_breach_is_named(monkeypatch, kind, source, duty):

@@ -8,7 +8,7 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
 
@@ -81,16 +81,18 @@ class TaskTable(Sequence[Task]):
         self._cached: tuple[int, list[Any]] = (-1, [])
 
     @classmethod
-    def of(cls, tasks: Sequence[Task], name: str) -> "TaskTable":
+    def of(cls, tasks: Sequence[Task], name: str, *, needs_answer: bool) -> "TaskTable":
+        """From a generator's tasks, which no reader has checked."""
         table = cls()
         for start in range(0, len(tasks), BLOCK_ROWS):
             block = list(enumerate(tasks[start : start + BLOCK_ROWS], start + 1))
-            table._write(None, [replace(task, place=task.place or f"{name}, task {n}") for n, task in block])
             for number, task in block:
                 try:
+                    _check_generated(task, needs_answer)
                     table._describe(task, task.images)
                 except RowError as error:
                     raise ConfigError(f"{name}, task {number}: {error}") from None
+            table._write(None, [replace(task, place=task.place or f"{name}, task {n}") for n, task in block])
         return table
 
     def add(self, rows: Rows, keys: ReadOptions) -> None:
@@ -232,6 +234,25 @@ class TaskTable(Sequence[Task]):
             self._rows.update(buffer.getvalue())
         self._blocks.append((file, *self._store.write(buffer.getvalue())))
         self._starts.append(self._starts[-1] + len(block))
+
+
+def _check_generated(task: Task, needs_answer: bool) -> None:
+    messages, answer, options = task.messages, task.answer, task.options
+    if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
+        raise RowError(f'messages is {messages!r:.60}. Pass a list such as [{{"role": "user", "content": "Why?"}}].')
+    if not isinstance(answer, str):
+        raise RowError(f'the answer {answer!r:.60} is not text. Pass str(answer), or "" if no reward needs one.')
+    if not isinstance(task.info, Mapping):
+        raise RowError(f"info is {task.info!r:.60}. Pass a dict, and give the arguments after `answer` by keyword.")
+    if not (isinstance(options, list | tuple) and len(options) <= 26 and all(isinstance(x, str) for x in options)):
+        raise RowError(f'options is {options!r:.60}. Pass a tuple of up to 26 texts, such as ("red", "blue").')
+    if options and (answer or needs_answer) and answer not in options:
+        remedy = "Pass the right option's text, not its letter or index."
+        raise RowError(f"the answer {answer!r:.60} is none of the options {options!r:.120}. {remedy}")
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
 
 
 class _Store:

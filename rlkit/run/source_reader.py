@@ -77,7 +77,7 @@ class SourceReader:
         tasks = list(self.generator(source.split))
         if not tasks or not all(isinstance(task, Task) for task in tasks):
             raise ConfigError(f"the generator '{self.generator.name}' must return one or more rlkit.Task objects.")
-        return TaskTable.of(tasks, f"{self.generator.name} [{source.split}]")
+        return TaskTable.of(tasks, f"{self.generator.name} [{source.split}]", needs_answer=self.scorer.needs_answers)
 
     def _with_repeats_handled(self, table: TaskTable, note: Callable[[str], None]) -> TaskTable:
         firsts = np.sort(np.unique(table.prompt_digests, return_index=True)[1])

@@ -236,6 +236,52 @@ def test_a_source_replaces_a_presets_and_its_fields_can_be_set():
     assert (source.path, source.split) == ("BytedTsinghua-SIA/AIME-2024", "train")
 
 
+QUESTION = [{"role": "user", "content": "Which?"}]
+COLOURS = ("red", "blue")
+
+
+@pytest.fixture
+def generated(plan, monkeypatch):
+    """The plan of a generator whose second task is the given one."""
+
+    def make(task, reward="exact"):
+        monkeypatch.setattr(rlkit.generator, "entries", {})
+        rlkit.generator("mine")(lambda split: [rlkit.Task([{"role": "user", "content": "First?"}], "1"), task])
+        return plan("task.generator=mine", "task.train=generated", f"task.rewards={reward}")
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        (rlkit.Task(QUESTION, 4), r"the answer 4 is not text. Pass str\(answer\)"),
+        (rlkit.Task(QUESTION, None), 'the answer None is not text.* or "" if no reward needs one'),
+        (rlkit.Task(QUESTION, "B", options=COLOURS), "the answer 'B' is none of the options.*text, not its letter"),
+        (rlkit.Task(QUESTION, "1", options=COLOURS), "the answer '1' is none of the options"),
+        (rlkit.Task(QUESTION, "", options=COLOURS), "the answer '' is none of the options"),
+        (rlkit.Task(QUESTION, "4", options=(3, 4)), r"options is \(3, 4\). Pass a tuple of up to 26 texts"),
+        (rlkit.Task(QUESTION, "red", options="red, blue"), "options is 'red, blue'. Pass a tuple"),
+        (rlkit.Task(QUESTION, "26", options=tuple(map(str, range(27)))), "options is .* up to 26 texts"),
+        (rlkit.Task(QUESTION, "red", COLOURS), "info is .* by keyword"),
+        (rlkit.Task("Which?", "4"), r"messages is 'Which\?'. Pass a list such as"),
+        (rlkit.Task([], "4"), r"messages is \[\]"),
+        (rlkit.Task([{"role": "user", "content": 7}], "4"), "messages is .* Pass a list such as"),
+    ],
+)
+def test_a_generators_bad_task_is_refused_with_its_number_and_the_remedy(generated, task, message):
+    with pytest.raises(rlkit.ConfigError, match=rf"task.train: mine \[train\], task 2: {message}"):
+        generated(task)
+
+
+@pytest.mark.parametrize(
+    ("answer", "options", "reward"),
+    [("blue", COLOURS, "math"), ("blue", list(COLOURS), "math"), ("B", ("B", "A"), "math"), ("", COLOURS, "format")],
+)
+def test_a_generated_answer_is_an_options_text_or_is_not_needed(generated, answer, options, reward):
+    assert golds(generated(rlkit.Task(QUESTION, answer, options=options), reward))[:2] == ["1", answer]
+
+
 def test_reasoning_gym(plan):
     made = plan(
         "task=reasoning_gym",
