@@ -1,19 +1,25 @@
-import gc
 import os
+import runpy
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait by spinning would starve the other workers
-    os.environ["OMP_NUM_THREADS"] = "1"
-pytest.register_assert_rewrite("tests.support")
+STARTUP = Path(__file__).parent / "support/startup"
 
-from rlkit.records.terminal import Terminal  # noqa: E402
-from rlkit.run.plan import make_plan  # noqa: E402
-from tests.support import build, gradients, runs  # noqa: E402
-from tests.support.gpu import pretend_cuda  # noqa: E402
-from tests.support.models import sight, tiny  # noqa: E402
+
+def pytest_configure(config):
+    """The process that only hands tests out to workers does not import PyTorch."""
+    if config.getoption("numprocesses", None):
+        return
+    if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait by spinning would starve the other workers
+        os.environ["OMP_NUM_THREADS"] = "1"
+    runpy.run_path(str(STARTUP / "sitecustomize.py"))
+    sys.path.append(str(STARTUP))  # Ray's workers get this path, and other processes the variable
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
+    pytest.register_assert_rewrite("tests.support")
+    config.pluginmanager.import_plugin("tests.support.fixtures")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,112 +48,3 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.get_closest_marker("cluster") and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"In CI a cluster test may not be skipped: {report.longrepr[2]}"
     return report
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _quick_collections():
-    """Every run ends with a collection, which would otherwise go through all that the libraries have loaded."""
-    gc.collect()
-    gc.freeze()
-
-
-@pytest.fixture
-def pretend():
-    with pretend_cuda.pretend_cuda() as device:
-        yield device
-
-
-@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
-def cuda(request):
-    """The test runs on the pretend device, and again on a real one where there is one."""
-    import torch
-
-    if request.param == "pretend":
-        request.getfixturevalue("pretend")
-    elif not torch.cuda.is_available():
-        pytest.skip("PyTorch sees no CUDA")
-    else:  # the tests' many models must not use up the variants of a compiled function
-        request.getfixturevalue("monkeypatch").setattr(torch._dynamo.config, "recompile_limit", 256)
-    return "cuda"
-
-
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    """With tied embeddings."""
-    return tiny.make_model(tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="session")
-def moved_llama(llama, tmp_path_factory):
-    return gradients.make_start(llama, tmp_path_factory.mktemp("moved"))
-
-
-@pytest.fixture(scope="session")
-def qwen(tmp_path_factory):
-    """Untied, and with an output layer wider than its tokenizer."""
-    return tiny.make_model(tmp_path_factory.mktemp("qwen"), "qwen3", tie_word_embeddings=False, vocab_size=320)
-
-
-@pytest.fixture(scope="session")
-def toy(tmp_path_factory):
-    """With 12 tokens, so that stop ids and right answers come up often."""
-    return tiny.make_model(tmp_path_factory.mktemp("toy"), tokenizer=tiny.make_tokenizer(list("abu:1234")))
-
-
-@pytest.fixture(scope="session")
-def teacher(tmp_path_factory):
-    """Another model with the toy's tokenizer."""
-    return tiny.make_model(tmp_path_factory.mktemp("teacher"), tokenizer=tiny.make_tokenizer(list("abu:1234")), seed=1)
-
-
-@pytest.fixture(scope="session")
-def seer(tmp_path_factory):
-    """A vision-language model of SmolVLM's family."""
-    return sight.make_model(tmp_path_factory.mktemp("seer"))
-
-
-@pytest.fixture(scope="session")
-def digits(tmp_path_factory):
-    rows = [{"prompt": digit, "answer": digit, "row": row} for row, digit in enumerate("1234")]
-    return runs.write_lines(tmp_path_factory.mktemp("data") / "digits.jsonl", rows)
-
-
-@pytest.fixture
-def job(toy, digits, tmp_path):
-    """The overrides of a small job, whose folder is tmp_path / "run"."""
-    return [
-        f"model.path={toy}",
-        f"plugins=[{runs.PLUGINS}]",
-        f"output_dir={tmp_path / 'run'}",
-        "cluster.device=cpu",
-        "task=custom",
-        f"task.train={digits}",
-        "task.rewards=checksum",
-        "rollout.group_size=4",
-        "rollout.max_response_tokens=8",
-        "trainer.prompts_per_step=2",
-        "trainer.steps=2",
-        "trainer.lr=1e-3",
-    ]
-
-
-@pytest.fixture
-def plan(job, llama):
-    return lambda *overrides: make_plan(build.settings(*job, f"model.path={llama}", *overrides), Terminal())
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(name, content):
-        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return save
-
-
-@pytest.fixture(scope="session")
-def public_data():
-    if "RLKIT_TEST_DATA" not in os.environ:
-        pytest.skip("RLKIT_TEST_DATA does not name a folder of public data sets")
-    return Path(os.environ["RLKIT_TEST_DATA"])

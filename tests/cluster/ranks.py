@@ -55,3 +55,9 @@ def checker(cluster, folder, stage, with_reference=False, **spec):
     return gradients.GradientCheck(
         cluster, lambda: on_ranks(cluster, lambda actor: optimizer_state(actor, "exp_avg"))[0], folder, reference
     )
+
+
+def inside(actor, function):
+    import ray
+
+    return ray.get(actor.__ray_call__.remote(function), timeout=120)

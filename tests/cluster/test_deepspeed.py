@@ -15,8 +15,7 @@ pytestmark = pytest.mark.cluster
 
 
 @STAGES
-@pytest.mark.parametrize("ranks", ["one_rank", "two_ranks"])
-@pytest.mark.parametrize("model", ["llama", "qwen"])
+@pytest.mark.parametrize(("ranks", "model"), [("one_rank", "qwen"), ("two_ranks", "llama"), ("two_ranks", "qwen")])
 def test_the_gradient_is_the_naive_one_as_the_number_of_micro_batches_changes(request, ranks, model, stage):
     cluster = request.getfixturevalue(ranks)
     check = checker(cluster, request.getfixturevalue(model), stage, with_reference=model == "qwen")

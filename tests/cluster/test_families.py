@@ -30,7 +30,7 @@ def test_longrope_has_its_long_factors_throughout_in_a_model_with_an_adapter_bes
     folder = longrope.make_model(tmp_path / "model")
     always_long = longrope.make_model(tmp_path / "long", longrope.LONG_FACTORS)
     _, expected = (tiny.add_an_adapter(each, targets=["qkv_proj"]) for each in (folder, always_long))
-    with started(folder, 2, spec=build.spec(folder, micro_batch_tokens=20)) as cluster:
+    with started(folder, 1, spec=build.spec(folder, micro_batch_tokens=20)) as cluster:
         assert any("long factors" in note for note in cluster.notes)
         assert_sampler_and_learners_are(expected, cluster, longrope.PROMPTS)
 

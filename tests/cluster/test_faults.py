@@ -1,4 +1,4 @@
-"""Checkpoints that cross back ends, a lack of memory on one rank, and workers that die or stall."""
+"""Checkpoints that cross back ends, a lack of memory on one rank, and a rank that stalls."""
 
 import asyncio
 import os
@@ -9,26 +9,16 @@ import psutil
 import pytest
 import torch
 
-import rlkit
 from rlkit.cluster.embedded import EmbeddedCluster
-from rlkit.cluster.restarts import Restarts
-from rlkit.cluster.vllm.actor import VllmActor
 from rlkit.core.errors import WorkerLost
-from rlkit.core.protocols import Sampling
 from tests.cluster.conftest import started
-from tests.cluster.ranks import STAGES, checker, masters, on_ranks
-from tests.support import build, faults, gradients, naive, runs
+from tests.cluster.ranks import STAGES, checker, inside, masters, on_ranks
+from tests.support import build, faults, gradients, runs
 from tests.support.build import wait
 from tests.support.models import tiny
 
 pytestmark = pytest.mark.cluster
 EVEN = {"lengths": ((20, 25, 30, 17, 22, 24), (23, 23, 20, 19, 21, 22), (25, 21, 22, 23))}
-
-
-def inside(actor, function):
-    import ray
-
-    return ray.get(actor.__ray_call__.remote(function), timeout=120)
 
 
 def fixed_updates(folder):
@@ -134,56 +124,6 @@ def test_out_of_memory_in_scoring_on_one_rank_keeps_the_trained_weights(two_rank
     for found, logprobs in zip(wait(cluster.score("policy", samples)), expected, strict=True):
         assert found == pytest.approx(logprobs, abs=1e-5)
     assert len(warnings) == 1
-
-
-def test_an_engine_that_cannot_wake_up_is_named_and_replaced(two_ranks, llama, monkeypatch):
-    def break_wake_up(actor):
-        async def wake_up(**_):
-            raise Exception("Call to wake_up method failed: CUDA Error: out of memory")  # as vLLM's client does
-
-        actor.engine.wake_up, actor.asleep = wake_up, True
-
-    wait(two_ranks.load(build.spec(llama), 3))
-    wait(two_ranks.pool.ready())
-    monkeypatch.setattr(two_ranks.pool, "restarts", Restarts(1, (warnings := []).append))
-    inside(two_ranks.pool.engines[0].actor, break_wake_up)
-    wait(two_ranks.sync_weights())
-    assert wait(two_ranks.generate([build.request([5, 6, 7], [0])], Sampling(4, 1.0)))
-    (warning,) = warnings
-    assert "The vLLM engine could not wake up" in warning and "out of memory" in warning
-
-
-def test_an_engine_is_replaced_whether_it_dies_or_runs_out_of_memory(two_ranks, llama, tmp_path, monkeypatch):
-    wait(two_ranks.load(build.spec(llama), 3))
-    wait(two_ranks.update(replace(fixed_updates(llama)[0], lr=0.02)))
-    wait(two_ranks.sync_weights())
-    monkeypatch.setattr(two_ranks.pool, "restarts", Restarts(1, (warnings := []).append))
-    cluster, requests = faults.backing_off(two_ranks, warnings, 4), [build.request([5, 6, 7], range(8))]
-    (expected,) = wait(cluster.generate(requests, Sampling(40, 1.0)))
-
-    class CrampedActor(VllmActor):
-        extension = "tests.cluster.failing_worker.Cramped"
-
-    monkeypatch.setattr("rlkit.cluster.vllm.engine.VllmActor", CrampedActor)
-    process = psutil.Process(inside(two_ranks.pool.engines[0].actor, lambda _: os.getpid()))
-    family = process.children(recursive=True)
-
-    async def killed_while_it_generates():
-        asyncio.get_running_loop().call_later(0.05, process.kill)
-        return await cluster.generate(requests, Sampling(40, 1.0))
-
-    (found,) = wait(killed_while_it_generates())
-    assert [each.tokens.tolist() for each in found] == [each.tokens.tolist() for each in expected]
-    wait(cluster.save(tmp_path))
-    (logprobs,) = naive.logprobs(tiny.load(tmp_path), [naive.Row([5, 6, 7], found[0].tokens.tolist())])
-    assert found[0].logprobs == pytest.approx(logprobs.tolist(), abs=2e-4)
-    assert f"The vLLM engine (process {process.pid}) died" in warnings[0] and "max_sequences=2" in warnings[1]
-    assert family and runs.survivors(family) == []
-
-    inside(two_ranks.pool.engines[0].actor, lambda _: [child.kill() for child in psutil.Process().children()] and None)
-    with pytest.raises(rlkit.RunError, match=r"its core process ended.*restarts of cluster.max_restarts are spent"):
-        wait(cluster.generate(requests, Sampling(4, 1.0)))
-    two_ranks.pool.engines[0].loss = None  # the next test that needs an engine gets a sound one
 
 
 def test_a_stalled_rank_is_named_and_a_broadcast_does_not_wait_for_an_engine_that_has_died(

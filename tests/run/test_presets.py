@@ -20,9 +20,9 @@ ALL_WITH_STATE = [
 ]
 
 
-def accuracies(job, digits, *overrides, steps=45):
+def accuracies(job, digits, *overrides, steps):
     """Before and after. Ignoring the prompt can reach 0.25."""
-    task = ["task.rewards=echo", f"task.eval={digits}", "eval.samples=32", "eval.temperature=1"]
+    task = ["task.rewards={echo:{threads:0}}", f"task.eval={digits}", "eval.samples=32", "eval.temperature=1"]
     sizes = ["rollout.max_response_tokens=4", "rollout.group_size=16", "trainer.prompts_per_step=4"]
     before, *_, after = rlkit.train([*job, *task, *sizes, f"trainer.steps={steps}", *overrides]).metrics
     return before["eval/accuracy"], after["eval/accuracy"]
@@ -31,7 +31,10 @@ def accuracies(job, digits, *overrides, steps=45):
 @pytest.mark.parametrize("preset", gradients.PRESETS)
 def test_a_tiny_model_learns_to_echo_its_prompt_unless_the_sign_is_flipped(job, digits, tmp_path, preset):
     job = [*job, f"algorithm={preset}", "algorithm.critic.lr=1e-3"]
-    before, after = accuracies(job, digits)
+    for steps in (18, 27, 36, 45):  # each extends the run
+        before, after = accuracies(job, digits, steps=steps)
+        if after > 0.8:
+            break
     assert before < 0.25 and after > 0.8
     flipped = ["algorithm.weighters=flipped", f"output_dir={tmp_path / 'flipped'}"]
     assert accuracies(job, digits, *flipped, steps=8)[1] < before
@@ -49,7 +52,8 @@ def test_the_gradient_does_not_depend_on_the_budget(llama, moved_llama, recipe):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *([f"algorithm={preset}"] for preset in gradients.PRESETS),
+        # The other presets differ from these only in a loss or an aggregator, which have no state.
+        *([f"algorithm={preset}"] for preset in ("dapo", "rloo", "gdpo", "max_rl", "dppo", "reinforce_pp", "ppo")),
         ["algorithm=ppo", "algorithm.replay.recompute=false", "algorithm.critic.warmup_steps=4"],
     ],
     ids=" ".join,

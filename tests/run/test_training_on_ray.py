@@ -13,6 +13,7 @@ from tests.support.distilling import logprobs
 from tests.support.models import tiny
 
 pytestmark = pytest.mark.cluster
+ONE_RANK = ["cluster.learners=1"]  # where a second would show nothing more, and takes as long to start
 
 
 def left_in(folder):
@@ -21,6 +22,7 @@ def left_in(folder):
 
 def test_plugins_work_in_a_sweep_and_a_plugins_loss_reaches_the_workers(job, tmp_path):
     sweep = ["algorithm.loss=scaled_ppo", "algorithm.loss.scaled_ppo.scale=1,3", "trainer.minibatches=1"]
+    sweep += ONE_RANK
     (home := tmp_path / "home").mkdir()
     env = {"VLLM_CACHE_ROOT": str(Path.home() / ".cache/vllm"), **os.environ, "HOME": str(home)}
     done = runs.cli(
@@ -52,7 +54,7 @@ def test_a_run_outlives_its_engine_and_a_learner_and_stops_cleanly(job, toy, tmp
 def test_ppo_over_three_turns_with_its_reference_on_a_second_engine(job, toy, teacher, tmp_path):
     overrides = ["algorithm=ppo", "algorithm.critic.lr=3e-3", "task.rewards={constant:{value:1}}", "trainer.steps=4"]
     overrides += [f"+models.reference={{path:{teacher},backend:vllm}}", "task.environment=interview", "log.tokens=true"]
-    done = runs.cli(*job, *overrides, "rollout.max_response_tokens=20", "cluster=ray_cpu", cwd=tmp_path)
+    done = runs.cli(*job, *overrides, "rollout.max_response_tokens=20", "cluster=ray_cpu", *ONE_RANK, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     first, *_, last = runs.lines(tmp_path / "run/metrics.jsonl")
     assert first["critic/value_mean"] == 0 and last["critic/loss"] < first["critic/loss"] / 2

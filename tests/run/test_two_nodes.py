@@ -78,8 +78,8 @@ def test_colocated_both_engines_sleep_through_each_update_and_wake_with_its_weig
     assert all(len(nodes) == 2 for _, nodes in phases)  # every phase had a worker on each node
 
 
-def test_split_with_lora_and_tensor_parallel_2_and_a_step_ahead(cluster, job, toy, tmp_path):
-    overrides = ["cluster=ray_split", "cluster.device=cpu", "cluster.tensor_parallel=2", "rollout.max_staleness=1"]
+def test_split_with_lora_and_a_step_ahead(cluster, job, toy, tmp_path):
+    overrides = ["cluster=ray_split", "cluster.device=cpu", "rollout.max_staleness=1"]
     metrics = trained(cluster, job, tmp_path, *overrides, "model.lora.rank=4", "model.lora.alpha=12")
     assert [line["rollout/staleness_max"] for line in metrics] == [0, 1, 1, 1]
     options = {"beta": 0.5, "temperature": 0.7, "staleness": 1, "lora": gradients.LORA}

@@ -82,6 +82,9 @@ def _same_value(gold: Any, given: Any, tolerance: float) -> bool:
             return True
         if size > max(abs(gold.evalf(DIGITS)) if gold.is_number else 0, 1) * 10.0 ** (10 - DIGITS):
             return False
+    polynomial = difference.as_poly(*difference.free_symbols) if difference.free_symbols else None
+    if polynomial is not None and polynomial.domain.is_Numerical:  # exact, and many times faster than the rest
+        return bool(polynomial.is_zero)
     return bool(difference.expand() == 0 or difference.simplify() == 0 or difference.equals(0))
 
 
