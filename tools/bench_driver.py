@@ -19,7 +19,8 @@ from rlkit.algorithm.pipeline import Algorithm
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.config.settings import Settings
 from rlkit.config.validation import validate
-from rlkit.core.protocols import Detail, Sample
+from rlkit.core.probes import Probe
+from rlkit.core.protocols import Sample
 from rlkit.core.trace import Floats
 from rlkit.launch.entry import compose
 from rlkit.model.packing import pack, share_out
@@ -30,7 +31,7 @@ PROMPT_TOKENS, RANKS = 200, 8
 class Learners:
     """In place of the pass that gives the old log-probs."""
 
-    async def score(self, model: str, samples: list[Sample], detail: Detail) -> list[Floats]:
+    async def score(self, model: str, samples: list[Sample], probe: Probe | None) -> list[Floats]:
         return [np.full(len(sample.targets), -1, np.float32) for sample in samples]
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlkit.core.errors import CorruptWeights
-from rlkit.core.probes import needed_probes
-from rlkit.core.protocols import LOGPROBS, Cluster, Detail, ModelName, Sample
+from rlkit.core.probes import ENTROPY, Probe, needed_probes
+from rlkit.core.protocols import Cluster, Sample
 from rlkit.core.trace import Branch, Floats, Measure, Trace
+
+_MEASURED_BY = {"policy": "logprobs", "reference": "reference_logprobs", "critic": "values"}
 
 
 @dataclass(frozen=True)
@@ -24,21 +26,21 @@ class LogprobScorer:
             for branch in trace.branches if self.exact_sampler and not trace.off_policy else ():
                 branch.measured.setdefault("logprobs", branch.logprobs)
         for probe in needed_probes(needs):
-            await self._pass("policy", [branch for branch in branches if branch.images], Detail(True, probe))
+            await self._pass("policy", [branch for branch in branches if branch.images], probe)
             for branch in (branch for branch in branches if not branch.images):
                 branch.measured.update({name: np.zeros(len(branch.mask)) for name in probe.measures})
         if needs & {"entropy", "logprobs"}:
-            await self._pass("policy", branches, Detail(entropy="entropy" in needs))
+            await self._pass("policy", branches, ENTROPY if "entropy" in needs else None)
         if "reference_logprobs" in needs:
             await self._pass("reference", branches)
         if "values" in needs:
             await self._pass("critic", branches)
 
-    async def _pass(self, model: ModelName, branches: list[Branch], detail: Detail = LOGPROBS) -> None:
-        measures = {"reference": ("reference_logprobs",), "critic": ("values",)}.get(model, detail.measures)
+    async def _pass(self, model: str, branches: list[Branch], probe: Probe | None = None) -> None:
+        measures = probe.columns if probe else (_MEASURED_BY[model],)
         wanted = [branch for branch in branches if measures[-1] not in branch.measured]
         samples = [Sample.of(branch) for branch in wanted if branch.mask.any()]
-        found = iter(await self._score(model, samples, detail) if samples else [])
+        found = iter(await self._score(model, samples, probe) if samples else [])
         for branch in wanted:
             columns = np.zeros((len(branch.tokens), len(measures)), dtype=np.float32)
             if branch.mask.any():
@@ -50,7 +52,7 @@ class LogprobScorer:
             for measure, column in zip(measures, columns.T, strict=True):
                 branch.measured.setdefault(measure, column)
 
-    async def _score(self, model: ModelName, samples: list[Sample], detail: Detail) -> list[Floats]:
+    async def _score(self, model: str, samples: list[Sample], probe: Probe | None) -> list[Floats]:
         if model == "reference" and self.reference:
             return await self.reference(samples)
-        return await self.cluster.score(model, samples, detail)
+        return await self.cluster.score(model, samples, probe)

@@ -15,18 +15,8 @@ import torch
 
 from rlkit.core.errors import OutOfMemory
 from rlkit.core.memory import oom_guard
-from rlkit.core.protocols import (
-    LOGPROBS,
-    BatchLimits,
-    Completion,
-    Detail,
-    ModelName,
-    Request,
-    Sample,
-    Sampling,
-    Update,
-    UpdateResult,
-)
+from rlkit.core.probes import Probe
+from rlkit.core.protocols import BatchLimits, Completion, Request, Sample, Sampling, Update, UpdateResult
 from rlkit.core.trace import Floats
 from rlkit.model import cpu
 from rlkit.model.device import kernel_settings
@@ -68,8 +58,8 @@ class EmbeddedCluster:
             self.sampler.prefix_cache.clear()
             raise
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
-        return await self._on_learner(self.learners.score, model, samples, detail)
+    async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
+        return await self._on_learner(self.learners.score, model, samples, probe)
 
     async def update(self, update: Update) -> UpdateResult:
         self._release_sampler()

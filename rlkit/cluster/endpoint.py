@@ -13,7 +13,8 @@ from rlkit.config.settings import NamedModelSettings
 from rlkit.core.batching import all_of
 from rlkit.core.errors import ConfigError, RunError, suggest
 from rlkit.core.hub import Unavailable
-from rlkit.core.protocols import LOGPROBS, BatchLimits, Completion, Detail, ModelName, Request, Sample, Sampling
+from rlkit.core.probes import Probe
+from rlkit.core.protocols import BatchLimits, Completion, Request, Sample, Sampling
 from rlkit.core.trace import Floats
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30
@@ -67,7 +68,7 @@ class Endpoint:
         completions = map(self._completion, await self._choices(bodies))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+    async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         prompts = [sample.tokens[: sample.targets[-1] + 1].tolist() for sample in samples]
         choices = await self._choices([{"prompt": own, "max_tokens": 1, "prompt_logprobs": 0} for own in prompts])
         with self._expecting("`prompt_logprobs`"):

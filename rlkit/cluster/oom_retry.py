@@ -7,18 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlkit.core.errors import OutOfMemory, RunError
-from rlkit.core.protocols import (
-    LOGPROBS,
-    BatchLimits,
-    Completion,
-    Detail,
-    ModelName,
-    Request,
-    Sample,
-    Sampling,
-    Update,
-    UpdateResult,
-)
+from rlkit.core.probes import Probe
+from rlkit.core.protocols import BatchLimits, Completion, Request, Sample, Sampling, Update, UpdateResult
 from rlkit.core.stopwatch import Stopwatch
 from rlkit.core.trace import Floats
 
@@ -53,8 +43,8 @@ class OomRetry:
         with self.busy["sampler"]:
             return await self._retrying("generation", lambda: self.cluster.generate(requests, sampling))
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
-        return await self._in_turn("scoring", lambda: self.cluster.score(model, samples, detail))
+    async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
+        return await self._in_turn("scoring", lambda: self.cluster.score(model, samples, probe))
 
     async def update(self, update: Update) -> UpdateResult:
         result = await self._in_turn("training", lambda: self.cluster.update(update))

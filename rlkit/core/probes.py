@@ -1,4 +1,4 @@
-"""Probes measure more of each sampled token than its log-prob, while the policy scores a branch that has images."""
+"""Probes measure more of each sampled token than its log-prob, while the policy scores a branch."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,12 +9,18 @@ from rlkit.core.trace import Measure, Trace
 
 @dataclass(frozen=True)
 class Probe:
-    measures: tuple[Measure, ...]  # 0 on a branch without images
+    measures: tuple[Measure, ...] = ()  # 0 on a branch without images
     # From (attend, tree, samples, layers) to an `Attend`, whose `found` is [targets, measures] after the pass.
-    hook: Callable[..., Any]
-    metrics: Callable[[list[Trace]], dict[str, float | None]]  # None where no trace was measured
+    hook: Callable[..., Any] | None = None
+    metrics: Callable[[list[Trace]], dict[str, float | None]] = lambda _: {}  # None where no trace was measured
+
+    @property
+    def columns(self) -> tuple[Measure, ...]:
+        """All that a pass with this probe gives."""
+        return ("logprobs", "entropy", *self.measures)
 
 
+ENTROPY = Probe()
 PROBES: list[Probe] = []  # a module adds its own as it is imported
 
 

@@ -12,29 +12,12 @@ from numpy.typing import NDArray
 from rlkit.core.images import Images, keyed
 from rlkit.core.probes import Probe
 from rlkit.core.state import Stateful
-from rlkit.core.trace import Branch, Floats, Measure, Tokens
+from rlkit.core.trace import Branch, Floats, Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-ModelName = str  # policy, reference, critic, or one of the frozen models that the learners hold
 Trained = Literal["policy", "critic"]
-
-
-@dataclass(frozen=True)
-class Detail:
-    """What a scoring pass gives beside the log-probs. A probe needs `entropy`."""
-
-    entropy: bool = False
-    probe: Probe | None = None
-
-    @property
-    def measures(self) -> tuple[Measure, ...]:
-        more = self.probe.measures if self.probe else ()
-        return ("logprobs", "entropy", *more) if self.entropy else ("logprobs",)
-
-
-LOGPROBS = Detail()
 
 
 @dataclass(frozen=True)
@@ -177,8 +160,11 @@ class Inference(Protocol):
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """A call with no requests ends any session."""
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
-        """For each sample its targets' log-probs, or the critic's values. With more detail, [targets, measures]."""
+    async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
+        """For each sample its targets' log-probs, or the critic's values. With a probe, [targets, probe.columns].
+
+        `model` is policy, reference, critic, or one of the frozen models that the learners hold.
+        """
 
     async def resize(self, limits: BatchLimits) -> None:
         """After `OutOfMemory` from any call, the same one can be made with smaller chunks."""

@@ -152,7 +152,7 @@ class Policy(nn.Module):
         if self.layout is BatchLayout.PACKED:
             tree = self.pack(sequences, [sample.images for sample in samples])
             attend = tree_attention(tree, self.device, self.dtype, self.kernel)
-            if self._probe:
+            if self._probe and self._probe.hook:
                 self._hooks.append(attend := self._probe.hook(attend, tree, samples, self.dimensions.layers))
             return self.tree_hidden(tree, attend), tree.paths
         lengths = np.array([len(sequence) for sequence in sequences])

@@ -12,7 +12,7 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
 from rlkit.model.dimensions import Dimensions
 from rlkit.model.generate.stop_tokens import declared_stop_ids, given_stop_ids, template_stop_ids
-from rlkit.model.vision.processing import FILES, Processor, is_vlm, model_class
+from rlkit.model.vision.processing import Processor, copy_processor_files, is_vlm, model_class
 from rlkit.model.weight_files import ADAPTER_WEIGHTS, has_adapter, weight_files
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -71,10 +71,7 @@ class Pretrained:
     def save_inputs(self, folder: Path) -> None:
         """The tokenizer and the processor's files, which a model that was given only text keeps too."""
         self.tokenizer.save_pretrained(folder)
-        for name in (name for name in FILES if (self.folder / name).is_file()):
-            (folder / name).write_bytes((self.folder / name).read_bytes())
-        if self.processor:
-            self.processor.save(folder)
+        copy_processor_files(self.folder, folder, self.processor.options if self.processor else {})
 
     def with_adapters(self, lora: LoraSettings) -> Dimensions:
         import torch

@@ -8,8 +8,8 @@ import numpy as np
 from rlkit.core.batching import Batcher, all_of
 from rlkit.core.errors import ConfigError, CorruptWeights, RunError, suggest
 from rlkit.core.images import Images
-from rlkit.core.probes import PROBES, needed_probes
-from rlkit.core.protocols import LOGPROBS, Detail, Inference, ModelName, Sample
+from rlkit.core.probes import PROBES, Probe, needed_probes
+from rlkit.core.protocols import Inference, Sample
 from rlkit.core.trace import Branch, Floats, Measure, Message, NamedModel, Tokens, Trace
 from rlkit.data.templating.rendering import Renderer
 
@@ -38,10 +38,10 @@ class ModelLimits:
 class LanguageModel(NamedModel):
     """A model with the policy's tokenizer. Concurrent calls go through it as one batch."""
 
-    def __init__(self, name: str, backend: Inference, part: ModelName, renderer: Renderer, limits: ModelLimits) -> None:
+    def __init__(self, name: str, backend: Inference, part: str, renderer: Renderer, limits: ModelLimits) -> None:
         self.name, self.backend, self.part, self.renderer, self.limits = name, backend, part, renderer, limits
         self._batcher = Batcher(self.score)
-        self._probed = {probe: Batcher(partial(self.score, detail=Detail(True, probe))) for probe in PROBES}
+        self._probed = {probe: Batcher(partial(self.score, probe=probe)) for probe in PROBES}
 
     async def logprobs(self, trace: Trace, prompt: list[Message] | None = None) -> list[Floats]:
         if self.part == "critic":
@@ -64,12 +64,12 @@ class LanguageModel(NamedModel):
             await super().measure(trace, need)
         await all_of(of(branch) for branch in trace.branches if need not in branch.measured)
 
-    async def score(self, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+    async def score(self, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         if self.limits.refusal:
             raise ConfigError(self.limits.refusal)
         for sample in samples:
             self.limits.check(self.name, sample.tokens)
-        found = await self.backend.score(self.part, samples, detail)
+        found = await self.backend.score(self.part, samples, probe)
         if not all(np.isfinite(each).all() for each in found):
             error = CorruptWeights if self.name == "policy" else RunError
             raise error(f"The outputs of '{self.name}' are not finite.")

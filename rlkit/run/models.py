@@ -8,7 +8,7 @@ from pathlib import Path
 from rlkit.cluster.hardware import this_machine
 from rlkit.cluster.oom_retry import OomRetry
 from rlkit.cluster.restarts import Restarts
-from rlkit.core.protocols import BatchLimits, Cluster, Inference, ModelName
+from rlkit.core.protocols import BatchLimits, Cluster, Inference
 from rlkit.data.templating.rendering import Renderer
 from rlkit.model.classifier import Classifier
 from rlkit.model.pretrained import Pretrained
@@ -35,7 +35,7 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
     served = {name: own for name, own in specs.items() if extra.host(name) == "engine"}
     spec = replace(spec, scorers={n: own for n, own in specs.items() if extra.host(n) == "learners"})
 
-    def language(name: str, backend: Inference, part: ModelName, model: Pretrained) -> LanguageModel:
+    def language(name: str, backend: Inference, part: str, model: Pretrained) -> LanguageModel:
         positions = served[name].max_length - 1 if name in served else model.exact_length(plan.max_length)
         refusal = plan.roles.scoring_refusal(name, plan.placement.backend)
         limits = ModelLimits(model.config.vocab_size, positions, refusal)
@@ -46,8 +46,8 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
         auto = settings.trainer.activation_checkpointing is None
         more = auto and plan.memory.policy.checkpointable and spec.checkpointed_layers < plan.memory.policy.layers
         cluster = OomRetry(backend, batch_limits, plan.placement.hardware, terminal.warn, may_checkpoint=more)
-        parts: dict[ModelName, bool] = {"policy": True, "reference": spec.with_reference, "critic": bool(spec.critic)}
-        found = {str(p): language(p, cluster, p, extra.opened.get(p, plan.policy)) for p in parts if parts[p]}
+        parts = {"policy": True, "reference": spec.with_reference, "critic": bool(spec.critic)}
+        found = {p: language(p, cluster, p, extra.opened.get(p, plan.policy)) for p in parts if parts[p]}
         found |= {name: language(name, cluster, name, named[name]) for name in spec.scorers}
         for name, model in ((name, model) for name, model in named.items() if name not in spec.scorers):
             own: Inference

@@ -31,12 +31,10 @@ from rlkit.cluster.vllm.pool import EnginePool
 from rlkit.core.batching import all_of
 from rlkit.core.errors import WorkerLost
 from rlkit.core.memory import first_sentences
+from rlkit.core.probes import Probe
 from rlkit.core.protocols import (
-    LOGPROBS,
     BatchLimits,
     Completion,
-    Detail,
-    ModelName,
     Request,
     Sample,
     Sampling,
@@ -102,9 +100,9 @@ class RayCluster:
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         return await self.pool.generate(requests, sampling)
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+    async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         order, shares = self._share_out(samples)
-        calls = [("score", self.limits, model, own, detail, sizes) for own, sizes in shares]
+        calls = [("score", self.limits, model, own, probe, sizes) for own, sizes in shares]
         found = dict(zip(order, chain(*await self._on_each("run", calls)), strict=True))
         return [found[index] for index in range(len(samples))]
 

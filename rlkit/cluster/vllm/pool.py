@@ -10,7 +10,8 @@ from rlkit.cluster.restarts import Restarts
 from rlkit.cluster.vllm.engine import EngineGone, VllmEngine
 from rlkit.core.batching import all_of
 from rlkit.core.errors import OutOfMemory
-from rlkit.core.protocols import LOGPROBS, BatchLimits, Completion, Detail, ModelName, Request, Sample, Sampling
+from rlkit.core.probes import Probe
+from rlkit.core.protocols import BatchLimits, Completion, Request, Sample, Sampling
 from rlkit.core.trace import Floats
 
 Step = Callable[[], Awaitable[None]]
@@ -51,7 +52,7 @@ class EnginePool:
             self._homes.clear()
         return await all_of(map(answered, requests))
 
-    async def score(self, model: ModelName, samples: list[Sample], detail: Detail = LOGPROBS) -> list[Floats]:
+    async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         """At a temperature of 1."""
         return [found for (found,) in await all_of(self._on_one([("score", sample)]) for sample in samples)]
 

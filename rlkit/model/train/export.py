@@ -18,7 +18,7 @@ from rlkit.model.pretrained import Pretrained, empty_model
 from rlkit.model.reading import load_model
 from rlkit.model.train.adapter_records import LEAST_KEPT, record_kept_share, recorded_base, wrong_base
 from rlkit.model.train.shards import stored_name, write_tensors
-from rlkit.model.vision.processing import FILES, in_tower
+from rlkit.model.vision.processing import copy_processor_files, in_tower
 from rlkit.model.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, UNUSED, has_adapter, unused_tensors
 
 
@@ -77,8 +77,7 @@ def _save(model: Any, weights: dict[str, Tensor], source: Path, target: Path) ->
 
 def _copy_inputs(source: Path, target: Path) -> None:
     AutoTokenizer.from_pretrained(source).save_pretrained(target)
-    for name in (name for name in FILES if (source / name).is_file()):
-        (target / name).write_bytes((source / name).read_bytes())
+    copy_processor_files(source, target, {})
 
 
 def _named_base(shards: Path) -> Path:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from rlkit.core.errors import ComponentError, CorruptWeights, describe
 from rlkit.core.memory import first_sentences, is_out_of_memory, oom_guard
-from rlkit.core.protocols import Detail, ModelName, Objective, Sample, Totals, Update, UpdateResult, indices_by_trace
+from rlkit.core.probes import Probe
+from rlkit.core.protocols import Objective, Sample, Totals, Update, UpdateResult, indices_by_trace
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.cpu import matrix_rate
@@ -58,16 +59,16 @@ class Learner:
             ) from None
 
     @torch.no_grad()
-    def score(self, model: ModelName, samples: list[Sample], detail: Detail, sizes: Sequence[int] = ()) -> list[Floats]:
+    def score(self, model: str, samples: list[Sample], probe: Probe | None, sizes: Sequence[int] = ()) -> list[Floats]:
         forward = self.reference if model == "reference" else self.engine.forward
         assert forward is not None, "no reference model was loaded"
         found: dict[int, Floats] = {}
         for indices, batch in self._micro_batches(samples, sizes):
             with self._oom_guard(batch):
-                with self.policy.probing(detail.probe) as hooks:
+                with self.policy.probing(probe) as hooks:
                     outputs = torch.stack(forward(batch), 1).cpu()
                 outputs = torch.cat([outputs, *(hook.found for hook in hooks)], 1)
-                outputs = outputs if detail.entropy else outputs[:, 0].contiguous()
+                outputs = outputs if probe else outputs[:, 0].contiguous()
                 parts = outputs.split([len(sample.targets) for sample in batch])
             found.update((index, parts[place].numpy()) for place, index in enumerate(indices))
         return [found[index] for index in range(len(samples))]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rlkit.core.errors import ConfigError
-from rlkit.core.protocols import BatchLimits, Detail, ModelName, Sample, Trained, Update, UpdateResult
+from rlkit.core.probes import Probe
+from rlkit.core.protocols import BatchLimits, Sample, Trained, Update, UpdateResult
 from rlkit.core.state import Snapshot
 from rlkit.core.trace import Floats
 from rlkit.model.layers import checkpoint_activations
@@ -65,10 +66,10 @@ class Learners:
                 learner.policy.lean = None  # which goes round the layers' modules
                 checkpoint_activations(learner.policy.model, learner.policy.dimensions.layers)
 
-    def score(self, model: ModelName, samples: list[Sample], detail: Detail, sizes: Sequence[int] = ()) -> list[Floats]:
+    def score(self, model: str, samples: list[Sample], probe: Probe | None, sizes: Sequence[int] = ()) -> list[Floats]:
         if frozen := self.scorers.get(model):  # in micro-batches of its own layout
-            return replace(self.policy, policy=frozen, reference=frozen).score("reference", samples, detail, sizes)
-        return self.by_name["critic" if model == "critic" else "policy"].score(model, samples, detail, sizes)
+            return replace(self.policy, policy=frozen, reference=frozen).score("reference", samples, probe, sizes)
+        return self.by_name["critic" if model == "critic" else "policy"].score(model, samples, probe, sizes)
 
     def update(self, update: Update, sizes: Sequence[int] = ()) -> UpdateResult:
         return self.by_name[update.model].update(update, sizes)

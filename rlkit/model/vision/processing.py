@@ -40,12 +40,21 @@ def in_tower(name: str) -> bool:
     return any(part in TOWER for part in name.split(".")[:2])
 
 
+def copy_processor_files(source: Path, target: Path, options: dict[str, Any]) -> None:
+    """With the run's options in whichever file describes the image processor."""
+    for name in (name for name in FILES if (source / name).is_file()):
+        saved = json.loads((source / name).read_bytes())
+        own = saved if name == FILES[0] else saved.get("image_processor", {})
+        own.update(options)
+        (target / name).write_text(json.dumps(saved, indent=2))
+
+
 class Processor:
     def __init__(self, folder: Path, config: Any, options: dict[str, Any], tokenizer: Any = None) -> None:
         """Only `expansion` needs the tokenizer."""
         from transformers import AutoImageProcessor
 
-        self.folder, self.config, self.options, self.tokenizer = folder, config, options, tokenizer
+        self.config, self.options, self.tokenizer = config, options, tokenizer
         self.placeholder: int = config.image_token_id
         self.gridded = config.model_type in GRIDDED
         self.images = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, **options)
@@ -112,11 +121,3 @@ class Processor:
             return {"pixel_values": torch.ones(1, 1, 3, *[vision.patch_size * self.config.scale_factor] * 2)}
         merge, patch = vision.spatial_merge_size, 3 * vision.temporal_patch_size * vision.patch_size**2
         return {"pixel_values": torch.ones(merge**2, patch), "image_grid_thw": torch.tensor([[1, merge, merge]])}
-
-    def save(self, folder: Path) -> None:
-        """The model's own files, with the run's options in whichever describes the image processor."""
-        for name in (name for name in FILES if (self.folder / name).is_file()):
-            saved = json.loads((self.folder / name).read_bytes())
-            own = saved if name == FILES[0] else saved.get("image_processor", {})
-            own.update(self.options)
-            (folder / name).write_text(json.dumps(saved, indent=2))

@@ -8,7 +8,7 @@ import transformers
 from rlkit.cluster.embedded import EmbeddedCluster
 from rlkit.core.errors import RunError
 from rlkit.core.probes import needed_probes
-from rlkit.core.protocols import BatchLimits, Detail, Request, Sample, Sampling
+from rlkit.core.protocols import BatchLimits, Request, Sample, Sampling
 from rlkit.grounding import recorder
 from tests.model.train.test_learner import checker
 from tests.support import build, gradients
@@ -48,9 +48,7 @@ def test_the_attention_figures_are_those_of_output_attentions(folder, monkeypatc
     model.set_attn_implementation("eager")
     branches = [trace.branches[0] for group in sight.groups(folder, sight.TASKS[:3]) for trace in group[:2]]
     scored = wait(
-        cluster.score(
-            "policy", [Sample.of(branch) for branch in branches], Detail(True, *needed_probes(["image_attention"]))
-        )
+        cluster.score("policy", [Sample.of(branch) for branch in branches], *needed_probes(["image_attention"]))
     )
     for branch, found in zip(branches, scored, strict=True):
         pictures, size = [placed.image for placed in branch.images], int((~branch.mask).sum())
