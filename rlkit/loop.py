@@ -9,15 +9,15 @@ from rlkit.core.protocols import Cluster
 from rlkit.records.checkpoint.manager import CheckpointManager
 from rlkit.records.logger import Logger
 from rlkit.rollout.async_rollouts import AsyncRollouts
-from rlkit.rollout.early_stopping import Steps
 from rlkit.rollout.evaluation import Evaluator
+from rlkit.rollout.steps import Steps
 
 
 @dataclass(frozen=True)
 class Loop:
     steps: Steps
     rollouts: AsyncRollouts
-    algorithm: UpdatePlanner
+    planner: UpdatePlanner
     cluster: Cluster
     evaluator: Evaluator
     logger: Logger
@@ -36,9 +36,9 @@ class Loop:
         with self.logger.phase("rollout"):  # sample, score, shape, filter, refill
             rollout = await self.rollouts.collect(context)
         with self.logger.phase("credit"):  # advantages, token weights, minibatches
-            credits = await self.algorithm.credit(rollout.kept, context)
-            updates = await self.algorithm.plan(rollout.kept, credits, context)
-        with self.checkpointer.advancing_to(context.step):
+            credits = await self.planner.credit(rollout.kept, context)
+            updates = await self.planner.plan(rollout.kept, credits, context)
+        with self.checkpointer.advancing_to(context.step):  # a signal waits until the step is whole
             with self.logger.phase("update"):  # one optimizer step for each minibatch
                 results = [await self.cluster.update(update) for update in updates]
             with self.logger.phase("drain"):  # wait for what is being sampled for later steps
@@ -47,7 +47,7 @@ class Loop:
                 if updates:
                     await self.cluster.sync_weights()
             self.logger.step(context, rollout, credits, results)
-            self.steps.observe(rollout, updates, results)
+            self.steps.observe(rollout, updates, results)  # a run that cannot learn ends early
 
     async def save_and_evaluate(self, context: Context) -> None:
         last = self.steps.is_last(context.step)
@@ -56,8 +56,8 @@ class Loop:
         evaluates = self.evaluator.is_due(context.step, last=last)
         with self.logger.ending_step(context.step):
             await self.checkpointer.save_if_due(last=last)
-            if evaluates and not self.logger.has_line(context.step):
-                with self.logger.phase("evaluating"), self.checkpointer.undisturbed():
+            if evaluates and not self.logger.has_logged(context.step):
+                with self.logger.phase("evaluating"), self.checkpointer.undoing_side_effects():
                     results = await self.evaluator.run(context)
                 self.logger.evaluation(context.step, results)
         if evaluates:

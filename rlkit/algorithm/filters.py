@@ -1,4 +1,4 @@
-"""Filters: which groups, or which of their traces, take part in a step."""
+"""Filters: which groups, or which of their traces, take part in a step. `Algorithm.shape_and_filter` applies them."""
 
 import math
 from typing import Annotated

@@ -59,7 +59,7 @@ class Algorithm:
         return self.settings.mismatch.correction != "none"
 
     async def shape_and_filter(self, group: Group, context: Context) -> str | None:
-        """Shape the group's rewards, and take out the traces that filters drop. If none is left, say which did it."""
+        """Shape and filter the group in place. If no trace is left, it returns the name of the filter that did it."""
         await self._shape(group, context)
         for filter in self.filters:
             keep = outputs.verdicts(filter, await filter.run(group, context), len(group))

@@ -113,14 +113,14 @@ class Logger:
 
     def _write_line(self, step: int) -> None:
         line, self._line = self._line, {}
-        if line and not self.has_line(step):
+        if line and not self.has_logged(step):
             self.folder.write_metrics(step, line)
             self.lines.append({"step": step, **line})
             self._tracker.log(self.lines[-1])
             for finding in self._diagnosis.observe(self.lines[-1]):
                 self.terminal.warn(str(finding))
 
-    def has_line(self, step: int) -> bool:
+    def has_logged(self, step: int) -> bool:
         return bool(self.lines) and self.lines[-1]["step"] == step
 
     @property

@@ -15,9 +15,9 @@ from rlkit.records.checkpoint.resume import ResumeState
 from rlkit.records.checkpoint.store import CheckpointStore
 from rlkit.records.logger import Logger
 from rlkit.rollout.async_rollouts import AsyncRollouts
-from rlkit.rollout.early_stopping import IdleGuard, Steps
 from rlkit.rollout.evaluation import Evaluator
 from rlkit.rollout.runner import RolloutRunner
+from rlkit.rollout.steps import IdleGuard, Steps
 from rlkit.rollout.stream import DataOrder, GroupStream
 from rlkit.run.models import RunningModels
 from rlkit.run.plan import Plan
@@ -88,7 +88,7 @@ def assemble(plan: Plan, running: RunningModels, logger: Logger, start: ResumeSt
     return Loop(
         steps=Steps(limits, seed, guard, stop),
         rollouts=rollouts,
-        algorithm=UpdatePlanner(trainer, algorithm, logprob_scorer, seed),
+        planner=UpdatePlanner(trainer, algorithm, logprob_scorer, seed),
         cluster=cluster,
         evaluator=Evaluator(eval_runner, held_out, trainer.eval_every, seed),
         logger=logger,

@@ -43,7 +43,7 @@ async def run_checks(plan: Plan, terminal: Terminal, scratch: Path) -> list[Chec
         logger = Logger(RunFolder(scratch), terminal, stop, None, plan.algorithm.whitens_noise)
         loop = assemble(plan, running, logger, ResumeState({}, plan.settings.trainer.steps), stop)
         stream = loop.rollouts.stream
-        checks = _Checks(plan, running.cluster, stream, loop.algorithm, loop.steps.limits, stream.order.take(PROMPTS))
+        checks = _Checks(plan, running.cluster, stream, loop.planner, loop.steps.limits, stream.order.take(PROMPTS))
         return [await checks.agreement(), await checks.split(), await checks.arrival()]
 
 

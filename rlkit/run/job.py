@@ -23,7 +23,7 @@ from rlkit.records.folder import RunFolder
 from rlkit.records.logger import Logger
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
-from rlkit.rollout.early_stopping import Solved
+from rlkit.rollout.steps import Solved
 from rlkit.run.assembly import assemble, plugged_state
 from rlkit.run.models import started
 from rlkit.run.plan import Plan

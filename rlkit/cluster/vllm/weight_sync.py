@@ -1,7 +1,8 @@
 """How the learners' weights reach vLLM. All ranks gather one bucket after another, and rank 0 drives the engines.
 
-`RayCluster._send_weights` pauses or wakes the engines, and calls `LearnerActor.send_weights` on every rank. That runs a
-sender from here, which calls `VllmActor.transfer` for each bucket. LoRA in bf16 goes by `_send_adapter` instead.
+`EnginePool.sync_weights` waits until its engines are alive, and calls its `feed`, which is `RayCluster._send_weights`.
+That pauses or wakes the engines, and calls `LearnerActor.send_weights` on every rank. That runs a sender from here,
+which calls `VllmActor.transfer` for each bucket. LoRA in bf16 has `_send_adapter` as its feed instead.
 
 On GPUs vLLM's own trainer engines do the sending, by NCCL or CUDA IPC. On a CPU `FileSender` takes their place. It
 reads the same source and makes the same calls, and keeps vLLM out of the learner's process.

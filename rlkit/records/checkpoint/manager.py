@@ -58,7 +58,7 @@ class CheckpointManager:
         self.step, self._updates = step, self.updates()
 
     @contextmanager
-    def undisturbed(self) -> Iterator[None]:
+    def undoing_side_effects(self) -> Iterator[None]:
         """What happens within leaves no mark on training, so it does not matter whether a resumed run repeats it."""
         yield
         self._snapshot.load_into(self.plugged)

@@ -1,4 +1,4 @@
-"""When a run stops: at its last step, on a signal, or early if it has nothing to train on or skips every update."""
+"""The steps of a run: up to its last one or a signal, or fewer if it has nothing to train on or skips every update."""
 
 import math
 from collections import Counter
