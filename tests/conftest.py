@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.startup import fork_server  # noqa: E402
+
 STARTUP = Path(__file__).parent / "support/startup"
 
 
@@ -15,10 +19,9 @@ def pytest_configure(config):
         return
     if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait by spinning would starve the other workers
         os.environ["OMP_NUM_THREADS"] = "1"
-    runpy.run_path(str(STARTUP / "sitecustomize.py"))
     sys.path.append(str(STARTUP))  # Ray's workers get this path, and other processes the variable
+    runpy.run_path(str(STARTUP / "sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
-    pytest.register_assert_rewrite("tests.support")
     config.pluginmanager.import_plugin("tests.support.fixtures")
 
 
@@ -40,6 +43,8 @@ def pytest_runtest_setup(item):
 
         if not torch.accelerator.is_available():
             pytest.skip("PyTorch sees no accelerator")
+    if item.get_closest_marker("cluster") or item.get_closest_marker("slow"):
+        fork_server.start()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -40,6 +40,7 @@ def test_the_examples_run(page, llama, seer, tmp_path, monkeypatch):
                     f"output_dir={tmp_path / str(commands)}",
                     *SMALL,
                     "eval.max_prompts=2",
+                    "trainer.prompts_per_step=2",
                 ]
                 defaults += ["model.processor_kwargs={}"] * ("smolvlm" in command)
                 if module == "rlkit.report":

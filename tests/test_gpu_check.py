@@ -6,13 +6,17 @@ import pytest
 import torch
 
 from tests.support import runs
+from tests.support.startup import fork_server
 from tools.gpu_check import MARK
-from tools.gpu_check.__main__ import PYTEST, read_figures, read_tests, run_part
+from tools.gpu_check.__main__ import OFFLINE, PYTEST, read_figures, read_tests, run_part
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU this is the whole benchmark")
-def test_on_a_cpu_every_part_runs_at_a_tiny_size(tmp_path):
+def test_on_a_cpu_every_part_runs_at_a_tiny_size(tmp_path, monkeypatch):
+    for name, value in {**OFFLINE, fork_server.ADDRESS: "[null, null]"}.items():
+        monkeypatch.setenv(name, value)
+    fork_server.start()
     arguments = f"ARGS=--out {tmp_path / 'out.json'} --patience 4"
     command = ["make", "gpu-check", f"VENV={tmp_path / 'none'}", f"PYTHON={sys.executable}", arguments]
     done = subprocess.run(command, cwd=runs.ROOT, capture_output=True, text=True)

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 
 import rlkit
@@ -45,7 +44,7 @@ def test_a_stopped_run_resumes_to_the_same_end(job, digits, tmp_path, monkeypatc
 
 def started_until(marker, *arguments):
     command = [sys.executable, "-m", "rlkit", *arguments]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=runs.ROOT)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=marker.parent)
     while not list(marker.parent.glob(f"{marker.name}*")):
         assert process.poll() is None, process.communicate()
         time.sleep(0.05)
@@ -56,13 +55,14 @@ def started_until(marker, *arguments):
 def test_a_signal_saves_and_exits_although_a_reward_hangs_and_leaves_no_process(job, tmp_path, number):
     hanging = ["task.rewards={hangs:{step:3,threads:1}}", f"task.rewards.hangs.marker={tmp_path / 'child'}"]
     process = started_until(tmp_path / "child", *job, *hanging, "trainer.steps=9")
-    family = psutil.Process(process.pid).children(recursive=True)
+    family = runs.working_in(tmp_path)
+    commands = [each.cmdline() for each in family]
     process.send_signal(number)
     shown, errors = process.communicate(timeout=120)
     assert process.returncode == 128 + number and "Traceback" not in errors
     assert f"To resume, run the same command with output_dir={tmp_path / 'run'}\n" in shown
     assert CheckpointStore(tmp_path / "run").latest() == (2, {})
-    assert family and runs.survivors(family) == []
+    assert ["sleep", "600"] in commands and runs.survivors(family) == []
 
 
 def test_a_second_ctrl_c_exits_at_once(job, tmp_path):

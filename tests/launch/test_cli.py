@@ -127,7 +127,7 @@ def test_a_saved_config_runs_again_to_the_same_result(job, tmp_path, monkeypatch
 
 
 def test_piped_output_is_plain_lines_with_no_library_noise(job, digits, tmp_path):
-    done = runs.cli(*job, f"task.eval={digits}", cwd=tmp_path)
+    done = runs.cli(*job, f"task.eval={digits}", cwd=tmp_path, cold=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "\x1b" not in done.stdout and "\r" not in done.stdout
     ours = re.compile(

@@ -178,7 +178,7 @@ ENDPOINT = ["+models.teacher.path={teacher}", "+models.teacher.url=http://127.0.
         (["algorithm=opsd", "algorithm.replay.capacity=4"], "replay picks by reward"),
         (["algorithm=opsd", "algorithm.kl.coef=1", "algorithm.kl.apply_to=reward"], "does not read the reward"),
         (["algorithm=opsd"], r"line 1 has no demonstration"),
-        (["algorithm=ppo", "task.environment=tree"], "'gae' follows one line.*'tree' forks"),
+        (["algorithm=ppo", "task.environment=tree"], "'gae' needs an episode without forks.*'tree' forks"),
         (["task.tools=calculator", "task.raw_prompts=true"], "needs a chat template"),
         (["task.tools=calculator", "task.tool_format=hermes"], "does not ask for Hermes calls"),
     ],

@@ -55,8 +55,7 @@ def test_evaluation_is_reported_by_set_and_by_data_source(job, tmp_path):
         runs.write_lines(tmp_path / f"{name}.jsonl", rows)
     sets = f"task.eval={{a:{tmp_path}/small.jsonl,b:{tmp_path}/large.jsonl}}"
     sampling = ["eval.samples=32", "eval.temperature=2", "eval.max_response_tokens=1"]
-    reward = ["task.rewards=regex", "task.rewards.regex.pattern=(.+)"]  # `exact` pays nothing that the limit cuts off
-    (line,) = rlkit.train([*job, sets, *sampling, *reward, "trainer.steps=0"]).metrics
+    (line,) = rlkit.train([*job, sets, *sampling, "task.rewards=echo", "trainer.steps=0"]).metrics
     rows = runs.lines(tmp_path / "run/eval/step_000000.jsonl")
     assert [row["set"] for row in rows] == ["a"] * 32 + ["b"] * 96 and line["eval/response/length_mean"] == 1
     for prefix, answers in {"": "1234", "a/": "1", "b/": "234", "source/odd/": "13", "source/even/": "24"}.items():

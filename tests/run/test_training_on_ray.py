@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import psutil
 import pytest
 
 import rlkit
@@ -17,7 +16,7 @@ ONE_RANK = ["cluster.learners=1"]  # where a second would show nothing more, and
 
 
 def left_in(folder):
-    return runs.survivors([process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)])
+    return runs.survivors(runs.working_in(folder))
 
 
 def test_plugins_work_in_a_sweep_and_a_plugins_loss_reaches_the_workers(job, tmp_path):

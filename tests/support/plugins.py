@@ -145,15 +145,15 @@ def resident_memory(group, context):
 @rlkit.shaper("kills_workers")
 @dataclass
 class KillsWorkers:
-    """In the middle of each of these steps, and only the first time round, it kills an actor of this process's Ray."""
+    """In the middle of each of these steps, the first time round, it kills an actor that works in this folder."""
 
     steps: dict[str, int]
 
     def __call__(self, group, context):
         for kind in [kind for kind, step in self.steps.items() if step == context.step]:
             del self.steps[kind]
-            family = psutil.Process().children(recursive=True)
-            next(p for p in family if p.is_running() and p.name().startswith(f"ray::{kind}"[:15])).kill()
+            family = [p for p in psutil.process_iter(["cwd", "name"]) if p.info["cwd"] == str(Path.cwd())]
+            next(p for p in family if p.info["name"].startswith(f"ray::{kind}"[:15])).kill()
         return [trace.reward for trace in group]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import naive
 from tests.support.models import tiny
+from tests.support.startup import fork_server
 
 ROOT = Path(__file__).resolve().parents[2]
 PLUGINS = ROOT / "tests/support/plugins.py"
@@ -31,7 +33,9 @@ STATEFUL = [
 _TIMED = ("metrics.jsonl", "state.json", "manifest.json")
 
 
-def cli(*arguments, cwd, env=None):
+def cli(*arguments, cwd, env=None, cold=False):
+    """A `cold` process imports everything itself, and so shows whatever a library prints as it loads."""
+    env = fork_server.cold(env or os.environ) if cold else env
     command = [sys.executable, "-m", "rlkit", *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
 
@@ -136,6 +140,10 @@ def assert_example_plugin_applied(folder):
         assert [row["branches"][0]["advantages"][-1] for row in group] == [
             2 * (row["reward"] - middle) for row in group
         ]
+
+
+def working_in(folder):
+    return [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)]
 
 
 def survivors(processes):

@@ -26,6 +26,7 @@ from tools.gpu_check import MARK
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS = 465  # for all parts together
 LEAST_SECONDS = 40  # with which a part is still started
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 LOG_CHARACTERS = 6000  # of the output of a part that failed
 # Only these folders are collected, since other tests import packages that a GPU machine may lack.
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "-m", "gpu", "tests/model", "tests/run/test_on_gpus.py"]
@@ -34,9 +35,8 @@ Report = dict[str, Any]
 
 
 def run_part(arguments: list[str], seconds: float, read: Callable[[str], Report]) -> Report:
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment, began = os.environ | offline | {"PYTHONPATH": path}, time.monotonic()
+    environment, began = os.environ | OFFLINE | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}, time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, stdout=log, stderr=log)
         try:

@@ -1,5 +1,8 @@
-"""Every Python that the tests start runs this first. Needless collections take a sixth of the time to import vLLM."""
+"""Every Python that the tests start runs this first."""
 
 import gc
 
-gc.set_threshold(100_000, 20, 20)
+import fork_server
+
+gc.set_threshold(100_000, 20, 20)  # needless collections take a sixth of the time to import vLLM
+fork_server.hand_over()
