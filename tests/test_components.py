@@ -12,7 +12,7 @@ from rlkit.testing import check
 from tests.support import runs
 
 BUILT_IN = [
-    (registry.kind, name)
+    pytest.param(registry.kind, name, marks=[pytest.mark.slow] if registry.kind == "generator" else [])
     for registry in BY_SLOT.values()
     for name, entry in registry.entries.items()
     if entry.source.__module__.startswith("rlkit.")
@@ -77,6 +77,7 @@ def test_the_reference_page_is_current():
     assert "|  |\n" not in page, "a component has no docstring"
 
 
+@pytest.mark.slow
 def test_the_list_has_a_plugins_components_with_their_defaults_and_summaries():
     shown = " ".join(listed(runs.PLUGINS).stdout.split())
     assert "checksum Differs between almost any two responses." in shown and "fails_at step=???" in shown

@@ -143,10 +143,6 @@ class MemoryPlan:
         return 4 if self.placement.precision == "fp32" else 2
 
     @property
-    def _length(self) -> int:
-        return self.prompt_tokens + self.response_tokens
-
-    @property
     def _sampled_length(self) -> int:
         return self.prompt_tokens + self.longest_reply
 
@@ -206,7 +202,7 @@ class MemoryPlan:
         placement, model, width = self.placement, self.policy, self._width
         traces = -(-self.minibatch_traces // placement.learners)
         whole = traces * self.response_tokens + -(-traces // self.group_size) * self.prompt_tokens
-        tokens = max(self._length, min(self.micro_batch_tokens, whole))
+        tokens = max(self.prompt_tokens + self.response_tokens, min(self.micro_batch_tokens, whole))
         trained, head = model.trained, model.hidden * model.vocabulary
         # Under offload too, ZeRO-2 sums bf16 gradients in an fp32 buffer on the GPU.
         held = placement.zero_stage == 3 or (placement.on_gpus and placement.offload != "none" and width == 4)

@@ -60,7 +60,5 @@ def image_attention(trace: Trace) -> list[Floats]:
     """1 / (VGR + 1e-6), where VGR is a token's attention on text over that on the image. With no image, 1."""
     if not any(branch.images for branch in trace.branches):
         return [np.ones(len(branch.tokens)) for branch in trace.branches]
-    measured = [branch.measured for branch in trace.branches]
-    return [
-        own["image_attention"] / (own["text_attention"] + 1e-6 * own["image_attention"] + 1e-30) for own in measured
-    ]
+    pairs = [(branch.measured["text_attention"], branch.measured["image_attention"]) for branch in trace.branches]
+    return [image / (text + 1e-6 * image + 1e-30) for text, image in pairs]

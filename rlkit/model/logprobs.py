@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from rlkit.model.cpu import accumulated, product
 from rlkit.model.dimensions import ACCELERATOR_FACTOR, CHUNK_LOGITS, KEPT_CHUNKS
 
-CACHED_ROWS = 4
-
 
 class LogprobHead(nn.Module):
     """Stands in for the output layer. Its parameters are that layer's, so ZeRO-3 gathers them around its call."""
@@ -32,9 +30,7 @@ class LogprobHead(nn.Module):
 
 
 def entropy_of(logprobs: Tensor) -> Tensor:
-    """On a CPU a few rows at a time, which stay in its cache."""
-    parts = logprobs.split(CACHED_ROWS) if logprobs.is_cpu else [logprobs]
-    return -torch.cat([part.exp().mul_(part).sum(-1) for part in parts])
+    return -logprobs.exp().mul_(logprobs).sum(-1)
 
 
 class _Logprobs(torch.autograd.Function):

@@ -93,13 +93,15 @@ class Pretrained:
 
     def missing_weights(self) -> str | None:
         """What is wrong, if the weights are neither here nor to be fetched."""
-        return None if self.online else self._missing_file()
+        missing = [file for file in weight_files(self.folder) if not (self.online or (self.folder / file).exists())]
+        return f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be safetensors." if missing else None
 
     def fetch_weights(self) -> None:
         """Bring the weights into `folder`, if they are not there."""
         if self.online:
             _download(self.name, self.key, _WEIGHTS, revision=self.folder.name)
-        if problem := self._missing_file():
+            self.online = False
+        if problem := self.missing_weights():
             raise ConfigError(problem)
 
     def fingerprint(self) -> str:
@@ -116,10 +118,6 @@ class Pretrained:
                     file.seek(size * probe // _PROBES)
                     digest.update(file.read(_PROBE_BYTES))
         return digest.hexdigest()
-
-    def _missing_file(self) -> str | None:
-        missing = [file for file in weight_files(self.folder) if not (self.folder / file).exists()]
-        return f"{self.key}: {self.folder} lacks {missing[0]}. The weights must be safetensors." if missing else None
 
 
 def empty_model(folder: Path, **options: Any) -> Any:

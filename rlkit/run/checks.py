@@ -88,9 +88,7 @@ class _Checks:
                 break
         await cluster.sync_weights()
         gap = await self._gap(await self._sampled())
-        evidence = (
-            f"an update moved the learner's log-probs by {moved:.2g}, and the sampler's are within {gap:.1e} of them"
-        )
+        evidence = f"an update moved the learner's log-probs by {moved:.2g}, and the sampler's are within {gap:.1e}"
         return CheckResult("New weights reach the sampler", gap <= min(2 * most, moved / 5), evidence)
 
     async def _sampled(self) -> list[Branch]:

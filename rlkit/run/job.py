@@ -68,9 +68,7 @@ class Job:
             except WorkerLost as loss:
                 self.stop.check()
                 start = self._find_start()
-                origin = (
-                    f"the checkpoint of step {start.step}" if start.step else "the beginning, with no checkpoint yet"
-                )
+                origin = f"the checkpoint of step {start.step}" if start.step else "the beginning"
                 restarts.spend(loss, f"Starting all workers again from {origin}")
                 initial.load_into(plugged)
 

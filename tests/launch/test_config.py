@@ -34,6 +34,7 @@ def algorithm(*overrides):
     return build.settings(*overrides).algorithm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", [f"{group}={name}" for group, names in GROUPS.items() for name in names])
 def test_every_shipped_file_builds_and_takes_every_public_key(choice):
     settings = build.settings(choice, "task.train=x")

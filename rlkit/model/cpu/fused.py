@@ -43,7 +43,7 @@ def normed_product(x: Tensor, norm: Norm, layer: Affine) -> Tensor:
     """layer(RMSNorm(x)). It keeps x alone."""
     if torch.is_grad_enabled():
         return _NormedProduct.apply(x, norm, layer, norm.weight)
-    return _normed_product(x, norm, layer, None)
+    return plain_product((x * _inverse_rms(x, norm)).mul_(norm.weight), layer.weight, layer.bias)
 
 
 def added_product(residual: Tensor, x: Tensor, layer: Affine, *, gated: bool = False) -> Tensor:
@@ -56,20 +56,11 @@ def added_product(residual: Tensor, x: Tensor, layer: Affine, *, gated: bool = F
     return plain_product(x, layer.weight, layer.bias).add_(residual)
 
 
-def _normed_product(x: Tensor, norm: Norm, layer: Affine, spare: Tensor | None) -> Tensor:
-    return plain_product(torch.mul(x, _inverse_rms(x, norm), out=spare).mul_(norm.weight), layer.weight, layer.bias)
-
-
 def _joined(parameters: Sequence[Tensor]) -> Tensor:
     whole = torch.cat([each.data for each in parameters]) if len(parameters) > 1 else parameters[0].data
     for parameter, part in zip(parameters, whole.split([len(each) for each in parameters]), strict=True):
         parameter.data = part
     return whole
-
-
-def _spare(like: Tensor) -> Tensor:
-    """A little too large: glibc cannot fit an aligned block into the hole that one of the same size has left."""
-    return like.new_empty(like.shape[0] + 1, like.shape[1])[:-1]
 
 
 def _inverse_rms(x: Tensor, norm: Norm) -> Tensor:
@@ -103,7 +94,7 @@ class _NormedProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, norm: Norm, layer: Affine, _: Tensor) -> Tensor:
         ctx.norm, ctx.layer = norm, layer
         ctx.save_for_backward(x)
-        return _normed_product(x, norm, layer, _spare(x)).contiguous()
+        return normed_product(x, norm, layer).contiguous()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -125,7 +116,7 @@ class _AddedProduct(torch.autograd.Function):
         ctx.save_for_backward(x)
         if gated:
             gate, up = x.chunk(2, 1)
-            x = torch.ops.aten.silu.out(gate, out=_spare(gate)).mul_(up)
+            x = F.silu(gate).mul_(up)
         return added_product(residual, x, layer).contiguous()
 
     @staticmethod

@@ -20,7 +20,7 @@ from rlkit.core.memory import is_out_of_memory
 FEW_ROWS = range(4, 97)
 VERY_FEW_ROWS = 12  # above this, the weights are faster as the left operand
 PANEL = 32
-BAND = 1024  # rows of a product that stay in the cache until they are added
+BAND = 1024  # rows of a product that are added at a time, since the output layer's would take as much memory as it
 
 
 @cache

@@ -65,6 +65,7 @@ def test_replies_that_part_late_and_end_apart_have_the_logprobs_of_a_plain_forwa
     assert len({reply[:4] for reply in replies}) < len(replies) and len(set(map(len, replies))) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [DecodeMethod(), DecodeMethod(BURST)], ids=["cpu", "gpu"])
 def test_with_long_tailed_replies_the_rows_stay_busy_until_the_last_prompt_has_started(llama, method):
     sampler, rows = EmbeddedCluster(build.spec(llama, max_sequences=32), "cpu").sampler, 32

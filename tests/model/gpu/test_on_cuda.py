@@ -19,6 +19,7 @@ from tests.support.build import wait
 from tests.support.gpu import pretend_kernels
 from tests.support.models import sight, tiny
 
+pytestmark = pytest.mark.slow
 GAP = {"fp32": 2e-4, "bf16": 0.15}  # the largest in a log-prob; a key out of place gives over 1
 
 
@@ -125,7 +126,6 @@ def test_tf32_and_cudnn_attention_are_off_for_the_length_of_a_run(pretend, llama
     assert switches.matmul.allow_tf32 and switches.cudnn_sdp_enabled()
 
 
-@pytest.mark.slow
 def test_the_pointwise_functions_compile_whole_and_once_for_all_lengths(qwen, monkeypatch):
     """Through the real torch.compile, up to where it would generate code."""
     counter = CompileCounterWithBackend("aot_eager")
@@ -250,14 +250,12 @@ class TestAKernelThatDiffersIsNotUsed:
         assert "Not using CUDA graphs: it fails here with RuntimeError: called a synchronizing" in note
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [[], ["algorithm=ppo", "algorithm.kl.coef=0.1", "model.lora.rank=2"]], ids=str)
 def test_a_whole_run_in_bf16(cuda, job, digits, overrides):
     lines = rlkit.train([*job, "cluster=embedded", "cluster.device=cuda", f"task.eval={digits}", *overrides]).metrics
     assert all(line["sampler/logprob_gap"] < 0.05 and line["grad_norm"] > 0 for line in lines[1:]) and len(lines) == 3
 
 
-@pytest.mark.slow
 def test_a_whole_run_in_fp32_equals_naive_training(cuda, job, toy, tmp_path):
     settings = ["cluster=embedded", "cluster.device=cuda", "model.dtype=fp32", "trainer.lr=4e-3", "log.tokens=true"]
     rlkit.train([*job, *settings])

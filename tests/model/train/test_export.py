@@ -45,6 +45,7 @@ def chain(job, tmp_path):
     return first, second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [True, False])
 def test_adapters_are_refused_once_their_base_has_been_trained_further(chain, tmp_path, recorded):
     (first, second), run = chain, tmp_path / "b"
@@ -152,6 +153,7 @@ def test_a_tensor_that_is_missing_from_a_model_with_an_adapter_is_named(job, toy
         rlkit.train([*job, f"model.path={both}"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "overrides"), [("qwen3_5", []), ("qwen3_5", LORA), ("qwen3_5_moe", []), ("gemma3", []), ("gemma3", LORA)]
 )

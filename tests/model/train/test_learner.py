@@ -54,6 +54,7 @@ def test_the_gradient_with_a_kl_term_is_the_naive_one(qwen, budget):
         assert check.check(aggregator, seed=seed).totals.kl > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", branching.PRESETS)
 @pytest.mark.parametrize("budget", [1, 90, 4096])
 def test_the_gradient_on_traces_that_branch_is_the_naive_one(toy, preset, budget):

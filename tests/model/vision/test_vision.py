@@ -33,6 +33,7 @@ def encodings(cluster):
     return calls
 
 
+@pytest.mark.slow
 def test_logprobs_and_gradients_are_those_of_a_plain_forward_pass(folder):
     check = checker(folder)
     assert check.cluster.notes == []

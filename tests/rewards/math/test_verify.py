@@ -207,6 +207,7 @@ def test_it_works_from_any_thread():
     assert list(results) == [True, False] * 6
 
 
+@pytest.mark.slow
 def test_more_endless_jobs_than_workers_all_time_out_and_the_next_answer_is_right():
     before, pool = set(multiprocessing.active_children()), MathPool(2)
     with ThreadPoolExecutor(3) as threads:
@@ -228,6 +229,7 @@ def test_a_worker_that_died_while_idle_is_replaced():
     assert verify_math(r"\boxed{x + x}", "2x")
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_once_and_may_verify_in_a_pool_of_its_own(tmp_path):
     script = [
         "import multiprocessing, rlkit",

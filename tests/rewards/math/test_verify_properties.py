@@ -3,6 +3,7 @@
 from fractions import Fraction
 from string import ascii_lowercase
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -68,6 +69,7 @@ def test_a_unit_may_be_respelled_or_left_out_but_not_changed(frame, number, unit
     assert not verify_math(frame % other, gold) and not verify_math(frame % same.replace(" ", "1 ", 1), gold)
 
 
+@pytest.mark.slow
 @WITH_A_WORKER
 @given(frames, st.integers(2, 99), st.integers(2, 99), st.lists(letters, min_size=3, max_size=3, unique=True))
 def test_terms_may_be_reordered_but_no_variable_changed_or_dropped(frame, a, b, names):
