@@ -58,9 +58,6 @@ class Snapshot:
         (folder / f"{stem}.json").write_text(json.dumps(self.tree, allow_nan=False))
         (folder / f"{stem}.safetensors").write_bytes(save(self.tensors))
 
-    def without(self, names: set[str]) -> "Snapshot":
-        return Snapshot({name: state for name, state in self.tree.items() if name not in names}, self.tensors)
-
     def load_into(self, parts: Mapping[str, Stateful]) -> None:
         """A part that it has nothing for stays as it is."""
         for name, part in parts.items():

@@ -12,7 +12,7 @@ from rlkit.data.readers.rows import RowError, embedded
 Options = tuple[str, ...]
 # The values of `task.choice_answers`, each with its name in a message.
 READINGS = {"text": "text", "letter": "letter", "index0": "index from 0", "index1": "index from 1"}
-_LETTER = re.compile(r"\(?([A-Za-z]) ?(?:[).:]+\s*(.*))?", re.DOTALL)  # with or without the option's text
+_LETTER = re.compile(r"(?:[Oo]ption )?\(?([A-Za-z]) ?(?:[).:]+\s*(.*))?", re.DOTALL)  # its text may follow
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 _SEPARATORS = (r"\n", r"\|", ";", ", ", r"(?<!\d),|,(?!\d{3})")
 
@@ -59,9 +59,9 @@ def _named_options(answer: str, options: Options) -> dict[str, str]:
     for index, option in enumerate(options):
         if lettered and lettered[1].upper() == ascii_uppercase[index] and lettered[2] in (None, "", option):
             named["letter"] = option
-        elif answer == str(index):
+        elif answer.removesuffix(".0") == str(index):
             named["index0"] = option
-        elif answer == str(index + 1):
+        elif answer.removesuffix(".0") == str(index + 1):
             named["index1"] = option
     return named
 

@@ -30,7 +30,7 @@ class Schema:
             prompts = chats  # beside a list of messages, a text column is what it was made from
         before: tuple[str, ...] = (*columns.SYSTEMS, columns.TOOLS, *columns.CONTEXTS)
         after: tuple[str, ...] = ()
-        if not keys.prompt_key and prompts == ["input", "instruction"]:  # Alpaca's, in which an input may be empty
+        if not keys.prompt_key and prompts in (["input", "instruction"], ["instruction"]):  # Alpaca's
             prompts, after = ["instruction"], ("input",)
         elif not keys.prompt_key and len(prompts) > 1 and "instruction" in prompts:
             prompts, before = prompts[:-1], ("instruction", *before)
@@ -167,18 +167,18 @@ def _context_text(cell: Any, named: bool) -> str | None:
 
 
 def _option_columns(row: Row, answers: list[str]) -> tuple[str, ...]:
-    """Such as `A, B, C` or `option_1, option_2`. Bare letters may be a sum's terms, so the answer must point at one."""
-    names = {canonical(key) for key in row}
+    """Such as `A, B, C` or `option_1, option_2`. Numbers under bare letters may instead be the terms of a sum."""
+    names = {canonical(key).strip("()._"): canonical(key) for key in row}
+    answer = str(find(row, answers[0])).strip("(). ").lower().removeprefix("option ") if answers else ""
     for found in filter(None, map(_OPTION_COLUMN.fullmatch, sorted(names))):
         labels = ascii_lowercase if found["first"] == "a" else map(str, range(int(found["first"]), 26))
         run = tuple(takewhile(names.__contains__, (found["stem"] + label for label in labels)))
-        answer = str(find(row, answers[0])).strip() if answers else ""
-        by_letter = answer.strip("().").lower()[:2].rstrip("). ") in run
-        texts = [str(find(row, name)).strip() for name in run]
-        is_wordy = any(character.isalpha() for text in texts for character in text)
-        points = by_letter or ((is_wordy or len(run) > 3) and (answer in texts or answer in tuple("012345")))
-        if len(run) > 1 and (found["stem"].startswith(("op", "choice")) or (found["first"] == "a" and points)):
-            return run
+        texts = [str(find(row, names[name]) or 0).strip().lower() for name in run]
+        is_wordy, is_index = any(map(str.isalpha, "".join(texts))), bool(re.fullmatch(r"[0-5](\.0)?", answer))
+        points = answer[:2].rstrip("). ") in run or ((is_wordy or len(run) > 3) and (answer in texts or is_index))
+        fits = (points or (is_wordy and len(run) > 2)) if found["first"] == "a" else is_wordy and is_index
+        if len(run) > 1 and (fits or found["stem"].startswith(("op", "choice"))):
+            return tuple(names[name] for name in run)
     return ()
 
 

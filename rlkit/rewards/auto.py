@@ -51,7 +51,7 @@ def reward_for(golds: list[str | None]) -> str:
     words = sum(bool(_WORD_FIRST.fullmatch(gold)) for gold in texts)
     maths = sum(bool(_MATHS.fullmatch(gold)) for gold in texts)
     is_open = len(set(texts)) > max(MOST_LABELS, len(texts) / 2)
-    return "label" if words > len(texts) / 2 and maths <= len(texts) / 10 and not is_open else "math"
+    return "label" if words > len(texts) / 2 and maths <= len(texts) / 4 and not is_open else "math"
 
 
 def _golds(settings: Settings) -> list[str | None]:

@@ -13,7 +13,7 @@ from rlkit.config.settings import Settings
 from rlkit.core.errors import ConfigError, counted
 from rlkit.core.trace import Task
 from rlkit.data.columns import OPTIONS
-from rlkit.data.loading import DataSource, Split
+from rlkit.data.loading import GENERATED, DataSource, Split
 from rlkit.data.readers.rows import canonical
 from rlkit.data.table import TaskTable
 from rlkit.data.templating.prompt_template import asks_for_a_format
@@ -121,7 +121,7 @@ class Datasets:
     def rows(self) -> Iterator[tuple[str, str]]:
         """For the plan."""
         for source in self.reader.sources:
-            facts = [self.reader.describe(source)]
+            facts = [str(self.reader.generator) if source.settings.path == GENERATED else source.settings.path]
             if found := self.prompts.get(source) or self.tables.get(source):
                 facts.append(f"{len(found):,} prompts")
             if (table := self.tables.get(source)) and table.most_images:

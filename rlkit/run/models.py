@@ -1,6 +1,6 @@
 """Starting a plan's models: its cluster, and each of those that it names."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,8 @@ from rlkit.model.spec import PolicySpec
 from rlkit.records.terminal import Terminal
 from rlkit.rollout.named_models import LanguageModel, ModelLimits, Models
 from rlkit.run.plan import Plan
+
+Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
         return LanguageModel(name, backend, part, plan.episodes.renderer, limits)
 
     async with AsyncExitStack() as stack:
-        backend, engines = await _cluster(plan, spec, served, restarts, stack, terminal, scratch)
+        backend, engines = await _cluster(plan, spec, served, restarts, stack, scratch)
         auto = settings.trainer.activation_checkpointing is None
         more = auto and plan.memory.policy.checkpointable and spec.checkpointed_layers < plan.memory.policy.layers
         cluster = OomRetry(backend, batch_limits, plan.placement.hardware, terminal.warn, may_checkpoint=more)
@@ -56,7 +58,7 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
 
                 own = Endpoint(name, settings.models[name], specs[name].stop_ids)
             else:
-                own = engines.get(name) or _embedded(specs[name], extra.device(name), stack, terminal, overlap=False)
+                own = engines.get(name) or _embedded(specs[name], extra.device(name), stack, terminal.warn)
             retrying = OomRetry(own, batch_limits, plan.placement.hardware, terminal.warn)
             found[name] = language(name, retrying, "policy", model)
         classifiers = {name: _classifier(plan, name) for name, model in extra.opened.items() if model.classifier}
@@ -64,17 +66,11 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
 
 
 async def _cluster(
-    plan: Plan,
-    spec: PolicySpec,
-    served: dict[str, PolicySpec],
-    restarts: Restarts,
-    stack: AsyncExitStack,
-    terminal: Terminal,
-    scratch: Path,
+    plan: Plan, spec: PolicySpec, named: dict[str, PolicySpec], restarts: Restarts, stack: AsyncExitStack, scratch: Path
 ) -> tuple[Cluster, Mapping[str, Inference]]:
-    placement = plan.placement
+    placement, warn = plan.placement, restarts.warn
     if placement.backend == "embedded":
-        return _embedded(spec, placement.device, stack, terminal, overlap=plan.memory.overlap), {}
+        return _embedded(spec, placement.device, stack, warn, overlap=plan.memory.overlap), {}
     if placement.address:
         from rlkit.cluster.ray.joined import joined_ray
 
@@ -88,19 +84,19 @@ async def _cluster(
     scratch.mkdir(parents=True, exist_ok=True)
     shared = scratch.absolute() if placement.address else None
     options = RayOptions(placement, plan.settings.cluster.deadline, plan.memory.engine_share, shared)
-    engines = {name: own.for_sampler() for name, own in served.items()}
+    engines = {name: own.for_sampler() for name, own in named.items()}
     cluster = await stack.enter_async_context(RayCluster.start(spec, options, restarts, engines))
     for note in cluster.notes:
-        terminal.warn(note)
+        warn(note)
     return cluster, cluster.named
 
 
-def _embedded(spec: PolicySpec, device: str, stack: AsyncExitStack, terminal: Terminal, *, overlap: bool) -> Cluster:
+def _embedded(spec: PolicySpec, device: str, stack: AsyncExitStack, warn: Warn, *, overlap: bool = False) -> Cluster:
     from rlkit.cluster.embedded import EmbeddedCluster
 
     cluster = stack.enter_context(closing(EmbeddedCluster(spec, device, overlap=overlap)))
     for note in cluster.notes:
-        terminal.warn(note)
+        warn(note)
     return cluster
 
 

@@ -36,9 +36,6 @@ class SourceReader:
             if path != GENERATED and not sources.exists(path):
                 raise ConfigError(f"{source.key}: there is no file {path} (looked from {Path.cwd()}).")
 
-    def describe(self, source: DataSource) -> str:
-        return str(self.generator) if source.settings.path == GENERATED else source.settings.path
-
     def load(self, source: DataSource, train: list[TaskTable], warn: Callable[[str], None]) -> TaskTable:
         """`train` are the tables that an evaluation set is compared with."""
 

@@ -113,7 +113,7 @@ def test_a_sweep_and_hydras_own_files_hold_no_key(judged, tmp_path, monkeypatch,
     assert launch(["-m", *judged, *places, *hydras, "task.rewards.judge.fails=false,true"]) == 1
     assert launch([*judged, *places, "--cfg", "job", "--resolve"]) == 0
     shown = "".join(capfd.readouterr())
-    assert "401 for" in shown and KEY not in shown and NEW_KEY not in shown
+    assert "401 for" in shown and KEY not in shown and NEW_KEY not in shown and "OVERRIDES" not in shown
     assert (tmp_path / "run/0/.hydra/overrides.yaml").exists() and holding(tmp_path / "run", KEY, NEW_KEY) == []
 
 

@@ -110,6 +110,7 @@ def test_sharegpt_messages(load):
     [
         {"A": "red", "B": "deep blue", "C": "green", "D": ""},
         {"option_a": "red", "option_b": "deep blue", "option_c": "green"},
+        {"A)": "red", "B)": "deep blue", "C)": "green"},
         {"Choice 1": "red", "Choice 2": "deep blue", "Choice 3": "green"},
         {"options": ["A) red", "B) deep blue", "C) green"]},
         {"options": ["(a) red", "(b) deep blue", "(c) green"]},
@@ -128,10 +129,30 @@ def test_sharegpt_messages(load):
         },
     ],
 )
-@pytest.mark.parametrize("answer", ["B", "(b)", "deep blue", "B) deep blue"])
+@pytest.mark.parametrize("answer", ["B", "(b)", "deep blue", "B) deep blue", "Option B"])
 def test_options_in_the_forms_that_people_keep_them(load, options, answer):
     (task,) = load({"question": "q", **options, "answer": answer})
     assert (task.options, task.answer) == (("red", "deep blue", "green"), "deep blue")
+
+
+@pytest.mark.parametrize(
+    ("header", "answer"), [("A,B,C,D", "B"), ("A,B,C,D", "1.0"), ("answer0,answer1,answer2,answer3", "1")]
+)
+def test_a_csv_has_a_column_for_each_option(saved, header, answer):
+    path = saved("a.csv", f"question,{header},label\nq,Oslo,Rome,Bern,Riga,{answer}\n")
+    (task,) = rlkit.load_tasks(path, choice_answers=None if answer == "B" else "index0")
+    assert (task.options, task.answer) == (("Oslo", "Rome", "Bern", "Riga"), "Rome")
+
+
+@pytest.mark.parametrize("answer", ["rome", "A,B", "Paris"])
+def test_a_first_answer_that_names_no_option_does_not_hide_the_options(load, answer):
+    with pytest.raises(rlkit.ConfigError, match=r"line 1: the answer .* is none of the options"):
+        load({"question": "q", "A": "Oslo", "B": "Rome", "C": "Bern", "answer": answer})
+
+
+def test_an_input_is_kept_although_the_first_row_has_none(load):
+    tasks = load({"instruction": "Say 1.", "answer": 1}, {"instruction": "Add these.", "input": "4 and 5", "answer": 9})
+    assert said(tasks[1]) == [("user", "Add these.\n\n4 and 5")]
 
 
 def test_the_terms_of_a_sum_are_no_options(load):

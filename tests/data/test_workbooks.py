@@ -77,6 +77,16 @@ def test_of_several_sheets_the_split_or_the_subset_is_read(saved):
     assert pairs(path, subset="hard") == [("b", "2")]
 
 
+def test_a_cell_that_is_merged_over_rows_is_in_each_of_them(saved):
+    rows = [["Quiz"], ["Context", *HEADER], ["Ann ran.", "Who?", 1], [None, "How?", 2], [None, "1+2?", 3]]
+    book = openpyxl.load_workbook(io.BytesIO(workbook(data=rows)))
+    for cells in ("A1:C1", "A3:A4"):
+        book.active.merge_cells(cells)
+    book.save(path := saved("a.xlsx", b""))
+    questions = [task.messages[0]["content"] for task in rlkit.load_tasks(path)]
+    assert questions == ["Ann ran.\n\nWho?", "Ann ran.\n\nHow?", "1+2?"]
+
+
 def test_rows_beyond_a_wrongly_stated_size_are_read(saved):
     source, data = zipfile.ZipFile(io.BytesIO(workbook(data=[HEADER, ["a", 1], ["b", 2]]))), io.BytesIO()
     with zipfile.ZipFile(data, "w") as target:

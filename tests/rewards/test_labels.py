@@ -74,6 +74,7 @@ def test_a_reply_that_the_limit_cut_may_have_gone_on_to_another_label():
         (["billing", "refund", "2fa"], "label"),
         (["Sci/Tech", "World"], "label"),
         (["yes", "no"], "label"),
+        (["billing", "refund", "shipping", "account", "other", "404"], "label"),
         ([None, None], "choice"),
         (["25", "1/2", None], "math"),
         (["5 km", "3 pm", "2ab"], "math"),

@@ -28,7 +28,7 @@ _FORMS = [
 # `name=value`, `name: value` or `--name value`: in a URL's query, a header, a command or an override.
 _ASSIGNED = re.compile(r"""(?<![\w.-])(?=(?:(--[\w-]+) +|([\w.-]+)["']?[:=]( *))["']?([^\s,;&"'\\{}\[\]]+))""")
 _SCHEME = re.compile(r"(?i:bearer|basic|token)( +|$)")
-_NO_VALUE = ("", "???", "null", "none", "true", "false", "empty", "dummy")  # vLLM's examples pass EMPTY as the key
+_NO_VALUE = ("", "$", "???", "null", "none", "true", "false", "empty", "dummy")  # `$` opens an escaped reference
 
 
 def secret_spans(key: str, text: str) -> list[Span]:

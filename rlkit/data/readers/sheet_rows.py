@@ -14,6 +14,7 @@ from rlkit.data.columns import ReadOptions
 from rlkit.data.readers.grid import HEADER_WITHIN, grid_rows, header_score, note_title
 from rlkit.data.readers.rows import Note, Numbered
 
+_MERGED = re.compile(r'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 _LITERALS = re.compile(r'"[^"]*"|\[[^]]*]|[\\_*].')  # the parts of a number format that are not about the value
 
 
@@ -65,8 +66,20 @@ def _sheet_rows(sheet: Any, name: str, keys: ReadOptions, note: Note) -> Numbere
     start = max(filled, key=lambda index: header_score(head[index], keys))
     note_title(name, "row", [" ".join(cells).strip() for cells in head[:start]], note)
     width = len(head[start])  # a cell beyond the header is a remark in the margin
-    lines = ((number, (cells + [""] * width)[:width]) for number, cells in enumerate(_lines(sheet), 1))
-    return grid_rows(islice(lines, start, None), f"{name}, row", note)
+    return grid_rows(islice(_unmerged(sheet, width), start, None), f"{name}, row", note)
+
+
+def _unmerged(sheet: Any, width: int) -> Iterator[tuple[int, list[str]]]:
+    """Numbered lines, in which a cell that is merged over several rows stands in each of them."""
+    from openpyxl.utils import column_index_from_string
+
+    merges = _MERGED.findall(sheet._get_source().read().decode(errors="replace"))  # a read-only sheet does not say
+    last_rows = {(column_index_from_string(letters) - 1, int(top)): int(bottom) for letters, top, bottom in merges}
+    held: dict[int, tuple[str, int]] = {}  # by column, the text and its last row
+    for number, found in enumerate(_lines(sheet), 1):
+        cells = (found + [""] * width)[:width]
+        held |= {i: (cell, last_rows[i, number]) for i, cell in enumerate(cells) if (i, number) in last_rows}
+        yield number, [held[i][0] if i in held and number <= held[i][1] else cell for i, cell in enumerate(cells)]
 
 
 def _head(sheet: Any) -> list[list[str]]:

@@ -85,8 +85,8 @@ def find_start(path: Path, settings: Settings, experiment: Experiment) -> Resume
         )
     assert record and state
     # A position in other data means nothing, and the guard has yet to see the changed experiment fail.
-    stale = {"order", "ahead"} if "task.train" in changes else set()
-    state = state.without(stale | ({"guard"} if changes else set()))
+    stale = {"order": "task.train" in changes, "ahead": "task.train" in changes, "guard": bool(changes)}
+    state = Snapshot({name: own for name, own in state.tree.items() if not stale.get(name)}, state.tensors)
     evaluations = [line for line in lines if has_evaluation(line) and line["step"] >= since]
     metric = settings.trainer.keep_best
     if any(map(changes_scores, different)):
