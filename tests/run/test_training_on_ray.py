@@ -53,7 +53,9 @@ def test_a_run_outlives_its_engine_and_a_learner_and_stops_cleanly(job, toy, tmp
 def test_ppo_over_three_turns_with_its_reference_on_a_second_engine(job, toy, teacher, tmp_path):
     overrides = ["algorithm=ppo", "algorithm.critic.lr=3e-3", "task.rewards={constant:{value:1}}", "trainer.steps=4"]
     overrides += [f"+models.reference={{path:{teacher},backend:vllm}}", "task.environment=interview", "log.tokens=true"]
-    done = runs.cli(*job, *overrides, "rollout.max_response_tokens=20", "cluster=ray_cpu", *ONE_RANK, cwd=tmp_path)
+    done = runs.cli(
+        *job, *overrides, "rollout.max_response_tokens=20", "cluster=ray_cpu", *ONE_RANK, cwd=tmp_path, cold=True
+    )
     assert (done.returncode, done.stderr) == (0, "")
     first, *_, last = runs.lines(tmp_path / "run/metrics.jsonl")
     assert first["critic/value_mean"] == 0 and last["critic/loss"] < first["critic/loss"] / 2
