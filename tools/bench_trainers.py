@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -56,7 +57,11 @@ def started(job: Job) -> Iterator[Callable[[], Step]]:
     ours, theirs = get_context("spawn").Pipe()
     with tempfile.TemporaryDirectory() as folder:
         process = get_context("spawn").Process(target=_serve, args=(job, Path(folder), theirs))
-        with mock.patch("sys.path", [str(job.checkout), *sys.path] if job.checkout else sys.path):  # it inherits this
+        # It inherits this path, and must not run the calling script, whose imports another checkout may lack.
+        with (
+            mock.patch("sys.path", [str(job.checkout), *sys.path] if job.checkout else sys.path),
+            mock.patch("__main__.__spec__", ModuleSpec("__main__", None)),
+        ):
             process.start()
         theirs.close()
 
