@@ -27,10 +27,11 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes the tests that share a Ray, and another those that start processes of their own."""
+    """One worker takes the tests that share ranks and engines, and another most of those that start their own."""
     for item in items:
         if item.get_closest_marker("cluster"):
-            item.add_marker(pytest.mark.xdist_group("shared" if item.path.parent.name == "cluster" else "own"))
+            shares = item.path.parent.name == "cluster" and item.path.name != "test_adapters.py"
+            item.add_marker(pytest.mark.xdist_group("shared" if shares else "own"))
 
 
 def pytest_runtest_setup(item):

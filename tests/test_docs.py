@@ -40,6 +40,7 @@ def test_the_examples_run(page, llama, seer, tmp_path, monkeypatch):
                     f"output_dir={tmp_path / str(commands)}",
                     *SMALL,
                     "eval.max_prompts=2",
+                    "eval.max_response_tokens=4",
                     "trainer.prompts_per_step=2",
                 ]
                 defaults += ["model.processor_kwargs={}"] * ("smolvlm" in command)

@@ -128,9 +128,10 @@ class Loader(ConfigLoaderImpl):
 
 
 def _check_known(key: str, config: DictConfig) -> None:
-    known = _keys(OmegaConf.to_container(config))
-    if key not in known:
-        last = key.rpartition(".")[2]
+    parent, _, last = key.rpartition(".")
+    section = OmegaConf.select(config, parent, throw_on_resolution_failure=False)
+    if not isinstance(section, DictConfig) or last not in list(section):
+        known = _keys(OmegaConf.to_container(config))
         elsewhere = sorted((name for name in known if name.rpartition(".")[2] == last), key=lambda n: n.count("."))
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.85) or elsewhere
         raise ConfigError(f"{key}: unknown key. {suggest(nearest[0] if nearest else key, known)}")

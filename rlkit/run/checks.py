@@ -79,9 +79,8 @@ class _Checks:
         """The sampler has these prompts in its cache by now."""
         cluster, most = self.cluster, GAP[self.plan.placement.precision]
         old = await self._sampled()
-        samples = [Sample.of(branch) for branch in old]
         before = await self._scored(old)
-        unlearn = [replace(sample, ce_weights=sample.ce_weights - 1) for sample in samples]
+        unlearn = [replace(sample, ce_weights=sample.ce_weights - 1) for sample in map(Sample.of, old)]
         for lr in RATES:
             await cluster.update(Update(unlearn, lr))
             if (moved := float(np.abs(await self._scored(old) - before).mean())) > max(10 * most, 0.1):

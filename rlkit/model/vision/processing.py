@@ -43,10 +43,10 @@ def in_tower(name: str) -> bool:
 def copy_processor_files(source: Path, target: Path, options: dict[str, Any]) -> None:
     """With the run's options in whichever file describes the image processor."""
     for name in (name for name in FILES if (source / name).is_file()):
-        saved = json.loads((source / name).read_bytes())
+        saved = json.loads(content := (source / name).read_bytes())
         own = saved if name == FILES[0] else saved.get("image_processor", {})
         own.update(options)
-        (target / name).write_text(json.dumps(saved, indent=2))
+        (target / name).write_bytes(json.dumps(saved, indent=2).encode() if options else content)
 
 
 class Processor:
