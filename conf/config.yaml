@@ -48,6 +48,7 @@ task:
   max_image_pixels: 50000000  # a larger image is refused before it is decoded
   fetch_image_urls: false     # true downloads images that rows give as http(s) URLs
   deduplicate: false          # true keeps only the first row for each prompt
+  skip_solved: false          # true draws a prompt whose last group was all correct in only one epoch of five
   overlong_prompts: skip      # for prompts over rollout.max_prompt_tokens: skip them, or refuse to run
   unreadable_answers: refuse  # for rows whose gold answer a reward cannot use: refuse to run, or skip them
   system_prompt: null         # added to prompts that have no system message
@@ -104,7 +105,7 @@ rollout:
   max_tool_tokens: 512        # a longer tool result is truncated
   temperature: 1.0
   top_p: 1.0
-  max_refills: 3              # extra rounds of sampling in a step, to replace groups that filters drop
+  max_refills: 3              # to replace groups that filters drop, a step may sample this many batches more
   max_sequences: auto         # sequences that each engine generates at once; affects only memory and speed
   max_staleness: 0            # how many steps sampling may run ahead of training; 0 is synchronous
   pause_for_updates: false    # with staleness, true loads new weights mid-episode; false lets episodes finish

@@ -8,15 +8,15 @@ from rlkit.core.context import Context
 from rlkit.core.protocols import Cluster
 from rlkit.records.checkpoint.manager import CheckpointManager
 from rlkit.records.logger import Logger
-from rlkit.rollout.async_rollouts import AsyncRollouts
 from rlkit.rollout.evaluation import Evaluator
+from rlkit.rollout.scheduler import Scheduler
 from rlkit.rollout.steps import Steps
 
 
 @dataclass(frozen=True)
 class Loop:
     steps: Steps
-    rollouts: AsyncRollouts
+    rollouts: Scheduler
     planner: UpdatePlanner
     cluster: Cluster
     evaluator: Evaluator

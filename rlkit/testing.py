@@ -64,10 +64,7 @@ def check(kind: str, name: str, /, task: Task = TASK, **parameters: Any) -> None
 
 async def _reward(component: Component, groups: list[Group], context: Context) -> Any:
     reward = Reward(component, Schedule.parse(1), threads=0, timeout=None)
-    scores = list((await reward.scores(groups, context, stop_at_error=True)).values())
-    for error in (score for score in scores if isinstance(score, RunError)):
-        raise error
-    return scores
+    return [await reward.scores(group, context, stop_at_error=True) for group in groups]
 
 
 async def _shaper(component: Component, groups: list[Group], context: Context) -> Any:

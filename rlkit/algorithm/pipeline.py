@@ -18,7 +18,7 @@ from rlkit.config.components import Component
 from rlkit.config.settings import AlgorithmSettings
 from rlkit.core.context import Context, Limits
 from rlkit.core.state import Stateful
-from rlkit.core.trace import Group, NamedModel, Trace
+from rlkit.core.trace import Group, Measure, NamedModel, Trace
 
 RewardWeights = Callable[[Context], dict[str, float]]
 
@@ -42,6 +42,11 @@ class Algorithm:
     def components(self) -> list[Component]:
         """Those that run on the driver."""
         return [*self.shapers, *self.filters, self.advantage, *self.weighters, self.aggregator]
+
+    @property
+    def needs(self) -> list[Measure]:
+        """What the estimator and the weighters read of every trace."""
+        return [need for part in (self.advantage, *self.weighters) for need in part.traits.needs]
 
     @property
     def own_state(self) -> dict[str, Stateful]:
@@ -88,8 +93,7 @@ class Algorithm:
 
     async def credit(self, groups: list[Group], context: Context, logprob_scorer: LogprobScorer) -> Credits:
         traces = [trace for group in groups for trace in group]
-        needs = [need for part in (self.advantage, *self.weighters) for need in part.traits.needs]
-        await logprob_scorer.fill(traces, [*needs, *logprob_scorer.logged])
+        await logprob_scorer.fill(traces, [*self.needs, *logprob_scorer.logged])
         await self._penalise(traces, context, logprob_scorer)
         stored = self.replay.stored_credits if self.replay and not self.replay.settings.recompute else {}
         found = stored | await self._estimate([group for group in groups if group[0] not in stored], context)

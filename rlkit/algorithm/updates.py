@@ -34,6 +34,18 @@ class UpdatePlanner:
     logprob_scorer: LogprobScorer
     seed: int
 
+    async def score_early(self, groups: list[Group], context: Context) -> None:
+        """Make now the passes that `credit` and `plan` are sure to need, on some of the batch's groups, in order."""
+        algorithm, kl = self.algorithm, self.algorithm.settings.kl
+        needs = [*algorithm.needs, *self.logprob_scorer.logged]
+        training = context.step > algorithm.settings.critic.warmup_steps
+        if training and algorithm.kl.coef(context.progress):
+            needs += ["reference_logprobs", *(["logprobs"] if kl.target or kl.apply_to == "reward" else [])]
+        await self.logprob_scorer.fill([trace for group in groups for trace in group], needs)
+        first = math.ceil(context.limits.prompts_per_step / self.trainer.minibatches) * (self.trainer.epochs == 1)
+        varied = [group for group in groups[first:] if training and not is_flat([trace.reward for trace in group])]
+        await self.logprob_scorer.fill([t for group in varied for t in group if not t.off_policy], ["logprobs"])
+
     async def credit(self, groups: list[Group], context: Context) -> Credits:
         return await self.algorithm.credit(groups, context, self.logprob_scorer)
 

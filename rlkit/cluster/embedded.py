@@ -45,18 +45,19 @@ class EmbeddedCluster:
         names = policy.trained if copied else []
         self._copies = [(sampled.model.get_parameter(name), policy.model.get_parameter(name)) for name in names]
         self._thread = ThreadPoolExecutor(1, "learner") if overlap else None
-        self._sampling = asyncio.Lock()
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         try:
-            async with self._sampling:
-                with oom_guard(1):
-                    for copy, weight in (pair for pair in self._copies if not pair[0].numel()):
-                        copy.data = weight.detach().to(copy.dtype)
-                return await self.sampler.generate(requests, sampling)
+            with oom_guard(1):
+                for copy, weight in (pair for pair in self._copies if not pair[0].numel()):
+                    copy.data = weight.detach().to(copy.dtype)
+            return await self.sampler.generate(requests, sampling)
         except OutOfMemory:
             self.sampler.prefix_cache.clear()
             raise
+
+    def end_session(self, session: int) -> None:
+        self.sampler.prefix_cache.release(session)
 
     async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         return await self._on_learner(self.learners.score, model, samples, probe)

@@ -33,6 +33,8 @@ class Endpoint:
         if settings.key_env and not (self._secret.isascii() and self._secret.isprintable() and self._secret):
             raise ConfigError(f"{self.key}.key_env: the environment variable that it names is not set, or is no key.")
         self._headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
+        self._places = asyncio.Semaphore(settings.max_requests)
+        self._tls = httpx.create_ssl_context()  # each call has a client, and reading the certificates is slow
 
     def check(self, tokenizer: Any) -> None:
         """That it is there, serves the model, and has this tokenizer, as far as it will say."""
@@ -68,6 +70,9 @@ class Endpoint:
         completions = map(self._completion, await self._choices(bodies))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
+    def end_session(self, session: int) -> None:
+        """The server looks after its own cache."""
+
     async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         prompts = [sample.tokens[: sample.targets[-1] + 1].tolist() for sample in samples]
         choices = await self._choices([{"prompt": own, "max_tokens": 1, "prompt_logprobs": 0} for own in prompts])
@@ -95,16 +100,14 @@ class Endpoint:
         return Completion(tokens, logprobs, stopped)
 
     async def _choices(self, bodies: list[dict[str, Any]]) -> list[Any]:
-        places = asyncio.Semaphore(self.settings.max_requests)
-
         async def choice(body: dict[str, Any]) -> Any:
-            async with places:
+            async with self._places:
                 response = await self._post(client, {"model": self.served, **body})
             with self._expecting("a completion"):
                 return response.json()["choices"][0]
 
         unlimited = httpx.Limits(max_connections=None)
-        async with httpx.AsyncClient(headers=self._headers, timeout=None, limits=unlimited) as client:
+        async with httpx.AsyncClient(headers=self._headers, timeout=None, limits=unlimited, verify=self._tls) as client:
             return await all_of(map(choice, bodies))
 
     async def _post(self, client: httpx.AsyncClient, body: dict[str, Any]) -> httpx.Response:

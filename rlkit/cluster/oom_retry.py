@@ -43,6 +43,9 @@ class OomRetry:
         with self.busy["sampler"]:
             return await self._retrying("generation", lambda: self.cluster.generate(requests, sampling))
 
+    def end_session(self, session: int) -> None:
+        self.cluster.end_session(session)
+
     async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         return await self._in_turn("scoring", lambda: self.cluster.score(model, samples, probe))
 

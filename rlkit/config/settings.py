@@ -123,6 +123,7 @@ class TaskSettings(Strict):
     max_image_pixels: Size
     fetch_image_urls: bool
     deduplicate: bool
+    skip_solved: bool
     overlong_prompts: Literal["skip", "refuse"]
     unreadable_answers: Literal["skip", "refuse"]
     system_prompt: str | None

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Q = TypeVar("Q")
 A = TypeVar("A")
@@ -13,12 +13,10 @@ SERVER = "rlkit-batch"  # the name of the task that does the work
 
 
 class Batcher(Generic[Q, A]):
-    """`work` answers a list of queries, one list at a time. Unless the list `is_full`, it waits briefly for more."""
+    """`work` answers a list of queries, one list at a time."""
 
-    def __init__(
-        self, work: Callable[[list[Q]], Awaitable[list[A]]], is_full: Callable[[list[Q]], bool] = lambda _: True
-    ) -> None:
-        self.work, self.is_full = work, is_full
+    def __init__(self, work: Callable[[list[Q]], Awaitable[list[A]]]) -> None:
+        self.work = work
         self._pending: list[tuple[Q, asyncio.Future[A]]] = []
         self._server: asyncio.Task[None] | None = None
         self._callers = 0
@@ -38,7 +36,7 @@ class Batcher(Generic[Q, A]):
 
     async def _serve(self) -> None:
         while self._pending:
-            await self._wait_for_more()
+            await gathering(lambda: len(self._pending))
             batch, self._pending = [each for each in self._pending if not each[1].cancelled()], []
             try:
                 answers = await self.work([query for query, _ in batch]) if batch else []
@@ -50,26 +48,43 @@ class Batcher(Generic[Q, A]):
                     if not future.done():
                         future.set_result(answer)
 
-    async def _wait_for_more(self) -> None:
-        deadline = None
-        while True:
-            count = len(self._pending)
-            for _ in range(QUIET_TURNS):
-                await asyncio.sleep(0)
-            if len(self._pending) == count:
-                deadline = deadline or time.monotonic() + PATIENCE_SECONDS
-                if self.is_full([query for query, _ in self._pending]) or time.monotonic() > deadline:
-                    return
-                await asyncio.sleep(0.001)
+
+async def gathering(count: Callable[[], int], is_full: Callable[[], bool] = lambda: True) -> None:
+    """Wait until the `count` of calls stops rising. Unless their batch `is_full`, wait briefly for more."""
+    deadline = None
+    while True:
+        before = count()
+        await others_turn()
+        if count() == before:
+            deadline = deadline or time.monotonic() + PATIENCE_SECONDS
+            if is_full() or time.monotonic() > deadline:
+                return
+            await asyncio.sleep(0.001)
+
+
+async def others_turn() -> None:
+    """Let the coroutines that are ready run, and those that they wake in turn."""
+    for _ in range(QUIET_TURNS):
+        await asyncio.sleep(0)
 
 
 async def all_of(calls: Iterable[Awaitable[A]]) -> list[A]:
-    """Like `asyncio.gather`, but on a failure the other calls are cancelled and awaited before it is raised."""
+    """Like `asyncio.gather`, but however it ends, none of the calls is still running."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         return list(await asyncio.gather(*tasks))
-    except Exception:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    except (Exception, asyncio.CancelledError):
+        await cancel_all(tasks)
         raise
+
+
+async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel them, and wait for them to end. One that is already clearing up after a cancel is left to finish that."""
+    tasks = list(tasks)
+    for task in tasks:
+        if not (isinstance(task, asyncio.Task) and task.cancelling()):
+            task.cancel()
+    if running := [task for task in tasks if not task.done()]:
+        await asyncio.wait(running)
+    for task in (task for task in tasks if not task.cancelled()):
+        task.exception()  # or asyncio would print it

@@ -36,7 +36,6 @@ class RngStream(IntEnum):
     EVALUATION = 2
     COMPONENTS = 3
     EPOCHS = 4
-    AHEAD = 5  # the components, in a rollout that runs beside training
 
 
 def seeded_rng(seed: int, stream: RngStream, index: int) -> np.random.Generator:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -34,9 +35,12 @@ class Request:
     prompt: Tokens
     seeds: list[int]
     max_tokens: int | None = None  # if fewer than the sampling's
-    session: int = 0  # unless 0, later requests of this number may go on from these replies, with the same weights
+    session: int = 0  # unless 0, later requests of this number may go on from these replies, until `end_session`
     group: int = 0  # within a session, the requests of one group begin alike
     images: Images = ()
+    # A sampler may report each reply as it ends, with its seed's index, before its call returns them all.
+    on_reply: Callable[[int, Completion], None] = lambda *_: None
+    on_abort: Callable[[int], None] = lambda _: None  # gets the number of tokens that an aborted reply had
 
     def limit(self, sampling: Sampling) -> int:
         return self.max_tokens or sampling.max_tokens
@@ -158,7 +162,10 @@ class Inference(Protocol):
     """A model that samples and scores. Log-probs are at the rollout's temperature throughout."""
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        """A call with no requests ends any session."""
+        """Calls may overlap, and are served in the order of their arrival. Cancelling one aborts its replies."""
+
+    def end_session(self, session: int) -> None:
+        """No later request goes on from this session's replies, so what was kept for them can be freed."""
 
     async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         """For each sample its targets' log-probs, or the critic's values. With a probe, [targets, probe.columns].

@@ -1,27 +1,29 @@
-"""The time for which anything at all is going on."""
+"""The time for which something is busy."""
 
 import time
 
 
 class Stopwatch:
-    """It runs while at least one block is within it."""
+    """It runs while any block is within it: at full speed with `capacity` of them or more, and slower with fewer."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int = 1) -> None:
+        self.capacity = capacity
         self._within, self._since, self._seconds = 0, 0.0, 0.0
 
     def __enter__(self) -> None:
-        self._advance(1)
+        self.change(1)
 
     def __exit__(self, *_: object) -> None:
-        self._advance(-1)
+        self.change(-1)
+
+    def change(self, count: int) -> None:
+        """So many blocks enter it, or leave it if the count is negative."""
+        now = time.perf_counter()
+        self._seconds += (now - self._since) * min(self._within / self.capacity, 1)
+        self._within, self._since = self._within + count, now
 
     def lap(self) -> float:
         """The seconds since the last lap."""
-        self._advance(0)
+        self.change(0)
         seconds, self._seconds = self._seconds, 0.0
         return seconds
-
-    def _advance(self, change: int) -> None:
-        now = time.perf_counter()
-        self._seconds += (now - self._since) * (self._within > 0)
-        self._within, self._since = self._within + change, now

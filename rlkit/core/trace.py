@@ -187,11 +187,10 @@ class Credit:
 class Rollout:
     """The groups of one step."""
 
-    sampled: list[Group] = field(default_factory=list)  # all of them, in launch order
+    sampled: list[Group] = field(default_factory=list)  # in launch order, up to the last that the batch needed
     kept: list[Group] = field(default_factory=list)  # the step's batch, less unscored and filtered traces, with replay
     dropped: Counter[str] = field(default_factory=Counter)  # groups, by the filter that dropped them
-    refills: int = 0
-    prompts: list[tuple[int, int]] = field(default_factory=list)  # (source, index) of each prompt taken, sampled or not
+    refills: int = 0  # the groups that were sampled beyond a batch, counted in batches and rounded up
 
 
 def accuracy(traces: list[Trace]) -> float | None:

@@ -1,13 +1,15 @@
-"""Why a run is not learning. Each rule reads the metrics alone, so the terminal and the report agree."""
+"""Why a run is not learning, or is slow. Each rule reads the metrics alone, so the terminal and the report agree."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
+from rlkit.records.bottleneck import bottleneck
 from rlkit.records.metrics import Metrics
 
 WINDOW = 5  # steps
+QUICK_STEP = 2.0  # seconds, below which it does not matter what a step waits for
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,13 @@ def runaway_length(run: History) -> Advice:
     return None
 
 
+def idle_hardware(run: History) -> Advice:
+    found = bottleneck(run.steps[-WINDOW:])
+    if found and found.is_waiting and found.share > 0.5 and run.now("time/step") > QUICK_STEP:
+        return found.evidence, found.remedy
+    return None
+
+
 RULES: dict[str, Callable[[History], Advice]] = {
     "The task is too hard": too_hard,
     "The task is too easy": too_easy,
@@ -172,6 +181,7 @@ RULES: dict[str, Callable[[History], Advice]] = {
     "The sampler has drifted from the learner": sampler_gap,
     "The reward rises while held-out accuracy falls": overfitting,
     "The length is running away": runaway_length,
+    "The hardware is mostly waiting": idle_hardware,
 }
 
 

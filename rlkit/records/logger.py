@@ -13,6 +13,7 @@ from rlkit.core.protocols import UpdateResult
 from rlkit.core.ratings import Ratings, as_rated, ratings_in
 from rlkit.core.stopwatch import Stopwatch
 from rlkit.core.trace import Credit, EvalResult, Group, Rollout, Trace, is_flat
+from rlkit.records.bottleneck import bottleneck
 from rlkit.records.diagnosis import Diagnosis
 from rlkit.records.folder import RunFolder
 from rlkit.records.metrics import Metrics, evaluation_metrics, has_evaluation, step_metrics, time_metrics
@@ -80,7 +81,7 @@ class Logger:
             taught = set()
         self._note_ratings(rollout.sampled)
         metrics = step_metrics(rollout, taught, results, context.metrics, self.ratings)
-        metrics |= time_metrics(rollout, results, self._phases, busy)
+        metrics |= time_metrics(metrics, results, self._phases, busy)
         self._line |= metrics
         replayed = [group for group in rollout.kept if group[0].age]
         self.folder.write_rollouts(context.step, rollout.sampled + replayed, credits)
@@ -133,6 +134,8 @@ class Logger:
         self.terminal.say(f"\n{steps - self._first} steps in {timedelta(seconds=taken)}{earlier}", "bold")
         rows = [(label, str(path)) for label, path in places.items() if path and path.exists()]
         found = [(f"at step {each.step}", str(each)) for each in Diagnosis(self.lines).findings.values()]
+        if slowest := bottleneck(self.lines):
+            found.append(("bottleneck", str(slowest)))
         self.terminal.table([*self._before_and_after(), *found, *rows])
 
     def _note_ratings(self, groups: list[Group]) -> None:

@@ -23,15 +23,17 @@ def step_metrics(
     `taught` are the traces that had a learning signal, and `logged` is what came through the context.
     """
     traces = [trace for group in rollout.sampled for trace in group]
+    kept = {trace for group in rollout.kept for trace in group}
     useful = sum(not group[0].age and not taught.isdisjoint(group) for group in rollout.kept)
-    considered = min(len(rollout.sampled), len(rollout.kept) + sum(rollout.dropped.values()))
     metrics = {
         **logged,
         **_trace_metrics(traces, ratings),
         "rollout/groups_sampled": len(rollout.sampled),
         "rollout/groups_kept": len(rollout.kept),
-        "rollout/flat_fraction": 1 - useful / considered,
+        "rollout/flat_fraction": 1 - useful / len(rollout.sampled),
         "rollout/refills": rollout.refills,
+        "rollout/sampled_tokens": sum(trace.length for trace in traces),
+        "rollout/dropped_tokens": sum(trace.length for trace in traces if trace not in kept),
         "rollout/unscored_traces": sum(not trace.scored for trace in traces),
         "rollout/staleness_max": max(trace.staleness for trace in traces),
         **_update_metrics([result for result in results if result.model == "policy"], logged),
@@ -40,14 +42,18 @@ def step_metrics(
     return _measured(metrics)
 
 
-def time_metrics(rollout: Rollout, results: list[UpdateResult], phases: Metrics, busy: Metrics) -> Metrics:
-    """`phases` has the seconds of each phase, and `busy` those for which the sampler and the learner worked."""
-    seconds = sum(phases.values())
+def time_metrics(step: Metrics, results: list[UpdateResult], phases: Metrics, busy: Metrics) -> Metrics:
+    """What depends on timing. `phases` has the seconds of each phase, and `busy` those for which each part worked."""
+    seconds, surplus = sum(phases.values()), step.get("time/surplus_tokens", 0)
+    sampled, unused = step["rollout/sampled_tokens"] + surplus, step["rollout/dropped_tokens"] + surplus
     metrics = {
         **{f"time/{phase}": taken for phase, taken in phases.items()},
         "time/step": seconds,
-        "time/tokens_per_second": sum(trace.length for group in rollout.sampled for trace in group) / seconds,
-        **{f"time/{part}_idle_fraction": max(0.0, 1 - taken / seconds) for part, taken in busy.items()},
+        "time/tokens_per_second": sampled / seconds,
+        "time/surplus_tokens": surplus,
+        "time/unused_token_fraction": unused / (sampled or math.nan),
+        **{f"time/{part}_idle_fraction": max(0.0, 1 - busy[part] / seconds) for part in ("sampler", "learner")},
+        "time/engine_busy_fraction": min(busy["engines"] / seconds, 1.0),
         "time/mfu": sum(result.ideal_seconds for result in results) / (phases["update"] or math.nan),
     }
     return _measured(metrics)

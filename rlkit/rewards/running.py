@@ -6,18 +6,32 @@ import numbers
 import reprlib
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Awaitable
-from dataclasses import dataclass, replace
+from concurrent.futures import Future, wait
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from rlkit.config.components import Component
 from rlkit.config.schedule import Schedule
+from rlkit.core.batching import all_of
 from rlkit.core.context import Context
 from rlkit.core.errors import ComponentError, CorruptWeights, describe
+from rlkit.core.state import Stateful
 from rlkit.core.trace import Group, Trace
-from rlkit.rewards.threads import NeedsMainThread, OutOfTime, in_a_thread, interrupting, off_main_thread, outcome_within
+from rlkit.rewards.threads import (
+    NeedsMainThread,
+    Outcome,
+    OutOfTime,
+    in_a_thread,
+    interrupting,
+    off_main_thread,
+    outcome_within,
+    watching_signals,
+)
 
 DEFAULT_THREADS = 16
 DEFAULT_ASYNC_CALLS = 64
@@ -25,6 +39,7 @@ DEFAULT_TIMEOUT = 600.0  # seconds for one call
 LARGEST_SCORE = 1e12  # its square, and a gradient's, still fit a float32
 MAX_SERIAL_WAIT = 0.05  # seconds of waiting, after which calls overlap
 _NOISE = 0.001  # seconds that a call may seem to wait for no reason of its own
+_LEFT_RUNNING: set[asyncio.Task[None]] = set()  # asyncio itself keeps no reference to a task
 
 Score = float | None | ComponentError
 
@@ -35,82 +50,87 @@ class Reward:
         self.component, self.name, self.traits = component, component.name, component.traits
         self.weight, self.timeout = weight, timeout or DEFAULT_TIMEOUT
         self.at_once, self.on_main_thread = threads or _default_concurrency(component), threads == 0
+        self.has_state = isinstance(component.target, Stateful)
         self._semaphores: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
+        self._waited: defaultdict[int, float] = defaultdict(float)  # by step, the seconds in which calls used no CPU
 
-    async def scores(self, groups: list[Group], context: Context, *, stop_at_error: bool) -> dict[Trace, Score]:
-        """Calls are made one after another, so that a run repeats exactly, until they turn out to wait or be slow."""
-        units = groups if self.traits.by_group else [[trace] for group in groups for trace in group]
-        semaphore = self._semaphores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.at_once))
-        batch = _Calls(self, semaphore, stop_at_error)
-        calls, overlap = [], self.component.is_async
-        for unit, rng in zip(units, context.rng.spawn(len(units)), strict=True):
-            calls.append(asyncio.ensure_future(batch.score(unit, replace(context, rng=rng))))
-            if not overlap:
-                _, pending = await asyncio.wait(calls[-1:], timeout=MAX_SERIAL_WAIT - batch.waited)
-                overlap = bool(pending) or batch.waited > MAX_SERIAL_WAIT / 2
-        scores = chain.from_iterable(await asyncio.gather(*calls))
-        return dict(zip(chain.from_iterable(units), scores, strict=True))
+    async def scores(self, traces: Group, context: Context, *, stop_at_error: bool) -> list[Score]:
+        """Of one group, or of some of its traces. With `stop_at_error`, the first error is raised."""
 
+        async def scored(unit: Group, own: Context) -> list[Score]:
+            scores = await self._score(unit, own)
+            for error in (score for score in scores if stop_at_error and isinstance(score, ComponentError)):
+                raise error
+            return scores
 
-@dataclass
-class _Calls:
-    """The calls of one reward on one batch."""
+        units = [traces] if self.traits.by_group else [[trace] for trace in traces]
+        if len(units) == 1:
+            return await scored(units[0], context)
+        contexts = [replace(context, rng=rng) for rng in context.rng.spawn(len(units))]
+        return list(chain.from_iterable(await all_of(map(scored, units, contexts))))
 
-    reward: Reward
-    semaphore: asyncio.Semaphore
-    stop_at_error: bool
-    waited: float = 0.0  # seconds in which its calls used no CPU
-    failure: ComponentError | None = None
-
-    async def score(self, unit: Group, context: Context) -> list[Score]:
-        reward, by_group = self.reward, self.reward.traits.by_group
+    async def _score(self, unit: Group, context: Context) -> list[Score]:
         try:
-            async with self.semaphore:
-                if self.failure and self.stop_at_error:  # the run ends anyway, so no more calls are waited for
-                    return [self.failure] * len(unit)
-                result = await self._call(unit if by_group else unit[0], context)
-                result = await self._awaited(result) if inspect.isawaitable(result) else result
+            result = await self._call(unit if self.traits.by_group else unit[0], context)
         except CorruptWeights:  # of a model that the reward asked, and no fault of its own
             raise
         except OutOfTime:
-            cause = f"took more than {reward.timeout:g} seconds, the limit in task.rewards.{reward.name}.timeout."
+            cause = f"took more than {self.timeout:g} seconds, the limit in task.rewards.{self.name}.timeout."
             return [self._failed(unit[0], cause)] * len(unit)
         except (Exception, SystemExit) as error:
             return [self._failed(unit[0], describe(error))] * len(unit)
         result = result.tolist() if hasattr(result, "tolist") else result  # a NumPy or PyTorch value
-        if not by_group:
+        if not self.traits.by_group:
             return [self._checked(result, unit[0])]
         if not isinstance(result, list | tuple) or len(result) != len(unit):
             cause = f"must return {len(unit)} scores, but returned {_shown(result)}."
             return [self._failed(unit[0], cause)] * len(unit)
         return [self._checked(score, trace) for score, trace in zip(result, unit, strict=True)]
 
-    async def _call(self, *arguments: Any) -> Any:
-        reward = self.reward
-        if reward.component.is_async:
-            return reward.component(*arguments)
-        if not reward.on_main_thread:
+    async def _call(self, scored: Any, context: Context) -> Any:
+        semaphore = self._semaphores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.at_once))
+        async with AsyncExitStack() as place:
+            await place.enter_async_context(semaphore)
+            result = await self._started(scored, context, place)
+            return await self._awaited(result) if inspect.isawaitable(result) else result
+
+    async def _started(self, scored: Any, context: Context, place: AsyncExitStack) -> Any:
+        if self.component.is_async:
+            return self.component(scored, context)
+        if not self.on_main_thread:
             try:
-                return await self._in_a_thread(*arguments)
+                return await self._in_a_thread(scored, context, place)
             except NeedsMainThread:
-                reward.on_main_thread = True
+                self.on_main_thread = True
         if threading.current_thread() is threading.main_thread():
-            with interrupting(reward.timeout):
-                return reward.component(*arguments)
+            with interrupting(self.timeout):
+                return self.component(scored, context)
         try:  # the whole run is in a thread, as in a notebook
-            return off_main_thread(reward.component, *arguments)
+            with watching_signals():
+                return off_main_thread(self.component, scored, context)
         except NeedsMainThread:
             raise RuntimeError("it sets a signal, which needs the main thread; run this from a script") from None
 
-    async def _in_a_thread(self, *arguments: Any) -> Any:
+    async def _in_a_thread(self, scored: Any, context: Context, place: AsyncExitStack) -> Any:
+        """The event loop waits for each call, so that a run repeats exactly, until they turn out to wait or be slow."""
+
         def timed() -> Any:
             began = time.monotonic() - time.thread_time()
-            result = off_main_thread(self.reward.component, *arguments)
-            self.waited += max(time.monotonic() - time.thread_time() - began - _NOISE, 0)
+            result = off_main_thread(self.component, scored, context)
+            self._waited[context.step] += max(time.monotonic() - time.thread_time() - began - _NOISE, 0)
             return result
 
-        running = in_a_thread(timed, f"reward-{self.reward.name}")
-        result, error = await outcome_within(self.reward.timeout, running)
+        place.enter_context(watching_signals())
+        running = in_a_thread(timed, f"reward-{self.name}")
+        if self._waited[context.step] < MAX_SERIAL_WAIT / 2 and wait([running], MAX_SERIAL_WAIT).not_done:
+            self._waited[context.step] += MAX_SERIAL_WAIT
+        try:
+            result, error = running.result() if running.done() else await outcome_within(self.timeout, running)
+        except asyncio.CancelledError:
+            # A thread cannot be stopped, so it keeps its place among `threads` until it ends.
+            _LEFT_RUNNING.add(task := asyncio.create_task(_hold(place.pop_all(), self.timeout, running)))
+            task.add_done_callback(_LEFT_RUNNING.discard)
+            raise
         if error:
             raise error
         return result
@@ -118,8 +138,8 @@ class _Calls:
     async def _awaited(self, call: Awaitable[Any]) -> Any:
         """A coroutine may hang at an `await`, or block the event loop."""
         try:
-            async with asyncio.timeout(self.reward.timeout) as limit:
-                with interrupting(self.reward.timeout, lambda: inspect.iscoroutine(call) and call.cr_running):
+            async with asyncio.timeout(self.timeout) as limit:
+                with interrupting(self.timeout, lambda: inspect.iscoroutine(call) and call.cr_running):
                     return await call
         except TimeoutError:
             if limit.expired():
@@ -136,9 +156,13 @@ class _Calls:
         return float(score)
 
     def _failed(self, trace: Trace, cause: str) -> ComponentError:
-        error = ComponentError(f"On {trace.task.place or 'a task'}, the reward '{self.reward.name}' {cause}")
-        self.failure = self.failure or error
-        return error
+        return ComponentError(f"On {trace.task.place or 'a task'}, the reward '{self.name}' {cause}")
+
+
+async def _hold(place: AsyncExitStack, seconds: float, running: Future[Outcome]) -> None:
+    async with place:
+        with suppress(OutOfTime):
+            await outcome_within(seconds, running)
 
 
 def _default_concurrency(component: Component) -> int:

@@ -1,6 +1,5 @@
 """Scoring traces: each reward by name, and their weighted sum."""
 
-import asyncio
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,13 +11,15 @@ from rlkit.config.schedule import Schedule
 from rlkit.config.settings import Count, Positive, TaskSettings
 from rlkit.config.slots import is_path, short_name
 from rlkit.config.validation import Strict, validate
+from rlkit.core.batching import all_of
 from rlkit.core.context import Context, Limits
 from rlkit.core.errors import ComponentError, ConfigError, suggest
 from rlkit.core.trace import Group, Task, Trace
 from rlkit.rewards import builtin, foreign
 from rlkit.rewards.builtin import marked_answer
 from rlkit.rewards.running import Reward, Score
-from rlkit.rewards.threads import watching_signals
+
+Scores = dict[str, Score]  # of one trace, by reward
 
 
 class _Entry(Strict):
@@ -44,6 +45,7 @@ class Scorer:
         others = [] if task.correct else [reward for reward in self.rewards[1:] if _may_decide(reward)]
         self.deciding = [named[name], *others]  # in each group, the first of these that applies says what is correct
         self.count_errors, self.warn = task.on_reward_error == "count", warn
+        self.has_state = any(reward.has_state for reward in self.rewards)
         self._warned: set[str] = set()
 
         readers = [reward.traits for reward in self.rewards if reward.traits.needs_answer]
@@ -79,44 +81,48 @@ class Scorer:
     def weights(self, context: Context) -> dict[str, float]:
         return {reward.name: reward.weight.at(context.progress) for reward in self.rewards}
 
-    async def score(self, groups: list[Group], context: Context) -> None:
-        """Fill in each trace's scores and reward. The rewards run alongside each other."""
-        for name, weight in self.weights(context).items():
+    async def score_episode(self, trace: Trace, context: Context) -> Scores:
+        """The scores that need not wait for the rest of the trace's group."""
+        rewards = [reward for reward in self.rewards if not _waits_for_the_group(reward)]
+        return {name: score for name, (score,) in (await self._run(rewards, [trace], context)).items()}
+
+    async def score_group(self, group: Group, early: list[Scores], context: Context) -> None:
+        """Add the other scores to those of `score_episode`, and fill in each trace's scores and reward."""
+        weights = self.weights(context)
+        for name, weight in weights.items():
             context.log(f"weight/{name}", weight)
-        contexts = [replace(context, rng=rng) for rng in context.rng.spawn(len(self.rewards))]
-        columns: dict[str, dict[Trace, Score]] = {}
+        columns = {name: [scores[name] for scores in early] for name in early[0]}
+        rest = [reward for reward in self.rewards if reward.name not in columns]
+        columns |= await self._run([reward for reward in rest if not reward.traits.follows], group, context)
+        self._decide(group, columns, context)
+        columns |= await self._run([reward for reward in rest if reward.traits.follows], group, context)
+        for place, trace in enumerate(group):
+            self._combine(trace, {name: columns[name][place] for name in weights}, weights, context)
 
-        async def run(*, following: bool) -> None:
-            calls = {
-                reward.name: reward.scores(groups, own, stop_at_error=not self.count_errors)
-                for reward, own in zip(self.rewards, contexts, strict=True)
-                if reward.traits.follows == following
-            }
-            with watching_signals():
-                columns.update(zip(calls, await asyncio.gather(*calls.values()), strict=True))
+    async def _run(self, rewards: list[Reward], traces: Group, context: Context) -> dict[str, list[Score]]:
+        """The rewards run alongside each other."""
+        contexts = [replace(context, rng=rng) for rng in context.rng.spawn(len(rewards))]
+        calls = [
+            reward.scores(traces, own, stop_at_error=not self.count_errors)
+            for reward, own in zip(rewards, contexts, strict=True)
+        ]
+        try:
+            found = [await calls[0]] if len(calls) == 1 else await all_of(calls)
+        except ComponentError as error:
+            raise ComponentError(f"{error} To count errors and go on, set task.on_reward_error=count.") from None
+        return {reward.name: scores for reward, scores in zip(rewards, found, strict=True)}
 
-        await run(following=False)
-        for group in groups:
-            self._decide(group, columns, context)
-        await run(following=True)
-        for trace in (trace for group in groups for trace in group):
-            self._combine(trace, {reward.name: columns[reward.name][trace] for reward in self.rewards}, context)
-
-    def _decide(self, group: Group, columns: dict[str, dict[Trace, Score]], context: Context) -> None:
+    def _decide(self, group: Group, columns: dict[str, list[Score]], context: Context) -> None:
         """One reward says what is correct for the whole group, so that its traces compare."""
-        applied = (r for r in self.deciding if any(columns[r.name][trace] is not None for trace in group))
+        applied = (reward for reward in self.deciding if any(score is not None for score in columns[reward.name]))
         reward = next(applied, self.deciding[0])
-        for trace in group:
-            score = columns[reward.name][trace]
+        for trace, score in zip(group, columns[reward.name], strict=True):
             trace.correctness = None if isinstance(score, ComponentError) else score
             if extract := reward.traits.answer:
                 context.log("response/unanswered_fraction", not (trace.correctness or extract(trace)))
 
-    def _combine(self, trace: Trace, scores: dict[str, Score], context: Context) -> None:
+    def _combine(self, trace: Trace, scores: Scores, weights: dict[str, float], context: Context) -> None:
         errors = {name: score for name, score in scores.items() if isinstance(score, ComponentError)}
-        if errors and not self.count_errors:
-            first = next(iter(errors.values()))
-            raise ComponentError(f"{first} To count errors and go on, set task.on_reward_error=count.")
         for name in scores if self.count_errors else ():
             context.log(f"score/{name}/error_fraction", name in errors)
         for name in errors.keys() - self._warned:
@@ -124,7 +130,12 @@ class Scorer:
             self.warn(f"{errors[name]} Such traces are not trained on, and are counted in score/{name}/error_fraction.")
         trace.scores = {name: None if isinstance(score, ComponentError) else score for name, score in scores.items()}
         if not errors:  # a failure leaves the sum unknown, so the trace stays out of training
-            trace.weigh(self.weights(context))
+            trace.weigh(dict(weights))
+
+
+def _waits_for_the_group(reward: Reward) -> bool:
+    """A model computes a group's prompt once if it gets the traces together, and state must see them in order."""
+    return reward.traits.by_group or reward.traits.follows or bool(reward.traits.model) or reward.has_state
 
 
 def _may_decide(reward: Reward) -> bool:

@@ -1,36 +1,35 @@
-"""Rollouts: a group of concurrent episodes for each prompt, and their scores."""
+"""Playing groups: concurrent episodes for each prompt, each scored as it ends."""
 
-import asyncio
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rlkit.config.components import Component
-from rlkit.core.batching import Batcher, all_of
+from rlkit.core.batching import all_of
 from rlkit.core.context import Context
 from rlkit.core.errors import ComponentError, RunError, describe
-from rlkit.core.images import Images, keyed
-from rlkit.core.protocols import Completion, Inference, Request, Sampling
-from rlkit.core.trace import Group, NamedModel, Tokens, Trace
+from rlkit.core.protocols import Completion
+from rlkit.core.trace import Group, NamedModel, Trace
 from rlkit.data.templating.rendering import Prompt
 from rlkit.envs.chat import Chat, Episode, EpisodeConfig, EpisodeOver
-from rlkit.rewards.scoring import Scorer
+from rlkit.rewards.scoring import Scorer, Scores
+from rlkit.rollout.dispatch import Dispatcher, Query, Session, TokenCount
 from rlkit.rollout.named_models import ModelLimits
 
-_SESSIONS = itertools.count(1)
 
+@dataclass(eq=False)
+class Play:
+    """One group. Every episode has a seed of its own, so it does not depend on its batch or on its engine."""
 
-class _Query(NamedTuple):
-    episode: int
-    place: Any
-    tokens: Tokens
-    seed: int
-    max_tokens: int
-    images: Images
+    prompt: Prompt
+    seeds: list[int]
+    context: Context
+    sampled: TokenCount = field(default_factory=TokenCount)
+    traces: Group = field(default_factory=list)  # once all of its episodes have ended
+    scores: list[Scores] = field(default_factory=list)  # for each trace, those that did not wait for the group
 
 
 async def run_episode(environment: Component, episode: Episode) -> tuple[Trace, list[Exception]]:
@@ -56,47 +55,57 @@ async def run_episode(environment: Component, episode: Episode) -> tuple[Trace, 
 @dataclass(frozen=True)
 class RolloutRunner:
     actor: str
-    sampler: Inference
+    dispatcher: Dispatcher
     environment: Component
     config: EpisodeConfig
     scorer: Scorer
-    sampling: Sampling
     group_size: int
     models: Mapping[str, NamedModel]
     limits: ModelLimits  # the policy's
-    at_once: int | None  # the most concurrent episodes; None for single turns, which leave nothing in the KV cache
-    on_error: Callable[[str], None] | None  # None stops the run
-    batched: bool = True  # false for a sampler that takes new requests while it works, so that no turn need wait
+    # Bounds the running episodes. A single turn leaves nothing in the KV cache, so it needs no bound.
+    places: AbstractAsyncContextManager[Any] = field(default_factory=nullcontext)
+    on_error: Callable[[str], None] | None = None  # None stops the run
     _warned: set[type] = field(default_factory=set)
 
+    async def run(self, plays: list[Play], finish: Callable[[Play, Awaitable[None]], Awaitable[None]]) -> None:
+        """Play these groups as one session. `finish` gets each, with the playing of it to await."""
+        async with self.dispatcher.session([play.sampled for play in plays]) as session:
+
+            async def played(group: int, play: Play) -> None:
+                await finish(play, self._play_group(session, group, play))
+
+            await all_of(played(group, play) for group, play in enumerate(plays))
+
+    async def score(self, play: Play) -> None:
+        """Finish the scoring of a group whose episodes have all ended."""
+        await self.scorer.score_group(play.traces, play.scores, play.context)
+
     async def play(self, prompts: Sequence[Prompt], rng: np.random.Generator, context: Context) -> list[Group]:
-        """Every reply has a seed of its own, so it does not depend on its batch or on the engine that serves it."""
-        seeds = rng.integers(2**63 - 1, size=len(prompts) * self.group_size).tolist()
-        live: set[int] = set()
-        semaphore = asyncio.Semaphore(self.at_once or len(seeds))
-        generate = partial(self._generate, next(_SESSIONS) if self.at_once else 0)
-        batcher = Batcher(generate, is_full=lambda queries: live <= {query.episode for query in queries})
+        """A scored group for each prompt."""
+        seeds = rng.integers(2**63 - 1, size=(len(prompts), self.group_size)).tolist()
+        contexts = [replace(context, rng=own) for own in rng.spawn(len(prompts))]
+        plays = [Play(*each) for each in zip(prompts, seeds, contexts, strict=True)]
+        await self.run(plays, lambda _, playing: playing)
+        await all_of(map(self.score, plays))
+        return [play.traces for play in plays]
 
-        async def played(number: int, seed: int) -> Trace:
-            async def sample(*query: Any) -> Completion:
-                if self.batched or not self.at_once:
-                    return await batcher(_Query(number, *query))
-                return (await generate([_Query(number, *query)]))[0]
+    async def _play_group(self, session: Session, group: int, play: Play) -> None:
+        async def played(number: int, seed: int) -> tuple[Trace, Scores]:
+            def sample(*query: Any) -> Awaitable[Completion]:
+                return self.dispatcher.sample(session, Query(group, number, *query))
 
-            async with semaphore:
-                live.add(number)
-                own = replace(context, rng=np.random.default_rng([seed, 1]))
-                prompt = prompts[number // self.group_size]
-                trace = await self._run(Episode(self.config, prompt, seed, self.sampling.max_tokens, own, sample))
-                live.remove(number)
-                return trace
+            context = replace(play.context, rng=np.random.default_rng([seed, 1]))
+            episode = Episode(self.config, play.prompt, seed, self.dispatcher.sampling.max_tokens, context, sample)
+            async with self.places:
+                session.live.add((group, number))
+                try:
+                    trace = await self._run(episode)
+                finally:
+                    session.live.remove((group, number))
+            return trace, await self.scorer.score_episode(trace, context)
 
-        traces = await all_of(played(number, seed) for number, seed in enumerate(seeds))
-        if self.at_once:
-            await self.sampler.generate([], self.sampling)
-        groups = [traces[start : start + self.group_size] for start in range(0, len(traces), self.group_size)]
-        await self.scorer.score(groups, context)
-        return groups
+        ended = await all_of(played(number, seed) for number, seed in enumerate(play.seeds))
+        play.traces, play.scores = [trace for trace, _ in ended], [scores for _, scores in ended]
 
     async def _run(self, episode: Episode) -> Trace:
         trace, errors = await run_episode(self.environment, episode)
@@ -106,7 +115,7 @@ class RolloutRunner:
         for branch in trace.branches:
             self.limits.check("policy", branch.tokens)  # another actor may have a wider output layer
         trace.actor, trace.models = self.actor, self.models
-        if self.at_once:
+        if self.dispatcher.multi_turn:
             figures = {"turns_mean": trace.turns, "branches_mean": len(trace.branches), "calls_mean": episode.calls}
             figures |= {"out_of_turns_fraction": trace.stop == "turns", "error_fraction": bool(errors)}
             for metric, value in figures.items():
@@ -119,18 +128,3 @@ class RolloutRunner:
         if type(error) not in self._warned:
             self._warned.add(type(error))
             self.on_error(f"{message} Such episodes are scored as they stand, unless `failed_episodes` filters them.")
-
-    async def _generate(self, session: int, queries: list[_Query]) -> list[Completion]:
-        """Requests go in episode order, not arrival order. Neighbours with the same context share a request."""
-        order = sorted(range(len(queries)), key=lambda index: queries[index][:2])
-
-        def context_of(query: _Query) -> Any:
-            return query.episode // self.group_size, query.max_tokens, keyed(query.tokens, query.images).tobytes()
-
-        requests = []
-        for (group, max_tokens, _), run in itertools.groupby((queries[index] for index in order), context_of):
-            alike = list(run)
-            seeds = [query.seed for query in alike]
-            requests.append(Request(alike[0].tokens, seeds, max_tokens, session, group, alike[0].images))
-        found = dict(zip(order, itertools.chain(*await self.sampler.generate(requests, self.sampling)), strict=True))
-        return [found[index] for index in range(len(queries))]

@@ -1,5 +1,7 @@
 """From a plan and its running models to the loop."""
 
+import asyncio
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -14,11 +16,12 @@ from rlkit.records.checkpoint.manager import CheckpointManager
 from rlkit.records.checkpoint.resume import ResumeState
 from rlkit.records.checkpoint.store import CheckpointStore
 from rlkit.records.logger import Logger
-from rlkit.rollout.async_rollouts import AsyncRollouts
+from rlkit.rollout.dispatch import Dispatcher
 from rlkit.rollout.evaluation import Evaluator
+from rlkit.rollout.order import DataOrder, SolvedPrompts
 from rlkit.rollout.runner import RolloutRunner
+from rlkit.rollout.scheduler import Scheduler, Scheduling
 from rlkit.rollout.steps import IdleGuard, Steps
-from rlkit.rollout.stream import DataOrder, GroupStream
 from rlkit.run.models import RunningModels
 from rlkit.run.plan import Plan
 
@@ -32,38 +35,32 @@ def assemble(plan: Plan, running: RunningModels, logger: Logger, start: ResumeSt
     settings, algorithm, seed = plan.settings, plan.algorithm, plan.settings.seed
     rollout, trainer = settings.rollout, settings.trainer
     cluster, models = running.cluster, running.models
-
-    eval_runner = RolloutRunner(
-        actor="policy",
-        sampler=cluster,
-        environment=plan.env.environment,
-        config=plan.episodes,
-        scorer=plan.scorer,
-        sampling=Sampling(settings.eval_response_tokens, settings.eval.temperature, settings.eval.top_p),
-        group_size=settings.eval.samples,
-        models=models,
-        limits=running.language["policy"].limits,
-        at_once=None if plan.env.single_turn else plan.memory.max_sequences * plan.placement.engines,
-        batched=plan.placement.backend == "embedded",
-        on_error=logger.terminal.warn if settings.task.on_environment_error == "count" else None,
-    )
-    sampling, actor = Sampling(rollout.max_response_tokens, rollout.temperature, rollout.top_p), settings.actor
-    sampler = running.language[actor].backend if trainer.steps else cluster
-    runner = replace(eval_runner, actor=actor, sampler=sampler, sampling=sampling, group_size=rollout.group_size)
-    runner = replace(runner, batched=eval_runner.batched or actor != "policy")
-    train, held_out = plan.data.of("train"), plan.data.evaluation_sets()
-    weights = [source.settings.weight for source in train if source.settings.weight]
-    order = DataOrder(list(train.values()), seed, weights)
+    limits = replace(settings.limits, vocabulary=len(plan.policy.tokenizer), first_steps=start.horizon)
+    reference = running.language["reference"].score if "reference" in running.language else None
+    logged = ("image_attention",) if settings.log.image_attention else ()
+    planner = UpdatePlanner(trainer, algorithm, LogprobScorer(cluster, plan.exact_sampler, reference, logged), seed)
     guard = IdleGuard(trainer.max_idle_steps, algorithm.whitens_noise, logger.ratings)
+    eval_runner, runner = _runners(plan, running, logger)
 
-    # Sampled ahead, a group that its own step had no room for would be too old for the next.
-    surplus = not rollout.max_staleness
-    rollouts = AsyncRollouts(
-        stream=GroupStream(order, runner.play, algorithm.shape_and_filter, rollout.max_refills, seed, surplus),
-        top_up=partial(algorithm.top_up, plan.scorer.weights, models),
+    scheduling = Scheduling(
+        limits=limits,
+        seed=seed,
+        max_refills=rollout.max_refills,
         staleness=rollout.max_staleness,
         pauses=rollout.pause_for_updates,
-        models=models,
+        launches_ahead=not stateful(plan.env.components),
+        fixed_batches=runner.dispatcher.fixed_batches,
+        filters_in_order=bool(stateful([*algorithm.shapers, *algorithm.filters])),
+    )
+    has_own_learners = plan.placement.backend == "ray" and not plan.placement.colocated
+    order = _data_order(plan, scheduling)
+    rollouts = Scheduler(
+        settings=scheduling,
+        order=order,
+        runner=runner,
+        shape_and_filter=algorithm.shape_and_filter,
+        top_up=partial(algorithm.top_up, plan.scorer.weights, models),
+        meanwhile=planner.score_early if has_own_learners else None,
         stopping=lambda: stop.signal is not None,
         changed=bool(start.changes),
     )
@@ -81,16 +78,48 @@ def assemble(plan: Plan, running: RunningModels, logger: Logger, start: ResumeSt
         own=own | algorithm.own_state,
         plugged=plugged_state(plan),
     )
-    reference = running.language["reference"].score if "reference" in running.language else None
-    logged = ("image_attention",) if settings.log.image_attention else ()
-    logprob_scorer = LogprobScorer(cluster, plan.exact_sampler, reference, logged)
-    limits = replace(settings.limits, vocabulary=len(plan.policy.tokenizer), first_steps=start.horizon)
     return Loop(
         steps=Steps(limits, seed, guard, stop),
         rollouts=rollouts,
-        planner=UpdatePlanner(trainer, algorithm, logprob_scorer, seed),
+        planner=planner,
         cluster=cluster,
-        evaluator=Evaluator(eval_runner, held_out, trainer.eval_every, seed),
+        evaluator=Evaluator(eval_runner, plan.data.evaluation_sets(), trainer.eval_every, seed),
         logger=logger,
         checkpointer=checkpointer,
     )
+
+
+def _runners(plan: Plan, running: RunningModels, logger: Logger) -> tuple[RolloutRunner, RolloutRunner]:
+    """For evaluation, and for training."""
+    settings, rollout, multi_turn = plan.settings, plan.settings.rollout, not plan.env.single_turn
+    # Only this sampler repeats a run bit for bit, and it cannot if timing decides when new weights arrive.
+    on_a_cpu = plan.placement.backend == "embedded" and plan.placement.device == "cpu"
+    sampling = Sampling(settings.eval_response_tokens, settings.eval.temperature, settings.eval.top_p)
+    evaluating = RolloutRunner(
+        actor="policy",
+        dispatcher=Dispatcher(running.cluster, sampling, multi_turn, fixed_batches=on_a_cpu),
+        environment=plan.env.environment,
+        config=plan.episodes,
+        scorer=plan.scorer,
+        group_size=settings.eval.samples,
+        models=running.models,
+        limits=running.language["policy"].limits,
+        places=asyncio.Semaphore(running.occupancy.capacity) if multi_turn else nullcontext(),
+        on_error=logger.terminal.warn if settings.task.on_environment_error == "count" else None,
+    )
+    dispatcher = Dispatcher(
+        sampler=running.language[settings.actor].backend if settings.trainer.steps else running.cluster,
+        sampling=Sampling(rollout.max_response_tokens, rollout.temperature, rollout.top_p),
+        multi_turn=multi_turn,
+        fixed_batches=on_a_cpu and not rollout.pause_for_updates,
+        occupancy=running.occupancy,
+    )
+    return evaluating, replace(evaluating, actor=settings.actor, dispatcher=dispatcher, group_size=rollout.group_size)
+
+
+def _data_order(plan: Plan, scheduling: Scheduling) -> DataOrder:
+    train = plan.data.of("train")
+    weights = [source.settings.weight for source in train if source.settings.weight]
+    lag = scheduling.budget * (scheduling.staleness + 1) if scheduling.pauses else 0
+    solved = SolvedPrompts([len(prompts) for prompts in train.values()], lag)
+    return DataOrder(list(train.values()), scheduling.seed, weights, solved if plan.settings.task.skip_solved else None)

@@ -19,7 +19,7 @@ from rlkit.records.checkpoint.resume import ResumeState
 from rlkit.records.folder import RunFolder
 from rlkit.records.logger import Logger
 from rlkit.records.terminal import Terminal
-from rlkit.rollout.stream import GroupStream
+from rlkit.rollout.runner import RolloutRunner
 from rlkit.run.assembly import assemble
 from rlkit.run.models import started
 from rlkit.run.plan import Plan
@@ -42,8 +42,8 @@ async def run_checks(plan: Plan, terminal: Terminal, scratch: Path) -> list[Chec
         stop = StopSignal()
         logger = Logger(RunFolder(scratch), terminal, stop, None, plan.algorithm.whitens_noise)
         loop = assemble(plan, running, logger, ResumeState({}, plan.settings.trainer.steps), stop)
-        stream = loop.rollouts.stream
-        checks = _Checks(plan, running.cluster, stream, loop.planner, loop.steps.limits, stream.order.take(PROMPTS))
+        prompts = [loop.rollouts.order.draw().prompt for _ in range(PROMPTS)]
+        checks = _Checks(plan, running.cluster, loop.rollouts.runner, loop.planner, loop.steps.limits, prompts)
         return [await checks.agreement(), await checks.split(), await checks.arrival()]
 
 
@@ -51,7 +51,7 @@ async def run_checks(plan: Plan, terminal: Terminal, scratch: Path) -> list[Chec
 class _Checks:
     plan: Plan
     cluster: OomRetry
-    stream: GroupStream
+    runner: RolloutRunner
     planner: UpdatePlanner
     limits: Limits
     prompts: list[Prompt]
@@ -108,7 +108,7 @@ class _Checks:
         """From real episodes through the run's own algorithm, with random rewards, so that no group is flat."""
         rng = np.random.default_rng(0)
         context = Context(1, self.limits, rng)
-        groups = await self.stream.play(self.prompts, rng, context)
+        groups = await self.runner.play(self.prompts, rng, context)
         for trace in (trace for group in groups for trace in group):
             trace.scores = {name: rng.random() for name in trace.scores}
             trace.weigh(dict.fromkeys(trace.scores, 1.0))

@@ -76,7 +76,7 @@ class Job:
         with self.folder.staging() as staging:
             with self.stop.cancelling():
                 async with started(self.plan, restarts, self.terminal, staging / "cluster") as running:
-                    with self._tidied(start, running.cluster.busy):
+                    with self._tidied(start, running.cluster.busy | {"engines": running.occupancy}):
                         loop = assemble(self.plan, running, self.logger, start, self.stop)
                         early_stop = await self._train(loop)
                         weights = await self._final_weights(loop.checkpointer, staging / "weights")

@@ -28,6 +28,8 @@ def plan_memory(roles: ModelRoles, extra_models: ExtraModels, policy: Pretrained
 
     own = trained(policy)
     traces = trainer.prompts_per_step * rollout.group_size if roles.training else 0
+    batches = 1 + rollout.max_refills * bool(roles.algorithm.filters)  # that may be sampled at the same time
+    batches *= 1 + rollout.max_staleness * rollout.pause_for_updates
     response = rollout.max_response_tokens if roles.training else settings.eval_response_tokens
     critic = extra_models.opened.get("critic")
     if trainer.activation_checkpointing and roles.training and not own.checkpointable:
@@ -48,8 +50,8 @@ def plan_memory(roles: ModelRoles, extra_models: ExtraModels, policy: Pretrained
         longest_reply=max(response, settings.eval_response_tokens) if settings.task.eval else response,
         group_size=rollout.group_size if roles.training else settings.eval.samples,
         minibatch_traces=-(-traces // trainer.minibatches),
-        most_samples=max(1, traces),
-        most_prompts=trainer.prompts_per_step if roles.training else 1,
+        most_samples=max(1, batches * traces),
+        most_prompts=batches * trainer.prompts_per_step if roles.training else 1,
     )
 
 

@@ -9,6 +9,7 @@ from rlkit.cluster.hardware import this_machine
 from rlkit.cluster.oom_retry import OomRetry
 from rlkit.cluster.restarts import Restarts
 from rlkit.core.protocols import BatchLimits, Cluster, Inference
+from rlkit.core.stopwatch import Stopwatch
 from rlkit.data.templating.rendering import Renderer
 from rlkit.model.classifier import Classifier
 from rlkit.model.pretrained import Pretrained
@@ -25,6 +26,7 @@ class RunningModels:
     cluster: OomRetry
     language: dict[str, LanguageModel]
     models: Models  # those, and the classifiers
+    occupancy: Stopwatch  # of the places that the engines have for sequences
 
 
 @asynccontextmanager
@@ -62,7 +64,8 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
             retrying = OomRetry(own, batch_limits, plan.placement.hardware, terminal.warn)
             found[name] = language(name, retrying, "policy", model)
         classifiers = {name: _classifier(plan, name) for name, model in extra.opened.items() if model.classifier}
-        yield RunningModels(cluster, found, Models({**found, **classifiers}))
+        occupancy = Stopwatch(spec.max_sequences * plan.placement.engines)
+        yield RunningModels(cluster, found, Models({**found, **classifiers}), occupancy)
 
 
 async def _cluster(

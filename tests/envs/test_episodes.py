@@ -190,8 +190,8 @@ def test_an_environment_cannot_swallow_a_limit_or_the_samplers_failure():
     STATE["script"], tokenizer = swallows, tiny.make_tokenizer()
     ((trace,),) = play(Scripted(tokenizer, ["x"]), tokenizer, "task.environment=scripted")
     assert trace.stop == "turns"
-    with pytest.raises(AttributeError, match="generate"):
-        play(None, tokenizer, "task.environment=scripted")
+    with pytest.raises(ZeroDivisionError):
+        play(Scripted(tokenizer, []), tokenizer, "task.environment=scripted")
 
 
 @pytest.mark.parametrize(

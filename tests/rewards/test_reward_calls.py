@@ -11,6 +11,7 @@ import pytest
 
 import rlkit
 from rlkit.algorithm.filters import dynamic_sampling
+from rlkit.core.batching import cancel_all
 from rlkit.rewards.scoring import Scorer
 from tests.support import build, runs
 
@@ -88,7 +89,7 @@ def scorer(*overrides):
 
 def score(count, *overrides):
     traces = [build.trace(None) for _ in range(count)]
-    build.wait(scorer(*overrides).score([traces], build.context()))
+    build.wait(build.scored(scorer(*overrides), traces))
     return traces
 
 
@@ -150,15 +151,29 @@ def test_async_calls_have_a_cap(entry, most):
     assert SEEN["most"] == most
 
 
+def test_the_thread_of_an_aborted_call_keeps_its_place_until_it_ends():
+    one_at_a_time = scorer("task.rewards={waits:{seconds:0.3,threads:1}}")
+
+    async def aborted_and_another():
+        first = asyncio.create_task(build.scored(one_at_a_time, [build.trace(None)]))
+        while not SEEN:
+            await asyncio.sleep(0.001)
+        await cancel_all([first])
+        await build.scored(one_at_a_time, [build.trace(None)])
+
+    build.wait(aborted_and_another())
+    assert SEEN == {"now": 0, "most": 1}
+
+
 def test_a_scorer_that_ends_does_not_stop_another_from_noticing_a_signal():
     SEEN["other has ended"], original, trace = threading.Event(), _signal.signal, build.trace(None)
 
     async def first():
-        await scorer("task.rewards={waits:{seconds:0.1}}").score([[build.trace(None)]], build.context())
+        await build.scored(scorer("task.rewards={waits:{seconds:0.1}}"), [build.trace(None)])
         SEEN["other has ended"].set()
 
     async def both():
-        await asyncio.gather(first(), scorer("task.rewards=sets_a_signal").score([[trace]], build.context()))
+        await asyncio.gather(first(), build.scored(scorer("task.rewards=sets_a_signal"), [trace]))
 
     build.wait(both())
     assert trace.reward == 1 and _signal.signal is original
@@ -168,8 +183,8 @@ def test_a_scorer_that_ends_does_not_stop_another_from_noticing_a_signal():
 def test_two_sources_with_a_reward_each_both_train(overrides, correctness):
     own = [f"task.rewards.{name}={{function:{__name__}:of_source,source:{name}}}" for name in "ab"]
     groups = [[build.trace(None, text=text, answer=name) for text in ("right", "wrong")] for name in "ab"]
-    build.wait(
-        scorer("task.rewards=[]", own[0], "task.rewards.length={}", own[1], *overrides).score(groups, build.context())
-    )
+    both = scorer("task.rewards=[]", own[0], "task.rewards.length={}", own[1], *overrides)
+    for group in groups:
+        build.wait(build.scored(both, group))
     assert [[trace.correctness for trace in group] for group in groups] == [[1, 0], correctness]
     assert all(map(dynamic_sampling, groups))

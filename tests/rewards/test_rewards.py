@@ -38,7 +38,7 @@ async def meets_async(trace):
 
 def score(traces, *overrides, context=None, warnings=None):
     scorer = Scorer(build.settings(*overrides).task, build.LIMITS, ([] if warnings is None else warnings).append)
-    build.wait(scorer.score([traces], context or build.context()))
+    build.wait(build.scored(scorer, traces, context))
     return traces
 
 

@@ -88,14 +88,14 @@ def test_a_signal_neither_waits_for_a_rollout_ahead_nor_keeps_scores_that_it_may
 ):
     job = [*job, "rollout.max_staleness=1", "trainer.steps=3", "algorithm=grpo"]
     rlkit.train([*job, f"output_dir={tmp_path / 'whole'}"])
-    score, signalled = Scorer.score, threading.Event()
+    score, signalled = Scorer.score_group, threading.Event()
 
-    async def spoilt(scorer, groups, context):
-        await score(scorer, groups, context)
+    async def spoilt(scorer, group, early, context):
+        await score(scorer, group, early, context)
         if context.step == 2:
             await asyncio.to_thread(signalled.wait, 60)
             await asyncio.sleep(600 * hangs)
-            groups[0][0].reward = -100.0
+            group[0].reward = -100.0
 
     def stop():
         os.kill(os.getpid(), signal.SIGTERM)
@@ -104,7 +104,7 @@ def test_a_signal_neither_waits_for_a_rollout_ahead_nor_keeps_scores_that_it_may
         time.sleep(0.2)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Scorer, "score", spoilt)
+        patch.setattr(Scorer, "score_group", spoilt)
         at_call(patch, 1, stop)
         rlkit.train(job)
     assert CheckpointStore(tmp_path / "run").steps() == [1]

@@ -12,6 +12,7 @@ from rlkit.algorithm.pipeline import Algorithm
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.config.settings import Settings
 from rlkit.config.validation import validate
+from rlkit.core.batching import all_of
 from rlkit.core.protocols import Request, Sample
 from rlkit.launch.entry import compose
 from rlkit.model.spec import PolicySpec
@@ -44,6 +45,12 @@ def trace(reward=0.0, prompt=(5, 6), response=(7, 8), logprobs=None, correct=Non
     return rlkit.Trace(
         task, "", [], text, [branch], "done", scores={"s": score}, weights={"s": 1.0}, correctness=score, reward=total
     )
+
+
+async def scored(scorer, traces, own=None):
+    """One group, as the runner scores it."""
+    own = own or context()
+    await scorer.score_group(traces, await all_of(scorer.score_episode(each, own) for each in traces), own)
 
 
 def request(prompt, seeds):

@@ -11,6 +11,7 @@ from rlkit.core.protocols import Completion, Sampling
 from rlkit.data.templating.prompt_template import PromptTemplate
 from rlkit.envs.spec import EnvSpec
 from rlkit.rewards.scoring import Scorer
+from rlkit.rollout.dispatch import Dispatcher
 from rlkit.rollout.named_models import ModelLimits
 from rlkit.rollout.runner import RolloutRunner
 from tests.support import build, runs
@@ -38,8 +39,6 @@ class Scripted:
         self.batches = []
 
     async def generate(self, requests, sampling):
-        if not requests:
-            return []
         whole = self.replies[len(self.batches) % len(self.replies)]
         self.batches.append(requests)
         cut = [np.array(whole[: request.limit(sampling)], np.int32) for request in requests]
@@ -48,16 +47,22 @@ class Scripted:
             for request, tokens in zip(requests, cut, strict=True)
         ]
 
+    def end_session(self, session):
+        pass
 
-def play(sampler, tokenizer, *overrides, questions=("q",), samples=1, context=None):
+
+def runner(sampler, tokenizer, *overrides, samples=1, fixed_batches=True):
     load_plugins([str(runs.PLUGINS)])
     settings = build.settings("task.rewards=checksum", "rollout.max_response_tokens=400", *overrides)
     env, rollout = EnvSpec(settings, build.LIMITS), settings.rollout
     config = env.episode_config(tokenizer, PromptTemplate(), None)
     scorer = Scorer(settings.task, build.LIMITS, print)
-    sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
-    runner = RolloutRunner(
-        "policy", sampler, env.environment, config, scorer, sampling, samples, {}, ModelLimits(10**6, None), 64, None
-    )
-    prompts = [config.renderer.prompt(rlkit.Task([{"role": "user", "content": text}], "1")) for text in questions]
-    return build.wait(runner.play(prompts, np.random.default_rng(0), context or build.context()))
+    dispatcher = Dispatcher(sampler, Sampling(rollout.max_response_tokens, rollout.temperature), True, fixed_batches)
+    return RolloutRunner("policy", dispatcher, env.environment, config, scorer, samples, {}, ModelLimits(10**6, None))
+
+
+def play(sampler, tokenizer, *overrides, questions=("q",), samples=1, context=None):
+    playing = runner(sampler, tokenizer, *overrides, samples=samples)
+    tasks = [rlkit.Task([{"role": "user", "content": text}], "1") for text in questions]
+    prompts = [playing.config.renderer.prompt(task) for task in tasks]
+    return build.wait(playing.play(prompts, np.random.default_rng(0), context or build.context()))

@@ -1,5 +1,8 @@
 """What the sampler of every back end must do. A subclass gives `cluster`, and `folder` for the model that it holds."""
 
+import asyncio
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -60,6 +63,23 @@ class SamplerContract:
         for limit, stopped in ((len(ended.tokens), True), (len(ended.tokens) - 1, False)):
             ((again,),) = self.sample(cluster, Sampling(limit, 1.5), [seed], PROMPTS[:1])
             assert (again.tokens.tolist(), again.stopped) == (ended.tokens[:limit].tolist(), stopped)
+
+    def test_each_reply_is_reported_as_it_ends_and_a_cancelled_call_aborts_the_rest(self, cluster):
+        (whole,) = self.sample(cluster, Sampling(300, 1.5), range(24), PROMPTS[:1])
+        ended, aborted = {}, []
+
+        async def until_the_first():
+            def note(place, completion):
+                ended[place] = completion.tokens.tolist()
+                if not call.cancelling():
+                    call.cancel()
+
+            request = replace(build.request(PROMPTS[0], range(24)), on_reply=note, on_abort=aborted.append)
+            await asyncio.wait([call := asyncio.create_task(cluster.generate([request], Sampling(300, 1.5)))])
+
+        wait(until_the_first())
+        assert ended and ended == {place: whole[place].tokens.tolist() for place in ended}
+        assert aborted and sum(aborted) + sum(map(len, ended.values())) < sum(len(each.tokens) for each in whole)
 
     def test_after_a_large_update_a_cached_prompt_is_sampled_with_the_new_weights(self, cluster, folder, tmp_path):
         prompt = PROMPTS[1]

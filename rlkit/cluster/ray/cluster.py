@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import chain
@@ -99,6 +99,9 @@ class RayCluster:
 
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         return await self.pool.generate(requests, sampling)
+
+    def end_session(self, session: int) -> None:
+        self.pool.end_session(session)
 
     async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         order, shares = self._share_out(samples)
@@ -224,10 +227,9 @@ class RayCluster:
 
     async def _on_each(self, method: str, arguments: list[Any], *, starting: bool = False) -> list[Any]:
         """Work that needs the learners' memory, so engines that share it go to sleep first."""
-        if self.placement.colocated:
-            await self.pool.sleep()
-        calls = {a: getattr(a, method).remote(*own) for a, own in zip(self.learners, arguments, strict=True)}
-        return await self.workers.results(calls, starting=starting)
+        async with self.pool.sleeping() if self.placement.colocated else nullcontext():
+            calls = {a: getattr(a, method).remote(*own) for a, own in zip(self.learners, arguments, strict=True)}
+            return await self.workers.results(calls, starting=starting)
 
     async def _call(self, method: str, *arguments: Any) -> list[Any]:
         """Of every learner, whatever the engines are doing."""

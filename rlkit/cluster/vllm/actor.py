@@ -59,6 +59,7 @@ class VllmActor:
             )
         self.stop_ids, self.last_words, self.asleep = spec.stop_ids, last_words, False
         self.keeps_weights = options.adapter is not None
+        self.aborted: dict[str, bool] = {}  # by the name of each running request
         try:
             self.engine = AsyncLLM.from_engine_args(engine_arguments(spec, options, self.extension))
         except (RuntimeError, ValueError) as error:
@@ -71,7 +72,7 @@ class VllmActor:
         if self.failed or self.engine.errored:
             raise WorkerLost("A vLLM engine failed")
 
-    async def generate(self, prompt: Tokens, seed: int, sampling: Sampling, images: Images = ()) -> Completion:
+    async def generate(self, name: str, prompt: Tokens, seed: int, sampling: Sampling, images: Images) -> Completion:
         """One sample at a time: with n > 1 vLLM seeds sample i with seed + i, and neighbouring seeds overlap."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -86,19 +87,31 @@ class VllmActor:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        (output,) = (await self._result(prompt.tolist(), images, parameters)).outputs
-        if output.finish_reason not in ("stop", "length"):  # what it has so far would pass for a reply
+        self.aborted[name] = False
+        try:
+            (output,) = (await self._result(name, prompt.tolist(), images, parameters)).outputs
+        finally:
+            aborted = self.aborted.pop(name)
+        if output.finish_reason not in ("stop", "length") and not aborted:  # what it has so far would pass for a reply
             raise WorkerLost(f"The vLLM engine ended a request early ({output.finish_reason})")
         tokens = list(output.token_ids)
         logprobs = [choices[token].logprob for token, choices in zip(tokens, output.logprobs, strict=True)]
-        return Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), tokens[-1] in self.stop_ids)
+        stopped = not self.stop_ids.isdisjoint(tokens[-1:])
+        return Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), stopped)
+
+    async def abort(self, name: str) -> None:
+        """The request's `generate` then returns what it has, which is only counted."""
+        if name in self.aborted:
+            self.aborted[name] = True
+            with self._core():
+                await self.engine.abort(name)
 
     async def score(self, sample: Sample) -> Floats:
         from vllm.sampling_params import SamplingParams
 
         tokens = sample.tokens[: sample.targets[-1] + 1].tolist()
         parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        result = await self._result(tokens, sample.images, parameters)
+        result = await self._result(uuid.uuid4().hex, tokens, sample.images, parameters)
         return np.array([result.prompt_logprobs[t][tokens[t]].logprob for t in sample.targets], np.float32)
 
     async def sleep(self) -> None:
@@ -144,14 +157,14 @@ class VllmActor:
         if hasattr(self, "engine"):
             self.engine.shutdown()
 
-    async def _result(self, tokens: list[int], images: Images, parameters: Any) -> Any:
+    async def _result(self, name: str, tokens: list[int], images: Images, parameters: Any) -> Any:
         """vLLM takes one placeholder for each image, and must expand it to what the learner will see."""
         prompt: dict[str, Any] = {"prompt_token_ids": tokens}
         if images:
             prompt["prompt_token_ids"] = collapsed(tokens, images, self.engine.model_config.hf_config.image_token_id)
             prompt["multi_modal_data"] = {"image": [_opened(placed.image) for placed in images]}
         with self._core():
-            results = self.engine.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self.adapter)
+            results = self.engine.generate(prompt, parameters, name, lora_request=self.adapter)
             (result,) = [each async for each in results]
         if images and list(result.prompt_token_ids) != tokens:
             raise RunError(

@@ -12,11 +12,14 @@ import ray
 from rlkit.cluster.ray.placement_group import ActorOptions
 from rlkit.cluster.ray.workers import Workers
 from rlkit.cluster.vllm.actor import EngineOptions, VllmActor
+from rlkit.core.batching import cancel_all
 from rlkit.core.errors import OutOfMemory, RunError, WorkerLost
+from rlkit.core.protocols import Completion, Request, Sampling
 from rlkit.model.spec import SamplerSpec
 from rlkit.model.weight_files import weights_digest
 
 SHUTDOWN_SECONDS = 5
+ABORT_SECONDS = 5
 
 
 class EngineGone(Exception):
@@ -57,6 +60,24 @@ class VllmEngine:
         if not self.actor or self._loading:
             raise EngineGone
         return await self._result(getattr(self.actor, method).remote(*arguments))
+
+    async def generate(self, request: Request, seed: int, sampling: Sampling) -> Completion:
+        """Cancelling this aborts the reply in the engine, which would otherwise go on with it."""
+        name = uuid.uuid4().hex
+        call = asyncio.ensure_future(self.call("generate", name, request.prompt, seed, sampling, request.images))
+        try:
+            return await asyncio.shield(call)
+        except asyncio.CancelledError:
+            try:
+                with suppress(TimeoutError, EngineGone, RunError):  # the next call finds a stalled or dead engine
+                    async with asyncio.timeout(ABORT_SECONDS):
+                        while not call.done():  # an abort may overtake its request
+                            await self.call("abort", name)
+                            await asyncio.wait([call], timeout=0.1)
+                    request.on_abort(len(call.result().tokens))
+            finally:
+                await cancel_all([call])
+            raise
 
     def lose(self, loss: WorkerLost | None) -> None:
         self.end(0)

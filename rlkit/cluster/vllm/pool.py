@@ -1,9 +1,10 @@
 """The vLLM engines of one model: sharing work out among them, and keeping them alive, awake and up to date."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rlkit.cluster.restarts import Restarts
@@ -15,6 +16,7 @@ from rlkit.core.protocols import BatchLimits, Completion, Request, Sample, Sampl
 from rlkit.core.trace import Floats
 
 Step = Callable[[], Awaitable[None]]
+Call = Callable[[VllmEngine], Awaitable[Any]]
 
 
 class EnginePool:
@@ -29,7 +31,7 @@ class EnginePool:
         self.engines, self.restarts, self.feed, self.make_room = engines, restarts, feed, make_room
         self.cap, self.asleep = 0, False
         self._is_current = True
-        self._homes: dict[tuple[int, int], VllmEngine] = {}  # by session and group
+        self._homes: dict[int, dict[int, VllmEngine]] = {}  # by session, and then by group
         self._changing, self._queue, self._freed = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
         self._limit(engines[0].spec.max_sequences)
 
@@ -42,19 +44,30 @@ class EnginePool:
     async def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """A group stays on one engine, in all its turns, since that one has its prefix in the cache."""
 
-        async def answered(request: Request) -> list[Completion]:
+        async def sample(request: Request, place: int, engine: VllmEngine) -> Completion:
             own = replace(sampling, max_tokens=request.limit(sampling))
-            home = (request.session, request.group) if request.session else None
-            calls = [("generate", request.prompt, seed, own, request.images) for seed in request.seeds]
-            return await self._on_one(calls, home)
+            completion = await engine.generate(request, request.seeds[place], own)
+            request.on_reply(place, completion)
+            return completion
 
-        if not requests:
-            self._homes.clear()
+        async def answered(request: Request) -> list[Completion]:
+            homes = self._homes.setdefault(request.session, {}) if request.session else {}
+            calls: list[Call] = [partial(sample, request, place) for place in range(len(request.seeds))]
+            return await self._on_one(calls, homes, request.group)
+
         return await all_of(map(answered, requests))
+
+    def end_session(self, session: int) -> None:
+        self._homes.pop(session, None)
 
     async def score(self, model: str, samples: list[Sample], probe: Probe | None = None) -> list[Floats]:
         """At a temperature of 1."""
-        return [found for (found,) in await all_of(self._on_one([("score", sample)]) for sample in samples)]
+
+        async def scored(sample: Sample) -> Floats:
+            (found,) = await self._on_one([lambda engine: engine.call("score", sample)], {})
+            return found
+
+        return await all_of(map(scored, samples))
 
     async def resize(self, limits: BatchLimits) -> None:
         if limits.max_sequences != self.cap:
@@ -67,11 +80,17 @@ class EnginePool:
             with suppress(EngineGone):
                 await self._refresh()
 
-    async def sleep(self) -> None:
+    @asynccontextmanager
+    async def sleeping(self) -> AsyncIterator[None]:
+        """The engines finish what they have been given, and then sleep for at least as long as this block runs."""
+        while any(engine.load for engine in self.engines):
+            self._freed.clear()
+            await self._freed.wait()
         async with self._changing:
             if not self.asleep:
                 self.asleep, self._is_current = True, False
                 await all_of(map(_put_to_sleep, self.engines))
+            yield
 
     async def ready(self) -> None:
         async with self._changing:
@@ -96,8 +115,8 @@ class EnginePool:
             await self.feed()
         self._is_current = True
 
-    async def _on_one(self, calls: list[tuple[Any, ...]], home: tuple[int, int] | None = None) -> list[Any]:
-        engine = await self._choose(len(calls), home)
+    async def _on_one(self, calls: list[Call], homes: dict[int, VllmEngine], group: int = 0) -> list[Any]:
+        engine = await self._choose(len(calls), homes, group)
         owed = len(calls)
 
         def release(count: int) -> None:
@@ -105,9 +124,8 @@ class EnginePool:
             engine.load, owed = engine.load - count, owed - count
             self._freed.set()
 
-        async def answered(call: tuple[Any, ...]) -> Any:
-            async with engine.places:
-                result = await self._answer(engine, call)
+        async def answered(call: Call) -> Any:
+            result = await self._answer(engine, call)
             release(1)
             return result
 
@@ -116,24 +134,24 @@ class EnginePool:
         finally:
             release(owed)
 
-    async def _choose(self, count: int, home: tuple[int, int] | None) -> VllmEngine:
+    async def _choose(self, count: int, homes: dict[int, VllmEngine], group: int) -> VllmEngine:
         """The least busy, and not before it has room: nobody knows which will finish first."""
-        if home not in self._homes:
+        if group not in homes:
             async with self._queue:
-                while home not in self._homes and min(engine.load for engine in self.engines) >= self.cap:
+                while group not in homes and min(engine.load for engine in self.engines) >= self.cap:
                     self._freed.clear()
                     await self._freed.wait()
-        engine = min(self.engines, key=lambda engine: engine.load)
-        engine = self._homes.setdefault(home, engine) if home else engine
+        engine = homes.setdefault(group, min(self.engines, key=lambda engine: engine.load))
         engine.load += count
         return engine
 
-    async def _answer(self, engine: VllmEngine, call: tuple[Any, ...]) -> Any:
+    async def _answer(self, engine: VllmEngine, call: Call) -> Any:
         while True:
             await self.ready()
             try:
-                with suppress(EngineGone):
-                    return await engine.call(*call)
+                async with engine.places:  # taken anew for each try, since running out of memory leaves fewer
+                    with suppress(EngineGone):
+                        return await call(engine)
             except OutOfMemory as error:
                 error.sequences = error.size = min(self.cap, engine.load)
                 raise

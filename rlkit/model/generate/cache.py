@@ -71,42 +71,46 @@ class KvStore:
 
 
 class PrefixCache:
-    """The keys and values of episodes between two turns. The oldest are evicted first, and all in a new session."""
+    """The keys and values of episodes between two turns. A session sees only its own. The oldest go first."""
 
     def __init__(self) -> None:
-        self.session = 0
-        self._kept: dict[bytes, KeysAndValues] = {}  # oldest first
-        self._sorted: list[bytes] = []
+        self.version = 0  # of the weights: keys and values that were computed under another must not spread
+        self._kept: dict[tuple[int, bytes], KeysAndValues] = {}  # by session and tokens, oldest first
+        self._sorted: dict[int, list[bytes]] = {}  # by session
 
     def clear(self) -> None:
-        self._kept, self._sorted = {}, []
+        self.version, self._kept, self._sorted = self.version + 1, {}, {}
 
-    def enter(self, session: int) -> None:
-        if session != self.session:
-            self.session = session
-            self.clear()
+    def release(self, session: int) -> None:
+        for key in self._sorted.pop(session, []):
+            del self._kept[session, key]
 
-    def longest(self, prompt: Tokens) -> tuple[int, KeysAndValues]:
+    def longest(self, session: int, prompt: Tokens) -> tuple[int, KeysAndValues]:
         """The length of the prompt's longest cached prefix, and keys and values that begin with that prefix."""
-        place, best = bisect_left(self._sorted, prompt.tobytes()), (0, b"")
-        for key in self._sorted[max(place - 1, 0) : place + 1]:
+        best = (0, b"")
+        for key in self._near(session, prompt.tobytes()):
             best = max(best, (common_length(np.frombuffer(key, prompt.dtype), prompt), key))
-        return best[0], self._kept.get(best[1], {})
+        return best[0], self._kept.get((session, best[1]), {})
 
-    def keep(self, tokens: Tokens, found: KeysAndValues, capacity: int) -> None:
+    def keep(self, session: int, tokens: Tokens, found: KeysAndValues, capacity: int) -> None:
         """The new entry replaces any entry that is a prefix of it."""
         key = tokens.tobytes()
-        place = bisect_left(self._sorted, key)
-        for near in self._sorted[max(place - 1, 0) : place + 1]:
+        for near in self._near(session, key):
             if key.startswith(near):
-                self._drop(near)
-        self._kept[key] = found
-        insort(self._sorted, key)
+                self._drop(session, near)
+        self._kept[session, key] = found
+        insort(self._sorted.setdefault(session, []), key)
         while len(self._kept) > capacity:
-            self._drop(next(iter(self._kept)))
+            self._drop(*next(iter(self._kept)))
 
-    def _drop(self, key: bytes) -> None:
-        del self._kept[key], self._sorted[bisect_left(self._sorted, key)]
+    def _near(self, session: int, key: bytes) -> list[bytes]:
+        keys = self._sorted.get(session, [])
+        place = bisect_left(keys, key)
+        return keys[max(place - 1, 0) : place + 1]
+
+    def _drop(self, session: int, key: bytes) -> None:
+        keys = self._sorted[session]
+        del self._kept[session, key], keys[bisect_left(keys, key)]
 
 
 class StepInputs(NamedTuple):

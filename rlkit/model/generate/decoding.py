@@ -36,58 +36,70 @@ class DecodeMethod:
 
 
 Row = list[SamplingState]  # replies to one request that have the same tokens so far
+Arrivals = Callable[[], list[SamplingState]]  # the replies that have been asked for since it was last called
 
 
 class Decoding:
-    """Decodes one call's replies in the order given, at most `max_sequences` at a time."""
+    """Decodes replies in the order in which they arrive, at most `max_sequences` at a time."""
 
-    def __init__(
-        self,
-        cache: PromptCache,
-        method: DecodeMethod,
-        replies: list[SamplingState],
-        sampling: Sampling,
-        max_sequences: int,
-    ) -> None:
+    def __init__(self, cache: PromptCache, method: DecodeMethod, sampling: Sampling, max_sequences: int) -> None:
         self.cache, self.method, self.sampling, self.max_sequences = cache, method, sampling, max_sequences
         self.policy, self.store, self.runner = cache.policy, KvStore(), method.runner()
-        self.waiting = deque(replies)
+        self.waiting: deque[SamplingState] = deque()
         self.rows: list[Row] = []
         self.hidden: list[Tensor] = []  # the state that predicts each row's next token, in pieces
-        requests = dict.fromkeys(reply.request for reply in replies)
-        self.max_prompts = min(len(requests), max_sequences + 1)  # one may have only replies that wait
-        self.longest_prompt = max(len(request.prompt) for request in requests)
-        self.longest_reply = max(reply.limit for reply in replies)
-        self.largest_group = max(len(request.seeds) for request in requests)
+        self.most_at_once = self.requests = self.longest_prompt = self.longest_reply = self.largest_group = 0
 
-    def run(self) -> Iterator[None]:
-        """It yields wherever other work may have a turn."""
+    def run(self, replies: list[SamplingState], arrivals: Arrivals) -> Iterator[list[SamplingState]]:
+        """It yields wherever other work may have a turn, with the replies that have just finished."""
+        self._add(replies)
         while self.waiting or self.rows:
-            yield from self._admit()
-            self._draw()
-            self._retire()
-            yield
+            yield from ([] for _ in self._admit())
+            if self.rows:
+                self._draw()
+            yield self._retire()
             if self.rows:
                 tokens = self.policy.tensor([row[0].tokens[-1] for row in self.rows])
                 self.hidden = [self._stepper(-1, 1)(0, tokens)]
+            self._add(arrivals())
+
+    def _add(self, replies: list[SamplingState]) -> None:
+        self.waiting += replies
+        for request in {reply.request for reply in replies}:
+            self.requests += 1
+            self.longest_prompt = max(self.longest_prompt, len(request.prompt))
+            self.largest_group = max(self.largest_group, len(request.seeds))
+        self.longest_reply = max([self.longest_reply, *(reply.limit for reply in replies)])
 
     def _admit(self) -> Iterator[None]:
-        free = self.max_sequences - sum(map(len, self.rows))
-        if not (admitted := [self.waiting.popleft() for _ in range(min(free, len(self.waiting)))]):
+        running, admitted = sum(map(len, self.rows)), list[SamplingState]()
+        while self.waiting and running + len(admitted) < self.max_sequences:
+            if not (reply := self.waiting.popleft()).aborted:
+                admitted.append(reply)
+        if not admitted:
             return
+        self.most_at_once = max(self.most_at_once, running + len(admitted))
         by_request: dict[Request, Row] = {}
         for reply in admitted:
             by_request.setdefault(reply.request, []).append(reply)
         slots = self._prompt_slots()
         new = [request for request in by_request if request not in slots]
-        if (needed := len(slots) + len(new)) > self.cache.store.slots:
-            self.runner.forget()
-            self.cache.store.resize(min(_power_of_two(needed), self.max_prompts), self.longest_prompt)
+        self._make_slots(len(slots) + len(new), running + len(admitted))
         yield from self.cache.add(new)
         rows = list(by_request.values()) if self.method.burst == 1 else [[reply] for reply in admitted]
         slots = self._prompt_slots()
         self.rows += rows
         self.hidden.append(torch.stack([self.cache.prompts[slots[row[0].request]].hidden for row in rows]))
+
+    def _make_slots(self, prompts: int, replies: int) -> None:
+        store = self.cache.store
+        if prompts > store.slots or self.longest_prompt > store.room:
+            self.runner.forget()
+            most = min(self.requests, self.max_sequences + 1)  # one may have only replies that wait
+            store.resize(max(store.slots, min(_power_of_two(prompts), most)), self.longest_prompt)
+        if self.store.room and replies > self.store.slots:
+            self.runner.forget()
+            self.store.resize(min(_power_of_two(replies), self.max_sequences), self.store.room)
 
     def _draw(self) -> None:
         replies, count = [reply for row in self.rows for reply in row], self._burst()
@@ -107,24 +119,29 @@ class Decoding:
         left = max(row[0].limit - len(row[0].tokens) for row in self.rows)
         return left if self.method.burst > 1 and left < 2 * self.method.burst else self.method.burst
 
-    def _retire(self) -> None:
+    def _retire(self) -> list[SamplingState]:
         """Take out the finished replies and their prompts, and split each row whose replies have diverged."""
-        entries = []
+        entries, finished = [], []
         for slot, row in enumerate(self.rows):
             by_token: dict[int, Row] = {}
             for reply in row:
                 if not reply.finished:
                     by_token.setdefault(reply.tokens[-1], []).append(reply)
-                elif self.cache.prefix_cache.session:
-                    self._remember(reply, slot)
+                elif not reply.aborted:
+                    finished.append(reply)
+                    if reply.request.session:
+                        self._remember(reply, slot)
             entries += [(slot, len(part[0].tokens) - 1, part) for part in by_token.values()]
         self.rows = self.store.compact(entries)
         next_in_line = {self.waiting[0].request} if self.waiting else set()
         self.cache.keep_only({row[0].request for row in self.rows} | next_in_line)
+        return finished
 
     def _remember(self, reply: SamplingState, slot: int) -> None:
         """Cache it for the episode's next turn, without its last token, which has not been through the model."""
         owner = self._prompt_slots()[reply.request]
+        if not self.cache.is_current(self.cache.prompts[owner]):
+            return
         prompt = self.cache.prompts[owner].tokens
         own = self.store.view(slot, len(reply.tokens) - 1) if len(reply.tokens) > 1 else {}
         found = {
@@ -132,7 +149,7 @@ class Decoding:
             for layer, pair in self.cache.store.view(owner, len(prompt)).items()
         }
         tokens = np.concatenate([prompt, np.array(reply.tokens[:-1], prompt.dtype)])
-        self.cache.prefix_cache.keep(tokens, found, 2 * self.max_sequences)
+        self.cache.prefix_cache.keep(reply.request.session, tokens, found, 2 * self.max_sequences)
 
     def _stepper(self, offset: int, count: int) -> Callable[[int, Tensor], Tensor]:
         """For `count` steps of the present rows: (tick, the rows' tokens) -> their hidden states.

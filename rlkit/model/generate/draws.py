@@ -29,6 +29,7 @@ class SamplingState:
     stop_ids: frozenset[int]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    aborted: bool = False
 
     @property
     def stopped(self) -> bool:
@@ -36,7 +37,7 @@ class SamplingState:
 
     @property
     def finished(self) -> bool:
-        return self.stopped or len(self.tokens) == self.limit
+        return self.aborted or self.stopped or len(self.tokens) == self.limit
 
     @cached_property
     def rng(self) -> np.random.Generator:

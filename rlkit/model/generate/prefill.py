@@ -24,6 +24,7 @@ class CachedPrompt:
     tokens: Tokens  # as `keyed` gives them, so that different images differ
     end: int  # the position of a reply's first token
     hidden: Tensor  # the hidden state of its last token
+    version: int  # the prefix cache's, when it was computed
 
 
 class PromptCache:
@@ -50,8 +51,14 @@ class PromptCache:
             states = self._compute([request for _, request in batch], known)
             for (tokens, request), hidden in zip(batch, states, strict=True):
                 shift = self.policy.vision.shift(request.images) if self.policy.vision else 0
-                self.prompts.append(CachedPrompt(request, tokens, len(tokens) + shift, hidden))
+                self.prompts.append(
+                    CachedPrompt(request, tokens, len(tokens) + shift, hidden, self.prefix_cache.version)
+                )
             yield
+
+    def is_current(self, prompt: CachedPrompt) -> bool:
+        """Whether the weights are still those that computed it."""
+        return prompt.version == self.prefix_cache.version
 
     def keep_only(self, requests: set[Request]) -> None:
         entries = [(slot, len(own.tokens), own) for slot, own in enumerate(self.prompts) if own.request in requests]
@@ -59,8 +66,8 @@ class PromptCache:
 
     def _known(self, tokens: Tokens, request: Request) -> Known:
         """The last token is always computed, for its state. Images are either all known or all computed."""
-        length, found = self.prefix_cache.longest(tokens)
-        shared = [common_length(prompt.tokens, tokens) for prompt in self.prompts]
+        length, found = self.prefix_cache.longest(request.session, tokens)
+        shared = [common_length(prompt.tokens, tokens) * self.is_current(prompt) for prompt in self.prompts]
         if (longest := max(shared, default=0)) > length:
             length, found = longest, self.store.view(shared.index(longest), longest)
         length = min(length, len(tokens) - 1)

@@ -54,6 +54,8 @@ function showFindings() {
   const found = data.runs.flatMap((run) => run.findings.map((each) => element("div", "finding",
     element("b", "", `${each.name}. `), `Run ${run.name}, step ${each.step}. ${each.evidence} ${each.remedy}`)));
   byId("findings").append(...(found.length ? found : ["None of the rules has found anything."]));
+  byId("bottlenecks").append(...data.runs.filter((run) => run.bottleneck).map((run) => element("p", "",
+    element("b", "", "Bottleneck. "), `Run ${run.name}. ${run.bottleneck}`)));
 }
 
 function plot(place, name, height) {

@@ -13,6 +13,7 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from rlkit.core import secrets
+from rlkit.records.bottleneck import bottleneck
 from rlkit.records.diagnosis import Diagnosis
 from rlkit.records.report.runs import Run, by_setting, differing_keys
 from rlkit.records.report.samples import SamplePicker
@@ -56,6 +57,7 @@ def _run(run: Run) -> dict[str, Any]:
         "step": run.lines[-1]["step"] if run.lines else 0,
         "steps": run.config.get("trainer.steps"),
         "findings": [asdict(finding) for finding in Diagnosis(run.lines).findings.values()],
+        "bottleneck": str(bottleneck(run.lines) or ""),
     }
 
 

@@ -1,15 +1,19 @@
+import asyncio
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from rlkit import RunError
 from rlkit.cluster.embedded import EmbeddedCluster
+from rlkit.core.batching import cancel_all, others_turn
 from rlkit.core.protocols import Request, Sampling
 from rlkit.model.generate import draws
 from rlkit.model.generate.decoding import DecodeMethod
 from rlkit.model.generate.draws import SamplingState
 from rlkit.model.gpu.kernel_checks import BURST
-from tests.support import build, naive
+from tests.support import build, gradients, naive
 from tests.support.build import wait
 from tests.support.models import tiny
 from tests.support.sampler_contract import SamplerContract
@@ -92,6 +96,62 @@ def test_a_prompt_that_starts_later_takes_its_opening_from_those_in_the_cache(ll
         (expected,) = naive.logprobs(tiny.load(llama), [naive.Row(prompt, completion.tokens.tolist())])
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     assert sum(fed) == (30 + 1 + 1) + 3 + 1 + 8  # the last prompt's last token again, for its state; then one reply
+
+
+@pytest.mark.parametrize("method", [DecodeMethod(), DecodeMethod(BURST)], ids=["cpu", "gpu"])
+def test_calls_join_the_running_batch_and_leave_it_when_cancelled(llama, method):
+    cluster, rows = EmbeddedCluster(build.spec(llama, max_sequences=8, stop_ids=frozenset()), "cpu"), []
+    cluster.sampler.method, sampling, ended, aborted = method, Sampling(90, 1.0), [], []
+    cluster.sampler.policy.model.get_output_embeddings().register_forward_hook(lambda _, a, __: rows.append(len(a[0])))
+    requests = [
+        Request(
+            np.int32(prompt), seeds, limit, on_reply=lambda _, c: ended.append(len(c.tokens)), on_abort=aborted.append
+        )
+        for prompt, seeds, limit in (([5, 6], [0], 90), ([7], [1, 2], 89), ([5, 6, *range(20, 60)], [3, 4, 5, 6], 14))
+    ]
+
+    async def one_after_another():
+        calls = []
+        for request in requests:
+            calls.append(asyncio.create_task(cluster.generate([request], sampling)))
+            await others_turn()
+            await others_turn()
+        (late,) = await calls[2]
+        await cancel_all([calls[1]])
+        return (await calls[0])[0], late
+
+    for request, group in zip(requests[::2], wait(one_after_another()), strict=True):
+        (alone,) = wait(
+            EmbeddedCluster(build.spec(llama, stop_ids=frozenset()), "cpu").generate(
+                [replace(request, on_reply=lambda *_: None)], sampling
+            )
+        )
+        for found, expected in zip(group, alone, strict=True):
+            assert found.tokens.tolist() == expected.tokens.tolist()
+            assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    assert ended == [14] * 4 + [90] and len(aborted) == 2 and all(14 <= tokens < 89 for tokens in aborted)
+    assert len(rows) == 90 and max(rows) == 7 and rows[-1] == 1
+
+
+def test_a_prompt_that_joins_after_new_weights_takes_nothing_from_those_that_were_running(llama, tmp_path):
+    cluster = EmbeddedCluster(build.spec(llama, stop_ids=frozenset()), "cpu", overlap=True)
+    update = gradients.off_policy_update(None, gradients.hard_batch(tiny.load(llama))[0])
+    wait(cluster.update(replace(update, lr=0.01)))
+    wait(cluster.save(tmp_path, weights_only=True))
+    prompt = list(range(20, 60))
+
+    async def across():
+        running = asyncio.create_task(cluster.generate([build.request(prompt, [0])], Sampling(50, 1.0)))
+        await others_turn()
+        await cluster.sync_weights()
+        ((joined,),) = await cluster.generate([Request(np.int32(prompt), [1], 5)], Sampling(50, 1.0))
+        assert not running.done()
+        await running
+        return joined
+
+    joined = wait(across())
+    (expected,) = naive.logprobs(tiny.load(tmp_path), [naive.Row(prompt, joined.tokens.tolist())])
+    assert joined.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_token_is_drawn_from_its_own_interval_of_the_cdf_however_rare_it_is():

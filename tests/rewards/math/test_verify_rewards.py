@@ -27,7 +27,7 @@ def trace(text, answer, question="question", stop="done", prompt="", options=())
 
 def paid(reward, *arguments, **keywords):
     scored = trace(*arguments, **keywords)
-    build.wait(scorer(reward).score([[scored]], build.context()))
+    build.wait(build.scored(scorer(reward), [scored]))
     return scored.reward
 
 
