@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from rlkit.config.components import Component
 from rlkit.config.schedule import Schedule
-from rlkit.core.batching import all_of
+from rlkit.core.batching import all_of, others_turn
 from rlkit.core.context import Context
 from rlkit.core.errors import ComponentError, CorruptWeights, describe
 from rlkit.core.state import Stateful
@@ -53,6 +53,7 @@ class Reward:
         self.has_state = isinstance(component.target, Stateful)
         self._semaphores: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
         self._waited: defaultdict[int, float] = defaultdict(float)  # by step, the seconds in which calls used no CPU
+        self._raised = 0
 
     async def scores(self, traces: Group, context: Context, *, stop_at_error: bool) -> list[Score]:
         """Of one group, or of some of its traces. With `stop_at_error`, the first error is raised."""
@@ -60,6 +61,7 @@ class Reward:
         async def scored(unit: Group, own: Context) -> list[Score]:
             scores = await self._score(unit, own)
             for error in (score for score in scores if stop_at_error and isinstance(score, ComponentError)):
+                self._raised += 1
                 raise error
             return scores
 
@@ -90,7 +92,10 @@ class Reward:
     async def _call(self, scored: Any, context: Context) -> Any:
         semaphore = self._semaphores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(self.at_once))
         async with AsyncExitStack() as place:
+            raised = self._raised
             await place.enter_async_context(semaphore)
+            if self._raised > raised:  # that error may be about to cancel this call
+                await others_turn()
             result = await self._started(scored, context, place)
             return await self._awaited(result) if inspect.isawaitable(result) else result
 
