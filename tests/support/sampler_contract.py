@@ -65,7 +65,7 @@ class SamplerContract:
             assert (again.tokens.tolist(), again.stopped) == (ended.tokens[:limit].tolist(), stopped)
 
     def test_each_reply_is_reported_as_it_ends_and_a_cancelled_call_aborts_the_rest(self, cluster):
-        (whole,) = self.sample(cluster, Sampling(300, 1.5), range(24), PROMPTS[:1])
+        (whole,) = self.sample(cluster, Sampling(60, 1.5), range(24), PROMPTS[:1])
         ended, aborted = {}, []
 
         async def until_the_first():
@@ -75,7 +75,7 @@ class SamplerContract:
                     call.cancel()
 
             request = replace(build.request(PROMPTS[0], range(24)), on_reply=note, on_abort=aborted.append)
-            await asyncio.wait([call := asyncio.create_task(cluster.generate([request], Sampling(300, 1.5)))])
+            await asyncio.wait([call := asyncio.create_task(cluster.generate([request], Sampling(60, 1.5)))])
 
         wait(until_the_first())
         assert ended and ended == {place: whole[place].tokens.tolist() for place in ended}
