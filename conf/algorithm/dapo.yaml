@@ -12,3 +12,5 @@ algorithm:
   aggregator: token_mean      # token-level loss
   filters: dynamic_sampling
   shapers: soft_overlong
+task:
+  skip_solved: true           # not in the paper: dynamic sampling would most likely drop such a prompt again

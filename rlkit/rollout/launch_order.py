@@ -35,7 +35,9 @@ class LaunchOrder:
     def __init__(self, wanted: int, budget: int) -> None:
         self.wanted, self.budget = wanted, budget
         self.launches: list[Launch] = []
-        self.history = (0.0, 0.0)  # the groups that earlier steps kept and sampled, the recent ones counting most
+        # The groups that earlier steps kept and sampled, the recent ones counting most. It begins as if some had been
+        # kept, or a run's first few drops would launch a whole budget.
+        self.history = (wanted / 4, wanted / 4)
         self._dropped: list[int] = []  # their places, sorted
         self._kept = self._judged = self._played = 0  # the last two count an unbroken run from the front
 

@@ -1,6 +1,7 @@
 import pytest
 
 import rlkit
+from rlkit.records.bottleneck import bottleneck
 from rlkit.records.diagnosis import RULES, Diagnosis
 
 HEALTHY = {
@@ -16,6 +17,10 @@ HEALTHY = {
     "clip/high": 0.28,
     "clip/low_fraction": 0.0,
     "clip/high_fraction": 0.0,
+    **{"time/step": 100, "time/rollout": 60, "time/credit": 5, "time/update": 30, "time/drain": 0, "time/publish": 5},
+    "time/sampler_idle_fraction": 0.45,
+    "time/engine_busy_fraction": 0.33,
+    "time/unused_token_fraction": 0.4,
 }
 
 
@@ -54,6 +59,7 @@ PROVOKING = [
     ({"sampler/logprob_gap": 0.05}, "drifted", "0.012 at the start", "rollout.max_staleness"),
     ({"reward/mean": 0.9} | result(0.3), "held-out", "from 50% to 30%", "task.rewards"),
     ({"response/length_mean": 210, "response/truncated_fraction": 0.4}, "running away", "100 to 210", "soft_overlong"),
+    ({"time/sampler_idle_fraction": 0.95, "time/engine_busy_fraction": 0.04}, "waiting", "rewards", "NAME.threads"),
 ]
 
 
@@ -62,6 +68,22 @@ def test_each_rule_is_provoked_alone_and_gives_its_evidence_and_a_key(change, na
     (finding,) = found(change)
     assert name in finding.name and evidence in finding.evidence and key in finding.remedy and 10 < finding.step <= 15
     assert len(PROVOKING) == len(RULES)
+
+
+@pytest.mark.parametrize(
+    ("change", "evidence", "remedy"),
+    [
+        ({}, "Sampling took 55% of the steps' time, with 60% of the engines' places in use and 40% of", "add engines"),
+        ({"time/engine_busy_fraction": 0.055}, "with 10% of the engines' places", "pause_for_updates"),
+        ({"time/unused_token_fraction": 0.8}, "80% of the tokens unused", "task.skip_solved"),
+        ({"time/sampler_idle_fraction": 0.9, "time/engine_busy_fraction": 0.1}, "environment took 50%", "threads"),
+        ({"time/rollout": 20, "time/update": 70}, "Training took 75%", "More learners"),
+        ({"time/rollout": 20, "time/publish": 45}, "Sending weights took 45%", "LoRA"),
+    ],
+)
+def test_the_bottleneck_is_named(change, evidence, remedy):
+    named = bottleneck([result(0.5), HEALTHY | change])
+    assert evidence in named.evidence and remedy in named.remedy
 
 
 @pytest.mark.parametrize(
