@@ -10,6 +10,8 @@ algorithm:
   shapers:
     soft_overlong:
       cache: 4096
+task:
+  skip_solved: false  # the paper samples every prompt in every epoch
 rollout:
   max_prompt_tokens: 2048
   max_response_tokens: 20480  # 16,384, plus 4,096 over which the overlong penalty grows

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from rlkit.core.batching import cancel_all, others_turn
 from rlkit.core.protocols import Sampling
 from rlkit.model.train.shards import BUCKET_ELEMENTS
 from tests.cluster.ranks import on_ranks
@@ -76,3 +77,39 @@ def test_a_generation_pauses_across_an_update_and_goes_on_with_the_new_weights(t
     )
     change = int(np.argmin(old))
     assert change > 0 and not new[:change].all() and new[change:].all()
+
+
+def test_a_cancelled_call_leaves_nothing_running_in_the_engine(two_ranks):
+    (engine,), aborted = two_ranks.pool.engines, []
+
+    async def unfinished():
+        return await engine.call(
+            "__ray_call__", lambda actor: actor.engine.output_processor.get_num_unfinished_requests()
+        )
+
+    async def cancelled():
+        request = replace(build.request([5, 6], range(8)), on_abort=aborted.append)
+        running = asyncio.create_task(two_ranks.generate([request], Sampling(600, 0.2)))
+        while await unfinished() < 4:
+            await asyncio.sleep(0.05)
+        await cancel_all([running])
+        return await unfinished()
+
+    assert wait(cancelled()) == engine.load == 0 and aborted and max(aborted) < 600
+
+
+def test_engines_finish_their_replies_before_they_sleep_and_start_no_others_meanwhile(two_ranks):
+    def sampling():
+        return asyncio.create_task(two_ranks.generate([build.request([5, 6], range(4))], Sampling(20, 1.0)))
+
+    async def around_a_sleep():
+        before = sampling()
+        await others_turn()
+        async with two_ranks.pool.sleeping():
+            during = sampling()
+            await asyncio.sleep(0.5)
+            assert before.done() and not during.done() and two_ranks.pool.asleep
+        return await before, await during
+
+    (before,), (during,) = wait(around_a_sleep())
+    assert [each.tokens.tolist() for each in before] == [each.tokens.tolist() for each in during]

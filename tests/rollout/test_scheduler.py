@@ -58,9 +58,8 @@ def test_the_kept_replies_are_no_shorter_than_without_delays_although_the_first_
 
     slow, instant = (Simulation(delays, wanted=16, steps=10).run() for delays in (0, None))
     assert kept_lengths(slow) == kept_lengths(instant)
-    finished = [length_of(seed) for seed in slow.asked if seed % 2**20 in slow.versions]
-    aborted = [length_of(seed) for seed in slow.asked if seed % 2**20 not in slow.versions]
-    assert aborted and np.mean(aborted) > 1.5 * np.mean(finished)
+    by_ending = [length_of(seed) for key in slow.versions for seed in slow.asked if seed % 2**20 == key]
+    assert np.mean(by_ending[:16]) < 0.6 * np.mean(kept_lengths(slow))
 
 
 @pytest.mark.parametrize("fixed_batches", [False, True])
