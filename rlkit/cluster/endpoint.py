@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -67,7 +67,13 @@ class Endpoint:
             for request in requests
             for seed in request.seeds
         ]
-        completions = map(self._completion, await self._choices(bodies))
+        places = [(request, place) for request in requests for place in range(len(request.seeds))]
+
+        def report(index: int, choice: Any) -> None:
+            request, place = places[index]
+            request.on_reply(place, self._completion(choice))
+
+        completions = map(self._completion, await self._choices(bodies, report))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
     def end_session(self, session: int) -> None:
@@ -99,16 +105,20 @@ class Endpoint:
             raise RunError(f"{self.key}: the server sampled no token.")
         return Completion(tokens, logprobs, stopped)
 
-    async def _choices(self, bodies: list[dict[str, Any]]) -> list[Any]:
-        async def choice(body: dict[str, Any]) -> Any:
+    async def _choices(
+        self, bodies: list[dict[str, Any]], report: Callable[[int, Any], None] = lambda *_: None
+    ) -> list[Any]:
+        async def choice(index: int, body: dict[str, Any]) -> Any:
             async with self._places:
                 response = await self._post(client, {"model": self.served, **body})
             with self._expecting("a completion"):
-                return response.json()["choices"][0]
+                found = response.json()["choices"][0]
+            report(index, found)
+            return found
 
         unlimited = httpx.Limits(max_connections=None)
         async with httpx.AsyncClient(headers=self._headers, timeout=None, limits=unlimited, verify=self._tls) as client:
-            return await all_of(map(choice, bodies))
+            return await all_of(choice(index, body) for index, body in enumerate(bodies))
 
     async def _post(self, client: httpx.AsyncClient, body: dict[str, Any]) -> httpx.Response:
         for attempt in range(self.settings.retries + 1):

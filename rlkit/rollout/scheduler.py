@@ -20,6 +20,7 @@ import numpy as np
 
 from rlkit.core.batching import cancel_all
 from rlkit.core.context import Context, Limits, RngStream, seeded_rng
+from rlkit.core.errors import ComponentError
 from rlkit.core.trace import Group, Rollout
 from rlkit.rollout.finished import FinishedRollout
 from rlkit.rollout.launch_order import Launch, LaunchOrder
@@ -161,7 +162,17 @@ class Scheduler:
         self._queue.launches += launches.values()
         session = asyncio.create_task(self.runner.run(list(launches), partial(self._judge, launches)))
         self._sessions.add(session)
-        session.add_done_callback(self._sessions.discard)
+        session.add_done_callback(partial(self._session_ended, list(launches.values())))
+
+    def _session_ended(self, launches: list[Launch], session: asyncio.Task[None]) -> None:
+        """What is not an `Exception` passes `_judge` by, and its group would be waited for for ever."""
+        self._sessions.remove(session)
+        if not session.cancelling() and (session.cancelled() or session.exception()):
+            lost = next((launch for launch in launches if not launch.judged), launches[0])
+            cause = "CancelledError" if session.cancelled() else repr(session.exception())
+            message = f"On {lost.draw.prompt.task.place}, the environment or another component raised {cause}."
+            self._failures.setdefault(lost.draw.number, ComponentError(message))
+            self._news.set()
 
     def _seeds(self, number: int) -> list[int]:
         """One for each episode. A batch's worth of groups shares a random stream."""

@@ -107,11 +107,12 @@ def _runners(plan: Plan, running: RunningModels, logger: Logger) -> tuple[Rollou
         places=asyncio.Semaphore(running.occupancy.capacity) if multi_turn else nullcontext(),
         on_error=logger.terminal.warn if settings.task.on_environment_error == "count" else None,
     )
+    served = settings.actor in settings.models and settings.models[settings.actor].url
     dispatcher = Dispatcher(
         sampler=running.language[settings.actor].backend if settings.trainer.steps else running.cluster,
         sampling=Sampling(rollout.max_response_tokens, rollout.temperature, rollout.top_p),
         multi_turn=multi_turn,
-        fixed_batches=on_a_cpu and not rollout.pause_for_updates,
+        fixed_batches=on_a_cpu and not (rollout.pause_for_updates or served),
         occupancy=running.occupancy,
     )
     return evaluating, replace(evaluating, actor=settings.actor, dispatcher=dispatcher, group_size=rollout.group_size)

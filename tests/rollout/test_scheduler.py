@@ -214,6 +214,17 @@ def test_a_failure_ahead_waits_for_its_own_step():
     assert simulation.synced == 2
 
 
+def test_a_component_that_lets_a_cancellation_escape_ends_the_run_with_a_message():
+    simulation = Simulation(0)
+
+    async def cancelled(group, context):
+        raise asyncio.CancelledError
+
+    simulation.scheduler.shape_and_filter = cancelled
+    with pytest.raises(rlkit.RunError, match="another component raised CancelledError"):
+        build.wait(asyncio.wait_for(simulation.train([1]), 30))
+
+
 @rlkit.reward("first_of_three")
 def first_of_three(trace):
     return None if trace.length % 3 else 1.0

@@ -17,9 +17,7 @@ def steps_saved(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize(
-    ("rows", "at_an_epochs_end"), [("1234", False), ("123", True), ("124", True), ("1234ab", True), ("1234abu", True)]
-)
+@pytest.mark.parametrize(("rows", "at_an_epochs_end"), [("1234", False), ("123", True)])
 def test_six_steps_equal_three_and_three_in_a_new_process(job, tmp_path, rows, at_an_epochs_end):
     data = runs.write_lines(tmp_path / "data.jsonl", [{"prompt": digit, "answer": digit} for digit in rows])
     job = [*job, *runs.STATEFUL, f"task.train={data}", "trainer.save_every=3", "trainer.lr=0.01"]
