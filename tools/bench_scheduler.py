@@ -52,7 +52,7 @@ class Shuffle:
 
 
 class StandInRunner(Shuffle):
-    scorer, trace = SimpleNamespace(has_state=False), build.trace(1.0)
+    scorer, trace = SimpleNamespace(has_state=False, follows_with_state=False), build.trace(1.0)
 
     async def run(self, plays: list[Play], finish: Callable[[Play, Awaitable[None]], Awaitable[None]]) -> None:
         (play,) = plays

@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 Q = TypeVar("Q")
 A = TypeVar("A")
 QUIET_TURNS = 16  # of the event loop with no new call, after which every coroutine that is not waiting has had its go
 PATIENCE_SECONDS = 0.05
 SERVER = "rlkit-batch"  # the name of the task that does the work
+_cancelled: WeakSet[asyncio.Future[Any]] = WeakSet()
 
 
 class Batcher(Generic[Q, A]):
@@ -72,19 +74,22 @@ async def all_of(calls: Iterable[Awaitable[A]]) -> list[A]:
     """Like `asyncio.gather`, but however it ends, none of the calls is still running."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
-        return list(await asyncio.gather(*tasks))
+        if tasks:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        return [task.result() for task in tasks if task.done()]  # one is left out only if another raises
     except (Exception, asyncio.CancelledError):
         await cancel_all(tasks)
         raise
 
 
 async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
-    """Cancel them, and wait for them to end. One that is already clearing up after a cancel is left to finish that."""
+    """Cancel them, and wait for them to end. None is cancelled twice, which would cut its clearing up short."""
     tasks = list(tasks)
-    for task in tasks:
-        if not (isinstance(task, asyncio.Task) and task.cancelling()):
-            task.cancel()
-    if running := [task for task in tasks if not task.done()]:
+    running = [task for task in tasks if not task.done()]
+    for task in (task for task in running if task not in _cancelled):
+        _cancelled.add(task)
+        task.cancel()
+    if running:
         await asyncio.wait(running)
     for task in (task for task in tasks if not task.cancelled()):
         task.exception()  # or asyncio would print it

@@ -27,7 +27,7 @@ def bottleneck(lines: list[Metrics]) -> Bottleneck | None:
         return sum(line[f"time/{phase}"] for line in steps for phase in phases)
 
     def over_time(fraction: str) -> float:
-        return sum(line[f"time/{fraction}_fraction"] * line["time/step"] for line in steps) / seconds("step")
+        return sum(line.get(f"time/{fraction}_fraction", 0) * line["time/step"] for line in steps) / seconds("step")
 
     def part(name: str, share: float, remedy: str, detail: str = "", *, is_waiting: bool = False) -> Bottleneck:
         return Bottleneck(share, f"{name} took {share:.0%} of the steps' time{detail}.", remedy, is_waiting)

@@ -46,6 +46,7 @@ class Scorer:
         self.deciding = [named[name], *others]  # in each group, the first of these that applies says what is correct
         self.count_errors, self.warn = task.on_reward_error == "count", warn
         self.has_state = any(reward.has_state for reward in self.rewards)
+        self.follows_with_state = any(reward.has_state and reward.traits.follows for reward in self.rewards)
         self._warned: set[str] = set()
 
         readers = [reward.traits for reward in self.rewards if reward.traits.needs_answer]

@@ -52,9 +52,11 @@ def in_a_thread(call: Callable[[], Any], name: str) -> Future[Outcome]:
 async def outcome_within(seconds: float, running: Future[Outcome]) -> Outcome:
     """Raises `OutOfTime` if there is none by then. That cancels a coroutine, but a thread is left to finish."""
     ended = asyncio.wrap_future(running)
-    await asyncio.wait([ended], timeout=seconds)
-    in_time = running.done()  # not `ended`: the sampler may have kept this loop from hearing of it
-    ended.cancel()
+    try:
+        await asyncio.wait([ended], timeout=seconds)
+        in_time = running.done()  # not `ended`: the sampler may have kept this loop from hearing of it
+    finally:
+        ended.cancel()
     if not in_time:
         raise OutOfTime
     return running.result()

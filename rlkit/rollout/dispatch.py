@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from rlkit.core.batching import cancel_all, gathering
+from rlkit.core.batching import cancel_all, gathering, others_turn
 from rlkit.core.images import Images, keyed
 from rlkit.core.protocols import Completion, Inference, Request, Sampling
 from rlkit.core.stopwatch import Stopwatch
@@ -94,7 +94,7 @@ class Dispatcher:
 
     async def _serve(self) -> None:
         while self._asking:
-            await gathering(lambda: self._queries, self._is_full)
+            await (gathering(lambda: self._queries, self._is_full) if self.fixed_batches else others_turn())
             for session in sorted(self._asking, key=lambda session: session.number):
                 self._asking.remove(session)
                 asked, session.pending = [each for each in session.pending if not each[1].done()], []
@@ -106,7 +106,7 @@ class Dispatcher:
                         break
 
     def _is_full(self) -> bool:
-        oldest = next((session for session in self._sessions if session.live), None) if self.fixed_batches else None
+        oldest = next((session for session in self._sessions if session.live), None)
         return not oldest or oldest.live <= {query[:2] for query, _ in oldest.pending}
 
     async def _generate(self, session: Session, asked: list[_Asked]) -> None:

@@ -41,6 +41,10 @@ class LaunchOrder:
         self._dropped: list[int] = []  # their places, sorted
         self._kept = self._judged = self._played = 0  # the last two count an unbroken run from the front
 
+    @property
+    def all_judged(self) -> bool:
+        return self._kept + len(self._dropped) == len(self.launches)
+
     def note_verdict(self, launch: Launch) -> None:
         launch.judged = True
         if launch.dropped_by:

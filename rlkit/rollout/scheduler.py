@@ -122,7 +122,10 @@ class Scheduler:
         try:
             while self._filling <= self._horizon:
                 self._news.clear()
-                self._launch_more()
+                if self.settings.fixed_batches:
+                    self._launch_batches()
+                else:
+                    self._launch_more()
                 self._raise_if_a_needed_group_failed()
                 # Ctrl-C may have ended a reward's own processes, and so changed its scores.
                 if self._queue.advance() and not self.stopping():
@@ -136,12 +139,6 @@ class Scheduler:
         """Every group that the open steps are sure to need, and then those that the first will probably need."""
         settings, queue = self.settings, self._queue
         last = self._horizon if settings.pauses else self._filling
-        if settings.fixed_batches:
-            first = queue.likely_end(live=False) if settings.launches_ahead else queue.wanted
-            later = math.ceil(first / 2) if settings.launches_ahead else 1
-            while (count := len(queue.launches)) < queue.end():
-                self._launch(min(later, queue.budget - count) if count else first, last, last)
-            return
         end = 0
         for step in range(self._filling, last + 1):
             end = queue.end(end)
@@ -149,6 +146,16 @@ class Scheduler:
                 self._launch(1, step, last)
         for _ in range(len(queue.launches), queue.likely_end(live=True) if settings.launches_ahead else 0):
             self._launch(1, last, last)
+
+    def _launch_batches(self) -> None:
+        """As many groups at a time as the step's start has decided, or else as the last batch's verdicts have."""
+        queue, step = self._queue, self._filling
+        if self.settings.launches_ahead:
+            first = queue.likely_end(live=False)
+            while (count := len(queue.launches)) < queue.end():
+                self._launch(min(math.ceil(first / 2), queue.budget - count) if count else first, step, step)
+        elif queue.all_judged and (missing := queue.end() - len(queue.launches)):
+            self._launch(missing, step, step)
 
     def _launch(self, count: int, step: int, until: int) -> None:
         """Launch groups as one session. Their components are told `step`."""
@@ -190,6 +197,8 @@ class Scheduler:
             if self.runner.scorer.has_state:
                 self._news.set()
                 await launch.may_score.wait()
+            if self.runner.scorer.follows_with_state:  # it comes after the other rewards, which may take any time
+                await launch.may_filter.wait()
             await self.runner.score(play)
             if self.settings.filters_in_order:
                 await launch.may_filter.wait()

@@ -86,6 +86,10 @@ def test_the_bottleneck_is_named(change, evidence, remedy):
     assert evidence in named.evidence and remedy in named.remedy
 
 
+def test_a_step_that_sampled_no_token_has_a_bottleneck_too():
+    assert "0% of the tokens" in str(bottleneck([{k: v for k, v in HEALTHY.items() if "unused" not in k}]))
+
+
 @pytest.mark.parametrize(
     "change",
     [

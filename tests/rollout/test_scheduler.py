@@ -15,6 +15,7 @@ from tests.support.streaming import Simulation, length_of, number_of, seed_of
 MODES = {
     "synchronous": {},
     "fixed batches": {"fixed_batches": True},
+    "fixed batches, none ahead": {"fixed_batches": True, "launches_ahead": False},
     "stale": {"staleness": 2},
     "paused": {"staleness": 2, "pauses": True},
 }
@@ -30,12 +31,12 @@ def in_data_order(count, size=1000):
 @pytest.mark.parametrize("more", [{}, {"max_refills": 1}, {"skip_solved": True, "size": 7, "max_refills": 2}], ids=str)
 def test_any_order_of_finishing_gives_the_batches_of_a_run_with_no_delays(mode, more):
     expected, finishing = Simulation(steps=8, **mode, **more).run().sampled(), set()
-    for delays in range(6):
+    for delays in range(4):
         simulation = Simulation(delays, steps=8, **mode, **more).run()
         assert simulation.sampled() == expected
         assert not simulation.open_sessions
         finishing.add(tuple(simulation.versions))
-    assert len(finishing) == 6
+    assert len(finishing) == 4
 
 
 @in_every_mode

@@ -156,6 +156,8 @@ class RayCluster:
             name: EnginePool([self._launch(f"The engine of '{name}'", self._readable(model), plain)], restarts)
             for name, model in named.items()
         }
+        for pool in (self.pool, *self.named.values()):
+            self._stack.callback(pool.close)
 
     def _launch(self, name: str, model: SamplerSpec, options: EngineOptions, overwritten: bool = False) -> VllmEngine:
         digest = None if overwritten else weights_digest(model.folder, name)

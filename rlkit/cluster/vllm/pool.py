@@ -31,6 +31,7 @@ class EnginePool:
         self.engines, self.restarts, self.feed, self.make_room = engines, restarts, feed, make_room
         self.cap, self.asleep = 0, False
         self._is_current = True
+        self._readying: asyncio.Task[None] | None = None
         self._homes: dict[int, dict[int, VllmEngine]] = {}  # by session, and then by group
         self._changing, self._queue, self._freed = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
         self._limit(engines[0].spec.max_sequences)
@@ -93,6 +94,18 @@ class EnginePool:
             yield
 
     async def ready(self) -> None:
+        """Waking and restarting have a task of their own, so that an aborted request does not leave them half done."""
+        if self._changing.locked() or not (self._is_current and all(engine.actor for engine in self.engines)):
+            if not self._readying or self._readying.done():
+                self._readying = asyncio.create_task(self._get_ready())
+            await asyncio.shield(self._readying)
+
+    def close(self) -> None:
+        """Before its engines are ended, or they would be started again."""
+        if self._readying:
+            self._readying.cancel()
+
+    async def _get_ready(self) -> None:
         async with self._changing:
             while not (self._is_current and all(engine.actor for engine in self.engines)):
                 self._is_current = False

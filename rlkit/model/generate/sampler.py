@@ -5,23 +5,20 @@ from collections import deque
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import GenerationConfig
 
 from rlkit.core.batching import SERVER, cancel_all, others_turn
 from rlkit.core.errors import OutOfMemory
 from rlkit.core.memory import oom_guard
 from rlkit.core.protocols import Completion, Request, Sampling
-from rlkit.model.generate import draws
 from rlkit.model.generate.cache import PrefixCache
 from rlkit.model.generate.decoding import Arrivals, DecodeMethod, Decoding
 from rlkit.model.generate.draws import SamplingState
 from rlkit.model.generate.prefill import PromptCache
+from rlkit.model.generate.stock import decode_with_generate
 from rlkit.model.policy import BatchLayout, Policy
 
 Finished = Generator[list[SamplingState], None, None]  # it yields now and then, with the replies that have just ended
@@ -86,6 +83,7 @@ class Sampler:
             for reply in call.owed:
                 reply.aborted = True
                 reply.request.on_abort(len(reply.tokens))
+            call.owed.clear()
             self._callers -= 1
             if self._server and not self._callers:  # the cache's memory is free before the learner needs it
                 server, self._server, self._waiting = self._server, None, deque()
@@ -97,7 +95,7 @@ class Sampler:
 
     async def _serve_alike(self, sampling: Sampling) -> None:
         """Decode the calls at the front of the queue that have these settings, and those that arrive meanwhile."""
-        calls: dict[SamplingState, _Call] = {}
+        calls: WeakKeyDictionary[SamplingState, _Call] = WeakKeyDictionary()  # an aborted reply just leaves it
 
         def arrivals() -> list[SamplingState]:
             replies: list[SamplingState] = []
@@ -114,9 +112,12 @@ class Sampler:
                         calls.pop(reply).deliver(reply)
                     await others_turn()  # for rewards, tools, environments and an interrupt
         except Exception as error:
+            failed = list(calls.values())
             if isinstance(error, OutOfMemory):
                 error.__traceback__ = None  # its frames hold the cache
-            for call in (call for call in calls.values() if not call.ended.done()):
+                failed += self._waiting  # or they would start at once, before the limit has been lowered
+                self._waiting.clear()
+            for call in (call for call in failed if not call.ended.done()):
                 call.ended.set_exception(error)
 
     def decode(self, replies: list[SamplingState], sampling: Sampling, arrivals: Arrivals = list) -> Finished:
@@ -130,7 +131,7 @@ class Sampler:
         self, replies: list[SamplingState], sampling: Sampling, prefix_cache: PrefixCache, arrivals: Arrivals = list
     ) -> Finished:
         if self.policy.layout is not BatchLayout.PACKED:
-            yield from self._stock(replies, sampling)
+            yield from decode_with_generate(self.policy, replies, sampling, self.max_sequences)
             return
         cache = PromptCache(self.policy, prefix_cache, self.prefill_tokens)
         decoding = Decoding(cache, self.method, sampling, self.max_sequences)
@@ -154,41 +155,6 @@ class Sampler:
             for part in parts:
                 wholes[part].extend(zip(part.tokens, part.logprobs, strict=True))
             yield [wholes[part] for part in parts if wholes[part].finished]
-
-    def _stock(self, replies: list[SamplingState], sampling: Sampling) -> Finished:
-        """With transformers' `generate`, one prompt at a time, so that none is padded."""
-        for _, run in groupby(replies, lambda reply: reply.request):
-            group, size = [reply for reply in run if not reply.aborted], self.max_sequences
-            for batch in (group[start : start + size] for start in range(0, len(group), size)):
-                with oom_guard(len(batch)):
-                    self._generate(batch, sampling)
-                yield batch
-
-    def _generate(self, replies: list[SamplingState], sampling: Sampling) -> None:
-        """Let transformers run the model and its cache, while rlkit dictates every token."""
-        model, rows = self.policy.model, self.policy.tensor(range(len(replies)))
-
-        def dictate(_: Tensor, logits: Tensor) -> Tensor:
-            drawn = draws.draw(logits, rows, draws.next_uniforms(replies, 1, logits.device)[0], sampling)
-            draws.record(replies, [drawn])
-            return torch.zeros_like(logits).scatter_(1, drawn[0][:, None], 1)
-
-        def ended(*_: Tensor, **__: object) -> Tensor:
-            return torch.full_like(rows, all(reply.finished for reply in replies), dtype=torch.bool)
-
-        prompts = self.policy.tensor(replies[0].request.prompt).repeat(len(replies), 1)
-        # transformers fills the gaps in a generation config from the model's, so that one is set aside.
-        saved, model.generation_config = model.generation_config, GenerationConfig()
-        try:
-            model.generate(
-                prompts,
-                attention_mask=torch.ones_like(prompts),
-                max_new_tokens=replies[0].limit,
-                logits_processor=[dictate],
-                stopping_criteria=[ended],
-            )
-        finally:
-            model.generation_config = saved
 
 
 def _remainder(reply: SamplingState, limit: int) -> SamplingState:

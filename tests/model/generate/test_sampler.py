@@ -32,6 +32,19 @@ class TestEmbeddedSampler(SamplerContract):
         monkeypatch.setattr("rlkit.model.generate.decoding.GROWTH_TOKENS", 7)
         return EmbeddedCluster(build.spec(folder, max_sequences=16, micro_batch_tokens=64), "cpu")
 
+    def test_other_coroutines_have_a_turn_after_every_token(self, cluster):
+        passes, seen = [], set()
+        cluster.sampler.policy.model.get_output_embeddings().register_forward_hook(lambda *_: passes.append(1))
+
+        async def watching():
+            call = asyncio.create_task(cluster.generate([build.request([5, 6], range(4))], Sampling(12, 1.0)))
+            while not call.done():
+                seen.add((len(passes), torch.is_grad_enabled()))
+                await asyncio.sleep(0)
+
+        wait(watching())
+        assert seen == {(count, True) for count in range(13)}
+
 
 @pytest.mark.gpu
 class TestSamplerOnAnAccelerator(SamplerContract):
