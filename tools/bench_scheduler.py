@@ -93,7 +93,7 @@ async def seconds_per_step(prompts: int, runner: Any, source: Any) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompts", type=int, nargs="+", default=[128, 512, 2048])
+    parser.add_argument("--prompts", type=int, nargs="+", default=[128, 512])
     args = parser.parse_args()
     runner = episodes.runner(
         InstantSampler(), streaming.tokenizer(), "task.rewards=length", samples=GROUP_SIZE, fixed_batches=False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rlkit.records.metrics import Metrics
 
-SPARSE = 0.25  # the share of the engines' places in use, below which they are waiting for a few long responses
+SPARSE = 0.25  # the share of the engines' places in use, below which more sequences would cost little time
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class Bottleneck:
     share: float  # of the steps' time
     evidence: str
     remedy: str
-    is_waiting: bool = False  # whether the hardware has little to do meanwhile
+    is_waiting: bool = False  # whether the hardware is idle meanwhile
 
     def __str__(self) -> str:
         return f"{self.evidence} {self.remedy}"
@@ -46,7 +46,7 @@ def bottleneck(lines: list[Metrics]) -> Bottleneck | None:
         remedy = "Lower rollout.max_response_tokens, or add engines."
     waiting = "Raise task.rewards.NAME.threads, make them faster, or set rollout.max_staleness=1."
     parts = [
-        part("Sampling", sampling, remedy, detail, is_waiting=occupancy < SPARSE),
+        part("Sampling", sampling, remedy, detail),
         part("Waiting for rewards and the environment", rollout - sampling, waiting, is_waiting=True),
         part("Training", seconds("credit", "update") / seconds("step"), "More learners or LoRA would shorten it."),
         part("Sending weights", seconds("publish") / seconds("step"), "Larger steps or LoRA would send fewer."),
