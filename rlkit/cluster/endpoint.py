@@ -69,11 +69,12 @@ class Endpoint:
         ]
         places = [(request, place) for request in requests for place in range(len(request.seeds))]
 
-        def report(index: int, choice: Any) -> None:
+        def reported(index: int, choice: Any) -> Completion:
             request, place = places[index]
-            request.on_reply(place, self._completion(choice))
+            request.on_reply(place, completion := self._completion(choice))
+            return completion
 
-        completions = map(self._completion, await self._choices(bodies, report))
+        completions = iter(await self._choices(bodies, reported))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
     def end_session(self, session: int) -> None:
@@ -106,15 +107,16 @@ class Endpoint:
         return Completion(tokens, logprobs, stopped)
 
     async def _choices(
-        self, bodies: list[dict[str, Any]], report: Callable[[int, Any], None] = lambda *_: None
+        self, bodies: list[dict[str, Any]], read: Callable[[int, Any], Any] = lambda _, choice: choice
     ) -> list[Any]:
+        """What `read` makes of each body's index and answer, as soon as that arrives."""
+
         async def choice(index: int, body: dict[str, Any]) -> Any:
             async with self._places:
                 response = await self._post(client, {"model": self.served, **body})
             with self._expecting("a completion"):
                 found = response.json()["choices"][0]
-            report(index, found)
-            return found
+            return read(index, found)
 
         unlimited = httpx.Limits(max_connections=None)
         async with httpx.AsyncClient(headers=self._headers, timeout=None, limits=unlimited, verify=self._tls) as client:

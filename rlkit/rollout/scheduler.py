@@ -221,8 +221,9 @@ class Scheduler:
             await cancel_all(self._sessions)
         used = self._queue.take()
         self.order.commit([(launch.draw, all(t.correctness == 1 for t in launch.play.traces)) for launch in used])
-        surplus = [] if carries_over else self._queue.clear()
+        surplus: list[Launch] = []
         if not carries_over:
+            surplus = self._queue.clear()
             self.order.rewind()
             self._failures.clear()
         self._finished[self._filling] = FinishedRollout.of(used, surplus, skips_solved=bool(self.order.solved))
