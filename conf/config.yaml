@@ -12,7 +12,8 @@ dry_run: false                # run every check and print the plan, but load no 
 output_dir: null              # null makes a dated folder. An earlier run's folder resumes that run
                               # with -m, this is the sweep's folder
 plugins: []                   # modules or .py files that register your own components
-actor: policy                 # the model that generates the training samples: policy, or a name in `models`
+actor: policy                 # what gives the training samples: policy, a name in `models`, or data for the rows' own
+                              # replies; auto is teacher if `models` has one, and otherwise data
                               # not verl's "actor": the trained model is always model.path
 models: {}                    # extra models, such as +models.teacher.path=PATH; see docs/distillation.md
 
@@ -30,13 +31,14 @@ model:
 
 task:
   train: null                 # a file, folder, glob, hub data set or `generated`, or a list or mapping of these
-  eval: null                  # the same forms as train; null turns evaluation off
+  eval: null                  # the same forms as train, or a share of it to hold out, such as 0.1; null turns it off
   generator: {}               # slot: creates the tasks when train or eval is `generated`
   environment: tool_loop      # slot: runs an episode. tool_loop is a single turn unless there are tools
   tools: {}                   # slot: the tools that the model may call. Each also takes `timeout`
   tool_format: auto           # the syntax of tool calls: hermes or plain; auto is hermes if the template uses it
   prompt_key: null            # the prompt column; null detects it. A dotted name selects a nested field
   answer_key: null            # the gold answer column; null detects it
+  completion_key: null        # the column of the reply that algorithm=sft trains on; null detects it
   context_keys: null          # extra columns to put in the prompt; null detects `context`, `system`, `tools`, ...
                               # [] adds none
   encoding: null              # set it if a text file is not Unicode, such as cp1252 or gbk
@@ -127,6 +129,7 @@ trainer:
   save_every: 25              # steps between checkpoints; 0 saves only when the run ends or is stopped
   keep_checkpoints: auto      # recent checkpoints to keep; 0 keeps all; auto is 2, or on resume the earlier value
   keep_best: null             # a metric, such as eval/accuracy: keep its best checkpoint and export it as best/
+  patience: null              # stop after this many evaluations in a row with no new best; needs eval_every
 
 eval:
   samples: 1                  # completions for each prompt; raise it, and the temperature, for pass@k
@@ -159,7 +162,7 @@ log:
   tokens: false               # true adds token ids and per-token advantages to the rollout log
   image_attention: false      # true logs the grounding/ metrics, which can cost an extra forward pass
   wandb: null                 # a Weights & Biases project to log to; needs rlkit[wandb]
-  final_metric: null          # the metric that a sweep compares; null is eval/accuracy, a rating or reward/mean
+  final_metric: null          # the metric that a sweep compares; null is eval/accuracy, a rating, eval/loss or reward/mean
 
 hydra:
   output_subdir: null

@@ -1,6 +1,6 @@
 """Reinforcement learning on language models. Importing this loads no model, PyTorch, Ray or vLLM."""
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from rlkit import algorithm, envs, grounding, rewards  # noqa: F401  (importing registers the built-in components)
 from rlkit.algorithm.losses import ClipRange, LossInputs
@@ -25,6 +25,9 @@ from rlkit.data.loading import load_tasks
 from rlkit.envs.chat import Chat
 from rlkit.records.result import Result
 from rlkit.rewards.math.verify import verify_math
+
+if TYPE_CHECKING:
+    from rlkit.launch.arguments import Overrides, Rewards
 
 __all__ = [
     "Branch",
@@ -58,12 +61,21 @@ __all__ = [
 ]
 
 
-def train(overrides: Sequence[str] = ()) -> Result:
-    """Run one job, given what would follow `rlkit` on a command line: `train(["algorithm=grpo", "seed=1"])`.
+def train(
+    overrides: "Overrides" = (),
+    *,
+    data: Any = None,
+    eval_data: Any = None,
+    rewards: "Rewards | None" = None,  # noqa: F811
+) -> Result:
+    """Run one job: `train({"algorithm": "grpo", "seed": 1})`, or `train(["algorithm=grpo", "seed=1"])`.
+
+    `data` and `eval_data` are a `datasets.Dataset`, a data frame or a list of dicts, or a dict of those by name.
+    `rewards` are functions, in rlkit's, TRL's, verl's or OpenRLHF's form, and the names of registered rewards.
 
     Raises `ConfigError` for a mistake in config or data, and `RunError` where a run cannot go on. Ctrl-C and
     SIGTERM save a checkpoint and raise `KeyboardInterrupt`.
     """
     from rlkit.launch.entry import launch_one
 
-    return launch_one(overrides)
+    return launch_one(overrides, data, eval_data, rewards)

@@ -9,6 +9,7 @@ from rlkit.core.protocols import Cluster
 from rlkit.records.checkpoint.manager import CheckpointManager
 from rlkit.records.logger import Logger
 from rlkit.rollout.evaluation import Evaluator
+from rlkit.rollout.examples import DataBatches
 from rlkit.rollout.scheduler import Scheduler
 from rlkit.rollout.steps import Steps
 
@@ -16,7 +17,7 @@ from rlkit.rollout.steps import Steps
 @dataclass(frozen=True)
 class Loop:
     steps: Steps
-    rollouts: Scheduler
+    rollouts: Scheduler | DataBatches
     planner: UpdatePlanner
     cluster: Cluster
     evaluator: Evaluator
@@ -33,7 +34,7 @@ class Loop:
 
     async def train(self, context: Context) -> None:
         self.logger.begin_step(context)
-        with self.logger.phase("rollout"):  # sample, score, shape, filter, refill
+        with self.logger.phase("rollout"):  # sample, score, shape, filter, refill; or read a data set's replies
             rollout = await self.rollouts.collect(context)
         with self.logger.phase("credit"):  # advantages, token weights, minibatches
             credits = await self.planner.credit(rollout.kept, context)
@@ -58,7 +59,9 @@ class Loop:
             await self.checkpointer.save_if_due(last=last)
             if evaluates and not self.logger.has_logged(context.step):
                 with self.logger.phase("evaluating"), self.checkpointer.undoing_side_effects():
-                    results = await self.evaluator.run(context)
-                self.logger.evaluation(context.step, results)
+                    evaluation = await self.evaluator.run(context)
+                self.logger.evaluation(context.step, evaluation)
         if evaluates:
             await self.checkpointer.keep_if_best()
+            if self.steps.is_last(context.step):  # which the evaluation may have decided
+                await self.checkpointer.save()

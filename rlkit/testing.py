@@ -76,7 +76,8 @@ async def _filter(component: Component, groups: list[Group], context: Context) -
 
 
 async def _advantage(component: Component, groups: list[Group], context: Context) -> Any:
-    return [list((await estimate(component, batch, context)).values()) for batch in (groups, groups[1:2], groups[2:])]
+    batches = [[group[:2] for group in groups[:2]]] if component.traits.pairs else [groups, groups[1:2], groups[2:]]
+    return [list((await estimate(component, batch, context)).values()) for batch in batches]
 
 
 async def _weighter(component: Component, groups: list[Group], context: Context) -> Any:
@@ -105,6 +106,7 @@ async def _loss(component: Component, groups: list[Group], context: Context) -> 
     async def evaluated(loss: Component, part: slice) -> Any:
         logprobs = new[part].clone().requires_grad_()
         tokens = LossInputs(logprobs, old[part], old[part], advantages[part], sequences[part] - sequences[part][0])
+        tokens = replace(tokens, reference_logprobs=old[part]) if loss.traits.pairs else tokens
         losses = await loss.run(tokens, ClipRange(0.2, 0.2))
         _require(getattr(losses, "shape", None) == logprobs.shape, loss, "must return one value for each token")
         _require(losses.requires_grad, loss, "must have a gradient")

@@ -1,10 +1,10 @@
 # @package _global_
-# Supervised fine-tuning on a teacher's samples. Name the teacher with +models.teacher.path=PATH
+# Supervised fine-tuning on the data's own replies, or with +models.teacher.path=PATH on that model's samples.
 defaults:
   - grpo
   - _self_
 
-actor: teacher                # the teacher generates the samples; the policy is still the model that is trained
+actor: auto                   # the teacher if there is one, and otherwise the data
 algorithm:
   advantage: sft
   aggregator: token_mean

@@ -137,3 +137,9 @@ def _whitened_credits(
         parts = zip(trace.spread(own), trace.branches, spread, strict=True)
         credits[trace] = [Credit(values, branch.mask, value_targets=target) for values, branch, target in parts]
     return [[credits[trace] for trace in group] for group in groups]
+
+
+@registry.advantage("preference", pairs=True)
+def preference(pair: Group) -> list[float]:
+    """1 for a data set's chosen reply and -1 for its rejected one."""
+    return [1.0, -1.0]

@@ -37,7 +37,9 @@ class LossInputs:
     sampler_logprobs: Tensor
     advantages: Tensor
     sequences: Tensor  # the number of each token's sequence, which is never divided between micro-batches
+    reference_logprobs: Tensor | None = None  # for a loss on pairs, of which each is one sequence
     counts: dict[str, float] = field(default_factory=dict)
+    sequence_counts: dict[str, float] = field(default_factory=dict)
 
     @property
     def ratio(self) -> Tensor:
@@ -57,6 +59,10 @@ class LossInputs:
     def count(self, metric: str, values: Tensor) -> None:
         """Log the mean of these over the step's tokens."""
         self.counts[metric] = values.sum().item()
+
+    def count_sequences(self, metric: str, values: Tensor) -> None:
+        """Log the mean over the step's sequences, of values that are the same for all of a sequence's tokens."""
+        self.sequence_counts[metric] = values[self.sequences.diff(prepend=self.sequences[:1] - 1) != 0].sum().item()
 
     def count_clipped(self, ratio: Tensor, clip: ClipRange) -> None:
         """The tokens whose gradient PPO's clip removes."""
@@ -114,3 +120,13 @@ def dppo(tokens: LossInputs, *, delta: Positive = 0.2, penalty: Amount = 1e-3) -
     tokens.count("clip/low_fraction", low)
     tokens.count("clip/high_fraction", high)
     return -a * ~(low | high) * log_ratio.exp() + penalty * log_ratio.square()
+
+
+@registry.loss("dpo", pairs=True)
+def dpo(tokens: LossInputs, *, beta: Positive = 0.1) -> Tensor:
+    """-log sigmoid(beta (log p / p_ref of the chosen reply - that of the rejected one)) (arXiv 2305.18290)."""
+    assert tokens.reference_logprobs is not None
+    margin = beta * tokens.sequence_sum(tokens.advantages * (tokens.logprobs - tokens.reference_logprobs))
+    tokens.count_sequences("dpo/margin", margin)
+    tokens.count_sequences("dpo/accuracy", margin > 0)
+    return (-margin).logaddexp(margin.new_zeros(()))

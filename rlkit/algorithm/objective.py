@@ -15,8 +15,9 @@ from rlkit.config.components import Component, stateful
 from rlkit.config.settings import KlSettings, MismatchSettings
 from rlkit.core.errors import ComponentError, ConfigError, RunError, describe
 from rlkit.core.memory import is_out_of_memory
-from rlkit.core.protocols import Totals, Update, indices_by_trace
-from rlkit.core.state import Stateful
+from rlkit.core.protocols import Sample, Totals, Update, indices_by_trace
+from rlkit.core.state import Snapshot, Stateful
+from rlkit.core.trace import Floats
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,7 +53,8 @@ class PolicyObjective:
         old = logprobs.detach().where(each(s.old_logprobs is None for s in samples).bool(), given)
         numbers = {index: number for number, own in enumerate(indices_by_trace(samples)) for index in own}
         advantages, sequences = joined(s.advantages for s in samples), each(map(numbers.__getitem__, sorted(numbers)))
-        tokens = LossInputs(logprobs[rl], old[rl], sampler[rl], advantages[rl], sequences[rl])
+        reference = joined(s.reference_logprobs for s in samples)[rl] if self.loss.traits.pairs else None
+        tokens = LossInputs(logprobs[rl], old[rl], sampler[rl], advantages[rl], sequences[rl], reference)
 
         total, kl = -(joined(s.ce_weights for s in samples) * logprobs).sum(), 0.0
         if rl.any():
@@ -78,7 +80,18 @@ class PolicyObjective:
             fresh_tokens=fresh.sum().item(),
             sampler_gap=(logprobs - sampler)[fresh].abs().sum().item(),
             counts=tokens.counts,
+            sequences=len(set(numbers.values())) if sampled.any() else 0,
+            sequence_counts=tokens.sequence_counts,
         )
+
+    def totals(self, logprobs: Floats, samples: list[Sample]) -> Totals:
+        """On the driver, of log-probs that a learner has scored. It leaves no mark on a loss that has state."""
+        import torch
+
+        values, before = torch.from_numpy(logprobs), Snapshot.of(self.stateful)
+        _, totals = self(values, torch.zeros_like(values), Update(samples, 0.0))
+        before.load_into(self.stateful)
+        return totals
 
     def _mismatch_weights(self, tokens: LossInputs) -> Tensor:
         """p_old / p_sampler, of the token or of its whole sequence, capped or else 0 outside a band."""

@@ -20,7 +20,7 @@ from rlkit.core.context import Context, Limits
 from rlkit.core.state import Stateful
 from rlkit.core.trace import Group, Measure, NamedModel, Trace
 
-RewardWeights = Callable[[Context], dict[str, float]]
+RewardWeights = Callable[[Trace, Context], dict[str, float]]
 
 
 class Algorithm:
@@ -47,6 +47,11 @@ class Algorithm:
     def needs(self) -> list[Measure]:
         """What the estimator and the weighters read of every trace."""
         return [need for part in (self.advantage, *self.weighters) for need in part.traits.needs]
+
+    @property
+    def pairs(self) -> bool:
+        """Whether its loss compares a chosen reply with a rejected one, each against the reference model."""
+        return self.objective.loss.traits.pairs
 
     @property
     def own_state(self) -> dict[str, Stateful]:
@@ -86,7 +91,7 @@ class Algorithm:
                 trace.models = models
             if self.settings.replay.recompute:
                 for trace in group:
-                    trace.weigh({name: weights(context).get(name, 0.0) for name in trace.scores})
+                    trace.weigh({name: weights(trace, context).get(name, 0.0) for name in trace.scores})
                 await self._shape(group, context)
 
         return await self.replay.top_up(groups, context, renew) if self.replay else groups

@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlkit.algorithm import outputs
-from rlkit.algorithm.credit import Credits
+from rlkit.algorithm.credit import Credits, estimate
 from rlkit.algorithm.logprob_scorer import LogprobScorer
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.config.settings import TrainerSettings
 from rlkit.core.context import Context, RngStream, seeded_rng
 from rlkit.core.protocols import Sample, Update
 from rlkit.core.trace import Branch, Credit, Floats, Group, Trace, is_flat
+
+Sequence = list[Trace]  # what the loss and the aggregator count as one: a trace, or a pair
 
 
 def learning_rate(trainer: TrainerSettings, step: int, horizon: int) -> float:
@@ -56,17 +58,24 @@ class UpdatePlanner:
         empty = await self._policy_update([trace for trace in credits if trace in trained], context)
         needed = self._needed(credits, empty)
         # The first update meets the policy that sampled, so its own forward pass gives the old log-probs.
-        later = {trace: None for own in minibatches[1:] for trace in own if trace in needed and not trace.off_policy}
+        traces = (trace for minibatch in minibatches[1:] for sequence in minibatch for trace in sequence)
+        later = {trace: None for trace in traces if trace in needed and not trace.off_policy}
         await self.logprob_scorer.fill(later, ["logprobs"])
-        batches = [
-            await self._weighed([_samples(trace, credits[trace], later=index > 0) for trace in minibatch], context)
-            for index, minibatch in enumerate(minibatches)
-        ]
+        batches = [await self._weighed(own, credits, context, later=n > 0) for n, own in enumerate(minibatches)]
         trimmed = [_only_needed(needed, *pair) for pair in zip(minibatches, batches, strict=True)]
         if empty and (sampled := _sampled_tokens(batches)):
             context.log("rollout/skipped_fraction", 1 - _sampled_tokens(trimmed) / sampled)
         plans = [(empty, trimmed), (self._critic_update(credits, context), batches)]
         return [replace(empty, samples=samples) for empty, own in plans if empty for samples in own]
+
+    async def held_out(self, groups: list[Group], context: Context) -> dict[str, float]:
+        """The loss that one update on all these groups would have, and what it would log. No weight changes."""
+        credits = await estimate(self.algorithm.advantage, groups, context)
+        await self.logprob_scorer.fill(credits, ["logprobs", *(["reference_logprobs"] if self.algorithm.pairs else [])])
+        samples = await self._weighed(self._sequences(groups), credits, context, later=False)
+        logprobs = [branch.measured["logprobs"][branch.mask] for trace in credits for branch in trace.branches]
+        totals = self.algorithm.objective.totals(np.concatenate(logprobs), samples)
+        return {"loss": totals.loss, **totals.sequence_means}
 
     def _needed(self, credits: Credits, empty: Update | None) -> set[Trace]:
         """The traces that may add to the policy's gradient. The others only count in the aggregator's weights."""
@@ -90,7 +99,7 @@ class UpdatePlanner:
         traits, takes_clip = self.algorithm.advantage.traits, self.algorithm.objective.loss.arity > 1
         if takes_clip and traits.loss == "rl" and not (traits.distils or traits.observes):
             context.log("clip/high", settings.clip_high)  # which tells the diagnosis that the range is meant to bind
-        if kl_coef:
+        if kl_coef or self.algorithm.pairs:
             await self.logprob_scorer.fill(traces, ["reference_logprobs"])
         if settings.kl.target and traces:
             await self.logprob_scorer.fill(traces, ["logprobs"])
@@ -114,19 +123,23 @@ class UpdatePlanner:
                 context.log("critic/explained_variance", 1 - np.var(targets - values) / np.var(targets))
         return Update([], lr, model="critic")
 
-    def _minibatches(self, groups: list[Group], context: Context) -> list[list[Trace]]:
+    def _minibatches(self, groups: list[Group], context: Context) -> list[list[Sequence]]:
         """Equal runs of consecutive traces, so that a group and its shared prompt stay together where they can."""
         rng = seeded_rng(self.seed, RngStream.EPOCHS, context.step)
         minibatches = []
         for epoch in range(self.trainer.epochs):
             order = rng.permutation(len(groups)) if epoch else np.arange(len(groups))
-            traces = [trace for index in order for trace in groups[index]]
-            parts = np.array_split(np.arange(len(traces)), self.trainer.minibatches)
-            minibatches += [[traces[index] for index in part] for part in parts if len(part)]
+            sequences = self._sequences([groups[index] for index in order])
+            parts = np.array_split(np.arange(len(sequences)), self.trainer.minibatches)
+            minibatches += [[sequences[index] for index in part] for part in parts if len(part)]
         return minibatches
 
-    async def _weighed(self, traces: list[list[Sample]], context: Context) -> list[Sample]:
+    def _sequences(self, groups: list[Group]) -> list[Sequence]:
+        return groups if self.algorithm.pairs else [[trace] for group in groups for trace in group]
+
+    async def _weighed(self, batch: list[Sequence], credits: Credits, context: Context, *, later: bool) -> list[Sample]:
         """Give each token its weight in this update. The RL and cross-entropy terms are normalised apart."""
+        traces = [[s for trace in own for s in _samples(trace, credits[trace], later=later)] for own in batch]
         rl = await self._weights([sum(int(np.count_nonzero(s.rl_weights)) for s in own) for own in traces], context)
         ce = await self._weights([sum(int(np.count_nonzero(s.ce_weights)) for s in own) for own in traces], context)
         return [
@@ -144,9 +157,9 @@ class UpdatePlanner:
         return weights
 
 
-def _only_needed(needed: set[Trace], minibatch: list[Trace], samples: list[Sample]) -> list[Sample]:
+def _only_needed(needed: set[Trace], minibatch: list[Sequence], samples: list[Sample]) -> list[Sample]:
     """Adam takes its step even on a gradient of 0, so one trace always stays."""
-    places = {place for place, trace in enumerate(minibatch) if trace in needed} or {0}
+    places = {place for place, sequence in enumerate(minibatch) if not needed.isdisjoint(sequence)} or {0}
     return [sample for sample in samples if sample.trace in places]
 
 

@@ -20,6 +20,7 @@ from rlkit.core.protocols import BatchLimits, Completion, Request, Sample, Sampl
 from rlkit.core.trace import Floats
 from rlkit.model import cpu
 from rlkit.model.device import kernel_settings
+from rlkit.model.generate.decoding import DecodeMethod
 from rlkit.model.generate.sampler import Sampler
 from rlkit.model.gpu.kernel_checks import choose_decoding
 from rlkit.model.loading import frozen_copy
@@ -37,9 +38,9 @@ class EmbeddedCluster:
         with kernel_settings() as settings:
             self.learners = Learners(spec, torch.device(device), Host())
             policy, self.notes = self.learners.policy.policy, self.learners.notes
-            copied = overlap or (policy.dtype != torch.float32 and policy.trained)
+            copied = overlap or (policy.dtype != torch.float32 and policy.trained and spec.samples)
             sampled = frozen_copy(policy, policy.dtype) if copied else policy
-            method = choose_decoding(sampled, self.notes.append)
+            method = choose_decoding(sampled, self.notes.append) if spec.samples else DecodeMethod()
             self._settings = settings.pop_all()
         self.sampler = Sampler(sampled, spec.stop_ids, spec.max_sequences, spec.micro_batch_tokens, method)
         names = policy.trained if copied else []

@@ -48,6 +48,9 @@ class MemoryPlan:
         """What one device holds, at each of the times or in each of the roles at which it may be fullest."""
         placement, resident = self.placement, self._resident()
         transient = self._transient() if self.training else {}
+        if placement.engines == 0:
+            count = 1 if placement.on_gpus else placement.learners
+            return {"training" if self.training else "evaluation": _sum(*[resident, transient] * count)}
         if placement.backend == "embedded":
             training = _sum(resident, transient, self._sampler() if self.overlap else {})
             found = {"training": training, "sampling": _sum(resident, self._sampler())}
@@ -127,7 +130,7 @@ class MemoryPlan:
     @property
     def batched_tokens(self) -> int | None:
         """vLLM's `max_num_batched_tokens` on GPUs: the most whose activations take a tenth of the KV cache or less."""
-        if not self.placement.on_gpus:
+        if not (self.placement.on_gpus and self.placement.engines):
             return None
         each = self._width * (4 * self.policy.hidden + 3 * self.policy.inner / self.placement.tensor_parallel)
         room = self._engine()["KV cache"] / 10

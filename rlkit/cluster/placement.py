@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Literal
 
@@ -14,6 +14,7 @@ from rlkit.core.hub import Unavailable
 from rlkit.model.spec import Precision
 
 Transport = Literal["rlkit_file", "nccl", "ipc"]  # by the names of vLLM's weight-transfer back ends
+Excuse = Callable[[str], AbstractContextManager[None]]  # lets a dry run go on without what it names
 GIB = 1 << 30
 NODE_GPUS, GPU_GIB = 8, 80  # of the machines that a dry run imagines, where it cannot see the real ones
 
@@ -27,7 +28,7 @@ class Placement:
     learners: int = 1
     zero_stage: int = 0
     offload: Offload = "none"
-    engines: int = 1
+    engines: int = 1  # 0 if nothing is sampled
     tensor_parallel: int = 1
     colocated: bool = False
     address: str | None = None  # of the Ray to join
@@ -65,13 +66,24 @@ class Placement:
         cluster = f" of the cluster at {self.address}" if self.address else "" if self.imagined else " of this machine"
         offload = {"none": "", "optimizer": " with the optimizer offloaded", "all": " with all offloaded"}[self.offload]
         parallel = f" at tensor parallel {self.tensor_parallel}" if self.tensor_parallel > 1 else ""
-        return (
-            f"Ray on {where}{cluster}: {counted(self.learners, 'DeepSpeed rank')} at ZeRO-{self.zero_stage}{offload}, "
-            f"{'colocated with' if self.colocated else 'and'} {counted(self.engines, 'vLLM engine')}{parallel}{reason}"
-        )
+        learners = f"{counted(self.learners, 'DeepSpeed rank')} at ZeRO-{self.zero_stage}{offload}"
+        engines = f", {'colocated with' if self.colocated else 'and'} {counted(self.engines, 'vLLM engine')}{parallel}"
+        return f"Ray on {where}{cluster}: {learners}{engines if self.engines else ''}{reason}"
 
 
-def place(settings: Settings, unless_unavailable: Callable[[str], AbstractContextManager[None]]) -> Placement:
+def place(settings: Settings, unless_unavailable: Excuse, *, samples: bool = True) -> Placement:
+    """If the run never `samples`, it has no engines, and the learners get all the GPUs."""
+    if samples:
+        return _place(settings, unless_unavailable)
+    cluster = settings.cluster
+    # Colocated, every GPU has a learner.
+    alone = cluster.model_copy(update={"colocate": True, "engines": None, "tensor_parallel": 1})
+    return replace(
+        _place(settings.model_copy(update={"cluster": alone}), unless_unavailable), engines=0, colocated=False
+    )
+
+
+def _place(settings: Settings, unless_unavailable: Excuse) -> Placement:
     cluster = settings.cluster
     # `ray job submit` sets both variables. RAY_ADDRESS alone may be left over from other work.
     submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and cluster.backend != "embedded"

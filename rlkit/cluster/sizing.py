@@ -137,7 +137,11 @@ def _changes(plan: MemoryPlan, given: UserSizes) -> Iterator[tuple[str, Change]]
         if given.offload:
             yield "cluster.offload=auto", freed("offload")
         wider = 2 * placement.tensor_parallel
-        if placement.engines % 2 == 0 == model.heads % wider and wider <= placement.learners // placement.nodes:
+        if (
+            placement.engines
+            and placement.engines % 2 == 0 == model.heads % wider
+            and wider <= placement.learners // placement.nodes
+        ):
             yield f"cluster.tensor_parallel={wider}", placed(tensor_parallel=wider, engines=placement.engines // 2)
     if model.tower and not model.tower_frozen:
         yield "model.freeze_vision=true", with_models(lambda own: replace(own, tower_frozen=True))

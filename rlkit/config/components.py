@@ -57,6 +57,7 @@ class Traits:
     # Losses, filters and environments
     against_sampler: bool = False
     proportional: bool = False
+    pairs: bool = False  # also for an advantage
     reads_logprobs: bool = False
     forks: bool = False
 

@@ -25,8 +25,20 @@ shaper = BY_SLOT["algorithm.shapers"] = Registry("shaper", ["negative"])
 filter = BY_SLOT["algorithm.filters"] = Registry("filter", ["reads_logprobs"], FilterOptions)
 advantage = BY_SLOT["algorithm.advantage"] = Registry(
     "advantage",
-    ["scope", "loss", "needs", "nonnegative", "rescales", "sequential", "observes", "distils", "model", "task"],
+    [
+        "scope",
+        "loss",
+        "needs",
+        "nonnegative",
+        "rescales",
+        "sequential",
+        "observes",
+        "distils",
+        "model",
+        "task",
+        "pairs",
+    ],
 )
 weighter = BY_SLOT["algorithm.weighters"] = Registry("weighter", ["scope", "needs", "masks", "source", "bounds"])
 aggregator = BY_SLOT["algorithm.aggregator"] = Registry("aggregator")
-loss = BY_SLOT["algorithm.loss"] = Registry("loss", ["against_sampler", "proportional"])
+loss = BY_SLOT["algorithm.loss"] = Registry("loss", ["against_sampler", "proportional", "pairs"])

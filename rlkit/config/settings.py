@@ -1,12 +1,13 @@
 """The types of the config's keys and the rules between them. Defaults and meanings are in `conf/config.yaml`."""
 
 import re
+from collections.abc import Container
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
-from rlkit.config import slots
+from rlkit.config import passed, slots
 from rlkit.config.schedule import Schedule
 from rlkit.config.validation import Strict
 from rlkit.core.context import Limits
@@ -33,6 +34,9 @@ TopP = Annotated[float, Field(gt=0, le=1)]
 _ONE_AS_A_LIST = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 _LAYER_AS_A_LIST = BeforeValidator(lambda given: [given] if isinstance(given, str) and given != "all-linear" else given)
 _TORCH_NAMES = BeforeValidator(lambda name: {"float32": "fp32", "bfloat16": "bf16"}.get(str(name), name))
+SOURCE_OVERRIDES = ("rewards", "instruction", "system_prompt", "prompt_template", "environment", "tools")
+DATA = "data"  # as the actor: the replies are the data set's own
+_SHARE = re.compile(r"0?\.\d+|\d(\.\d+)?e-\d+")
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^?#\s]*)?")
 
 
@@ -86,9 +90,27 @@ class SourceSettings(Strict):
     subset: str | None = None
     prompt_key: str | None = None
     answer_key: str | None = None
+    completion_key: str | None = None
     encoding: str | None = None
     choice_answers: ChoiceAnswers | None = None
     decimal_comma: bool | None = None
+    # Each of these that is given, even as null, replaces the task's.
+    rewards: Slot = Field(default_factory=dict)
+    instruction: str | None = None
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+    environment: SingleSlot = Field(default_factory=lambda: {"tool_loop": {}})
+    tools: Slot = Field(default_factory=dict)
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in SOURCE_OVERRIDES if key in self.model_fields_set}
+
+    @model_validator(mode="after")
+    def _has_a_reward(self) -> Self:
+        if "rewards" in self.overrides and not self.rewards:
+            raise ValueError("`rewards` is empty; name at least one, or leave the key out to use task.rewards")
+        return self
 
 
 def _named_sources(given: Any) -> dict[str, Any]:
@@ -97,12 +119,24 @@ def _named_sources(given: Any) -> dict[str, Any]:
         return {str(name): s if isinstance(s, dict) else {"path": s} for name, s in given.items() if s is not None}
     listed = [] if given is None else given if isinstance(given, list) else [given]
     sources = [source if isinstance(source, dict) else {"path": source} for source in listed]
-    stems = [PurePath(str(source.get("path"))).name.partition(".")[0].strip("*") or "data" for source in sources]
+    paths = [PurePath(str(source.get("path")).removeprefix(passed.PREFIX)) for source in sources]
+    stems = [path.name.partition(".")[0].strip("*") or "data" for path in paths]
     names = [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems, 1)]
     return dict(zip(names, sources, strict=True))
 
 
 Sources = Annotated[dict[str, SourceSettings], BeforeValidator(_named_sources)]
+
+
+def _share(given: Any) -> float | None:
+    """On a command line it arrives as text, since `2024` may be a folder's name."""
+    if isinstance(given, str) and _SHARE.fullmatch(given):
+        given = float(given)
+    if not isinstance(given, float):
+        return None
+    if not 0 < given < 1:
+        raise ValueError(f"task.eval: a share to hold out must be above 0 and below 1, not {given:g}")
+    return given
 
 
 class TaskSettings(Strict):
@@ -114,6 +148,7 @@ class TaskSettings(Strict):
     tool_format: Literal["auto", "hermes", "plain"]
     prompt_key: str | None
     answer_key: str | None
+    completion_key: str | None
     context_keys: Annotated[list[str] | None, _ONE_AS_A_LIST]
     encoding: str | None
     choice_answers: ChoiceAnswers | None
@@ -134,6 +169,33 @@ class TaskSettings(Strict):
     correct: str | None
     on_reward_error: Literal["stop", "count"]
     on_environment_error: Literal["stop", "count"]
+    _held_out: float | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _evaluation_follows_training(cls, given: Any, handler: Any) -> Self:
+        """A share stands for the training sources. An evaluation set has the overrides of the source of its name."""
+        if not (isinstance(given, dict) and given.keys() >= {"train", "eval"}):
+            return handler(given)
+        train, share = _named_sources(given["train"]), _share(given["eval"])
+        if share and not train:
+            raise ValueError(f"task.eval={share:g} holds out a share of task.train, which has no value")
+        sets = {name: own | {"weight": None} for name, own in train.items()} if share else _named_sources(given["eval"])
+        for name in sets.keys() & train.keys():
+            sets[name] = {key: value for key, value in train[name].items() if key in SOURCE_OVERRIDES} | sets[name]
+        task = handler(given | {"eval": sets})
+        task._held_out = share
+        return task
+
+    @property
+    def held_out(self) -> float | None:
+        """The share of the training data that is the evaluation."""
+        return self._held_out
+
+    def of(self, source: SourceSettings) -> Self:
+        """These settings as they apply to a source. Of its own rewards, the first says what is correct."""
+        own = source.overrides
+        return self.model_copy(update=own | {"correct": None} if "rewards" in own else own)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -186,6 +248,7 @@ class TrainerSettings(Strict):
     save_every: Count
     keep_checkpoints: Annotated[int | None, Field(ge=0), _AUTO]
     keep_best: str | None
+    patience: Size | None
 
 
 class KlSettings(Strict):
@@ -295,6 +358,11 @@ class LogSettings(Strict):
     final_metric: str | None
 
 
+def is_data(actor: str, models: Container[str]) -> bool:
+    """Whether this value of `actor` means the data's own replies. A model may have any name."""
+    return actor not in models and (actor == DATA or (actor == "auto" and "teacher" not in models))
+
+
 class Settings(Strict):
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     dry_run: bool
@@ -320,6 +388,18 @@ class Settings(Strict):
         given = {key: config[key.split(".")[0]][key.split(".")[1]] for key in slots.SINGLE + slots.MULTIPLE}
         settings._removed = {key: slots.removed(slot) for key, slot in given.items()}
         return settings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_teacher_or_the_data(cls, config: Any) -> Any:
+        if not (isinstance(config, dict) and isinstance(models := config.get("models"), dict)):
+            return config
+        is_auto = config.get("actor") == "auto" and "auto" not in models
+        return config | {"actor": "teacher" if "teacher" in models else DATA} if is_auto else config
+
+    @property
+    def learns_from_data(self) -> bool:
+        return is_data(self.actor, self.models)
 
     @property
     def removed(self) -> dict[str, list[str]]:
@@ -366,6 +446,10 @@ class Settings(Strict):
             )
         if self.trainer.keep_best and not self.task.eval:
             raise ValueError("trainer.keep_best goes by an evaluation, but task.eval has no value.")
+        if self.trainer.patience and not self.task.eval:
+            raise ValueError("trainer.patience counts evaluations, but task.eval has no value. Try task.eval=0.1.")
+        if self.trainer.patience and not self.trainer.eval_every:
+            raise ValueError("trainer.patience counts evaluations during training, so set trainer.eval_every.")
         if not self.trainer.steps and not self.task.eval:
             raise ValueError("trainer.steps=0 only evaluates, but task.eval has no value. Set one of the two.")
         return self

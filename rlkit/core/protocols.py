@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,11 +121,18 @@ class Totals:
     fresh_tokens: float = 0  # those that the step's own policy sampled
     sampler_gap: float = 0  # of the fresh tokens
     counts: dict[str, float] = field(default_factory=dict)  # by the metric that is their mean over the tokens
+    sequences: float = 0
+    sequence_counts: dict[str, float] = field(default_factory=dict)  # likewise, over the sequences
 
     def __add__(self, other: Totals) -> Totals:
-        sums = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self) if f.name != "counts"}
-        counts = {name: self.counts.get(name, 0) + other.counts.get(name, 0) for name in self.counts | other.counts}
-        return Totals(**sums, counts=counts)
+        def added(a: Any, b: Any) -> Any:
+            return {name: a.get(name, 0) + b.get(name, 0) for name in a | b} if isinstance(a, dict) else a + b
+
+        return Totals(**{f.name: added(getattr(self, f.name), getattr(other, f.name)) for f in fields(self)})
+
+    @property
+    def sequence_means(self) -> dict[str, float]:
+        return {name: count / self.sequences for name, count in self.sequence_counts.items()}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal
 
@@ -122,6 +122,7 @@ class Trace:
     forked_tokens: int = 0  # of its `length`, those outside its longest line of replies
     # By the index of a reply in `messages`, the name and arguments of each tool call that was answered.
     tool_calls: dict[int, list[tuple[str, dict[str, Any]]]] = field(default_factory=dict)
+    source: str = ""  # the name of its task's source in `task.train` or `task.eval`
 
     def weigh(self, weights: dict[str, float]) -> None:
         """Make the reward the weighted sum of the scores. None does not apply, and adds nothing."""
@@ -169,6 +170,31 @@ class EvalResult:
     logged: dict[str, float]  # through the context
 
 
+@dataclass(frozen=True)
+class HeldOutLoss:
+    """The training loss on the data's own replies, in one evaluation set or in all of them."""
+
+    name: str | None  # of the set; None for all together
+    groups: list[Group]
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    sampled: list[EvalResult]
+    losses: list[HeldOutLoss]
+
+    @property
+    def sets(self) -> list[str]:
+        names = [result.name for result in self.sampled] + [loss.name for loss in self.losses if loss.name is not None]
+        return list(dict.fromkeys(names))
+
+    def of(self, name: str) -> "Evaluation":
+        """One set's, as if it were the only one."""
+        losses = [replace(loss, name=None) for loss in self.losses if loss.name == name]
+        return Evaluation([result for result in self.sampled if result.name == name], losses)
+
+
 @dataclass(frozen=True, eq=False)
 class Credit:
     """What one branch is trained on. The arrays have the branch's length, and entry t is about token t."""
@@ -191,12 +217,31 @@ class Rollout:
     kept: list[Group] = field(default_factory=list)  # the step's batch, less unscored and filtered traces, with replay
     dropped: Counter[str] = field(default_factory=Counter)  # groups, by the filter that dropped them
     refills: int = 0  # the groups that were sampled beyond a batch, counted in batches and rounded up
+    from_data: bool = False  # the groups are a data set's own replies, which have no rewards
 
 
 def accuracy(traces: list[Trace]) -> float | None:
     """Mean correctness, held to [0, 1] so that rewards of 0/1 and of -1/+1 both give the share of right answers."""
     scores = [trace.correctness for trace in traces if trace.correctness is not None]
     return float(np.clip(scores, 0, 1).mean()) if scores else None
+
+
+def same_answer_fraction(answers: dict[Trace, str | None]) -> float | None:
+    """The share that gave the commonest answer, in the source where it is highest. None if all have the same gold.
+
+    Each gold counts equally, so that the most frequent label does not hide the others. Without golds, each prompt does.
+    """
+    by_source: dict[str, dict[str, list[str | None]]] = {}
+    for trace, answer in answers.items():
+        by_source.setdefault(trace.source, {}).setdefault(trace.task.answer or trace.prompt, []).append(answer)
+    found = []
+    for by_gold in (own for own in by_source.values() if len(own) > 1):
+        shares: dict[str, float] = {}
+        for given in by_gold.values():
+            for answer in filter(None, given):
+                shares[answer] = shares.get(answer, 0) + 1 / len(given)
+        found.append(min(1.0, max(shares.values(), default=0) / len(by_gold)))
+    return max(found, default=None)
 
 
 def is_flat(values: ArrayLike) -> bool:

@@ -1,6 +1,6 @@
 """Which columns hold what: the names that are known, and the user's choices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,6 +18,8 @@ ANSWERS = (
     ("solution",),
     ("correct_answer", "correct", "output"),  # only where a reward needs an answer
 )
+COMPLETIONS = (("completion",), ("response", "output", "reply"), ("solution",))
+PAIR = ("chosen", "rejected")
 CONTEXTS = ("context", "passage", "body", "story", "article", "paragraph", "document")
 SYSTEMS = ("system", "system_prompt", "system_message")
 TOOLS = "tools"
@@ -44,6 +46,10 @@ class ReadOptions:
     templated: frozenset[str] = frozenset()  # the columns that the user's prompt template already places
     needs_answer: bool = True
     skip_unreadable: bool = False
+    replies: int = 0  # that each row has, for learning from a data set: 1, or 2 for a pair
+    needs_replies: bool = False
+    completion_key: str | None = None
+    answers_are_replies: bool = True  # in rows that have no other
 
 
 def find(row: Any, name: str) -> Any:
@@ -61,6 +67,25 @@ def find(row: Any, name: str) -> Any:
     return find(by_name.get(canonical(head)), rest)
 
 
+def is_filled(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(cell) and not cell.isspace()
+    return cell is not None and cell is not ABSENT and cell != [] and cell == cell  # pandas writes a gap as NaN
+
+
+def read_cell(row: Row, column: str, convert: Callable[[Any], Any], if_empty: type[RowError] = RowError) -> Any:
+    """`if_empty` is raised for a cell that is missing or empty."""
+    cell = find(row, column)
+    if cell is ABSENT:
+        raise if_empty(f"there is no column '{column}', which the first row has.")
+    if not is_filled(cell) and not isinstance(cell, float):
+        raise if_empty(f"'{column}' is empty.")
+    try:
+        return convert(cell)
+    except RowError as error:
+        raise type(error)(f"'{column}' {error}") from None
+
+
 def present(row: Row, ranks: tuple[tuple[str, ...], ...], taken: str | None) -> list[str]:
     """The row's columns of the first rank that it has any of."""
     found = ([name for name in rank if name != taken and find(row, name) is not ABSENT] for rank in ranks)
@@ -69,7 +94,7 @@ def present(row: Row, ranks: tuple[tuple[str, ...], ...], taken: str | None) -> 
 
 def require(row: Row, name: str, key: str) -> str:
     if find(row, name) is ABSENT:
-        raise RowError(f"there is no column '{name}', which task.{key} names. {suggest(name, _names(row))}")
+        raise RowError(f"there is no column '{name}', which task.{key} names. {suggest(name, names_in(row))}")
     return name
 
 
@@ -78,7 +103,7 @@ def choose(row: Row, role: str, given: str | None, candidates: list[str]) -> lis
     if given is not None:
         return [require(row, given, f"{role}_key")]
     if not candidates:
-        raise RowError(f"found no {role} among the columns ({', '.join(_names(row))}). Set task.{role}_key.")
+        raise RowError(f"found no {role} among the columns ({', '.join(names_in(row))}). Set task.{role}_key.")
     return candidates
 
 
@@ -89,6 +114,6 @@ def check_alike(row: Row, role: str, columns: list[str]) -> None:
         raise RowError(f"the {role} could be in {both}. Choose with task.{role}_key.")
 
 
-def _names(row: Row) -> list[str]:
+def names_in(row: Row) -> list[str]:
     nested = [f"{key}.{inner}" for key, value in row.items() if isinstance(value, dict) for inner in value]
     return [*row, *nested][:30]

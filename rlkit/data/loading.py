@@ -1,11 +1,12 @@
 """Where tasks come from, in a run or for `load_tasks`, and reading each source into a table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from os import PathLike, fspath
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlkit.config.settings import Settings, SourceSettings, TaskSettings
 from rlkit.core.errors import ConfigError
@@ -25,8 +26,14 @@ GENERATED = "generated"
 class DataSource:
     split: Split
     name: str
-    settings: SourceSettings
-    key: str  # its place in the config
+    key: str = field(compare=False)  # its place in the config
+    settings: SourceSettings = field(compare=False)
+    task: TaskSettings = field(compare=False)  # with the source's own keys in place of the task's
+
+    @property
+    def read_split(self) -> Split:
+        """What is held out comes from the training data."""
+        return "train" if self.task.held_out else self.split
 
 
 def sources_of(settings: Settings) -> list[DataSource]:
@@ -37,25 +44,30 @@ def sources_of(settings: Settings) -> list[DataSource]:
         "eval": task.eval,
     }
     return [
-        DataSource(split, name, source, f"task.{split} ({name})" if len(named) > 1 else f"task.{split}")
+        DataSource(split, name, f"task.{split} ({name})" if len(named) > 1 else f"task.{split}", own, task.of(own))
         for split, named in wanted.items()
-        for name, source in named.items()
+        for name, own in named.items()
     ]
 
 
-def keys_of(source: DataSource, task: TaskSettings) -> ReadOptions:
+def keys_of(source: DataSource) -> ReadOptions:
     """A source's own keys win over the task's."""
-    names = {field.name for field in fields(ReadOptions)}
+    names, task = {each.name for each in fields(ReadOptions)}, source.task
     own = {key: value for key, value in source.settings if key in names and value not in (None, "")}
     given = task.model_dump(include=names) | own
     given["worked_solutions"] = task.worked_solutions is not False
-    usual_splits = ("train",) if source.split == "train" else EVAL_SPLITS
+    usual_splits = ("train",) if source.read_split == "train" else EVAL_SPLITS
     return ReadOptions(
         splits=(source.settings.split,) if source.settings.split else usual_splits,
         templated=template_fields(task.prompt_template),
         skip_unreadable=task.unreadable_answers == "skip",
         **given,
     )
+
+
+def is_held_out(table: TaskTable, share: float) -> NDArray[np.bool_]:
+    """By a hash of the prompt alone, so no order, seed or other row matters, and equal prompts fall on one side."""
+    return table.prompt_digests.view(np.uint64) / 2.0**64 < share
 
 
 def load_tasks(

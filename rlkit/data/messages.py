@@ -22,14 +22,22 @@ def as_listed(cell: Any) -> Any:
     return listed
 
 
-def read_messages(cell: Any) -> list[Message]:
+def read_chat(cell: Any) -> list[Message]:
     if isinstance(cell := as_listed(cell), str):
         return [{"role": "user", "content": cell}]
     if not isinstance(cell, list):
         raise RowError(f"must be text or a list of messages, not {cell!r:.60}.")
-    messages = [_message(message) for message in cell]
+    return [_message(message) for message in cell]
+
+
+def read_messages(cell: Any) -> list[Message]:
+    """A prompt: a chat that a reply follows."""
+    messages = read_chat(cell)
     if messages[-1]["role"] == "assistant":
-        raise RowError("ends with an assistant's message, which would show the model the answer. Remove that turn.")
+        raise RowError(
+            "ends with an assistant's message, which would show the model the answer. Remove that turn, or train on "
+            "whole chats with algorithm=sft."
+        )
     if not messages[-1]["content"].strip():
         raise RowError("ends with an empty message.")
     return messages

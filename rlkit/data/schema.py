@@ -1,7 +1,6 @@
 """From a row to a task, by the columns that a file's first row shows."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import takewhile
@@ -12,11 +11,12 @@ from rlkit.core.images import Image
 from rlkit.core.trace import Message, Task
 from rlkit.data import columns, image_sources
 from rlkit.data.answers import UnreadableAnswer, as_text
-from rlkit.data.columns import ABSENT, ReadOptions, find
+from rlkit.data.columns import ABSENT, ReadOptions, find, is_filled, read_cell
 from rlkit.data.extraction import gold_answer
 from rlkit.data.messages import as_listed, is_image, read_messages, read_tools
 from rlkit.data.options import Options, read_options
 from rlkit.data.readers.rows import Row, RowError, canonical
+from rlkit.data.replies import Conversation, RepliedTask, ReplyColumns
 
 _OPTION_COLUMN = re.compile(r"(?P<stem>(?:option|choice|answer|opt|op)_?|)(?P<first>[a01])")
 _LAST_LINE_IS_A_NUMBER = re.compile(r"\nA:[^\n\w]*\d[^\n]*\s*\Z")
@@ -37,14 +37,15 @@ class Schema:
         if keys.context_keys is not None:
             before, after = tuple(columns.require(row, name, "context_keys") for name in keys.context_keys), ()
         # The prompt's column, and any that must hold the same text. Likewise the answer's, of which there may be none.
-        self.prompts = columns.choose(row, "prompt", keys.prompt_key, prompts)
-        self.answers = columns.present(row, columns.ANSWERS[: None if keys.needs_answer else -1], self.prompts[0])
-        if keys.needs_answer or keys.answer_key:
-            self.answers = columns.choose(row, "answer", keys.answer_key, self.answers)
-        elif len(self.answers) > 1:
-            self.answers = []
+        self.replies = ReplyColumns.of(row, prompts, keys) if keys.replies else None
+        if self.replies and (keys.prompt_key or self.replies.prompt not in prompts):
+            self.prompts = [self.replies.prompt or self.replies.names[0]]
+        else:
+            self.prompts = columns.choose(row, "prompt", keys.prompt_key, prompts)
+        self.answers = self._answer_columns(row)
 
-        placed = keys.templated | {canonical(name) for name in (*self.prompts, *self.answers)}
+        used = *self.prompts, *self.answers, *(self.replies.names if self.replies else ())
+        placed = keys.templated | set(map(canonical, used))
         # The columns that go before and after the question, where a row has them.
         self.before, self.after = (tuple(x for x in own if canonical(x) not in placed) for own in (before, after))
         options = _option_columns(row, self.answers)
@@ -52,20 +53,40 @@ class Schema:
         named = (keys.image_key,) if keys.image_key else ()
         self.images = image_sources.COLUMNS if keys.image_key is None else named  # the columns that may have some
 
+    def _answer_columns(self, row: Row) -> list[str]:
+        keys = self.keys
+        found = columns.present(row, columns.ANSWERS[: None if keys.needs_answer else -1], self.prompts[0])
+        if self.replies and not (keys.needs_answer and (found or keys.answer_key)):
+            return []
+        if keys.needs_answer or keys.answer_key:
+            return columns.choose(row, "answer", keys.answer_key, found)
+        return found if len(found) == 1 else []
+
     def parse(self, row: Row) -> Task:
-        """Its messages, answer, options and tools. `task` adds the rest."""
+        """Its messages, answer, options, tools and replies. `task` adds the rest."""
         for role, names in (("prompt", self.prompts), ("answer", self.answers)):
             if len(names) > 1:
                 columns.check_alike(row, role, names)
-        messages = _read(row, self.prompts[0], read_messages)
+        chat = self.replies.read(row, arrow=self.arrow) if self.replies else None
+        messages = chat.prompt if chat else read_cell(row, self.prompts[0], read_messages)
         present = _among(self.before + self.after, tuple(row))
-        cells = {name: cell for name in present if _is_filled(cell := find(row, name))}
-        tools = _read(row, columns.TOOLS, read_tools) if cells.pop(columns.TOOLS, None) else ()
+        cells = {name: cell for name in present if is_filled(cell := find(row, name))}
+        tools = read_cell(row, columns.TOOLS, read_tools) if cells.pop(columns.TOOLS, None) else ()
         if cells:
             is_chat = isinstance(as_listed(find(row, self.prompts[0])), list)
             messages = self._with_context(messages, cells, is_chat=is_chat)
         answer, options = self._answer(row), self._options(row)
-        return Task(messages, _as_letter(answer, row) if options else answer, options=options, tools=tools)
+        task = Task(messages, _as_letter(answer, row) if options else answer, options=options, tools=tools)
+        return self._with_replies(task, chat) if chat else task
+
+    def _with_replies(self, task: Task, chat: Conversation) -> Task:
+        """Where a reward needs a gold and the row has none, the reply is the gold."""
+        assert self.replies
+        if task.options and self.replies.from_answers:
+            raise RowError("the answer of a multiple choice is no reply to train on. Add a column 'completion'.")
+        if self.keys.needs_answer and not self.answers:
+            task = replace(task, answer=self._gold(chat.replies[0][-1]["content"]))
+        return RepliedTask(**vars(task), replies=chat.replies, is_whole_chat=chat.is_whole_chat)
 
     def find_images(self, row: Row) -> list[image_sources.ImageSource]:
         """Their paths or bytes: those in the messages' parts, or else in the first column that has any."""
@@ -85,7 +106,10 @@ class Schema:
         parsed = self.parse(row)
         if images:
             row = _without_images(row, self.images)
-        used = {canonical(name) for name in (self.prompts[0], *self.answers[:1])}
+        used = {
+            canonical(name)
+            for name in (self.prompts[0], *self.answers[:1], *(self.replies.names if self.replies else ()))
+        }
         info = {key: value for key, value in row.items() if canonical(key) not in used}
         return replace(parsed, info=info, row=row, place=place, images=images)
 
@@ -104,9 +128,9 @@ class Schema:
         return [*earlier, last]
 
     def _answer(self, row: Row) -> str:
-        if not self.answers or not (self.keys.needs_answer or _is_filled(find(row, self.answers[0]))):
+        if not self.answers or not (self.keys.needs_answer or is_filled(find(row, self.answers[0]))):
             return ""
-        return _read(row, self.answers[0], self._gold, UnreadableAnswer)
+        return read_cell(row, self.answers[0], self._gold, UnreadableAnswer)
 
     def _gold(self, cell: Any) -> str:
         if isinstance(cell, list) and len(cell) == 1:
@@ -117,12 +141,12 @@ class Schema:
     def _options(self, row: Row) -> Options:
         read = partial(read_options, arrow=self.arrow)
         if column := next((key for key in row if _is_options(key, row[key])), None):
-            return _read(row, column, read)
+            return read_cell(row, column, read)
         cells = [find(row, name) for name in self.option_columns]
-        filled = list(takewhile(_is_filled, cells))
-        if any(map(_is_filled, cells[len(filled) :])):
+        filled = list(takewhile(is_filled, cells))
+        if any(map(is_filled, cells[len(filled) :])):
             raise RowError(f"the option '{self.option_columns[len(filled)]}' is empty, and a later one is not.")
-        return _read({"options": filled}, "options", read) if filled else ()
+        return read_cell({"options": filled}, "options", read) if filled else ()
 
 
 def is_worked(answer: str) -> bool:
@@ -136,25 +160,6 @@ def _among(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, ...]:
     """The names that a row with these keys may have. Most rows of a file have the same keys."""
     known = {canonical(key) for key in keys}
     return tuple(name for name in names if known & {canonical(name), canonical(name.partition(".")[0])})
-
-
-def _is_filled(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return bool(cell) and not cell.isspace()
-    return cell is not None and cell is not ABSENT and cell != [] and cell == cell  # pandas writes a gap as NaN
-
-
-def _read(row: Row, column: str, convert: Callable[[Any], Any], if_empty: type[RowError] = RowError) -> Any:
-    """`if_empty` is raised for a cell that is missing or empty."""
-    cell = find(row, column)
-    if cell is ABSENT:
-        raise if_empty(f"there is no column '{column}', which the first row has.")
-    if not _is_filled(cell) and not isinstance(cell, float):
-        raise if_empty(f"'{column}' is empty.")
-    try:
-        return convert(cell)
-    except RowError as error:
-        raise type(error)(f"'{column}' {error}") from None
 
 
 def _context_text(cell: Any, named: bool) -> str | None:
@@ -183,7 +188,7 @@ def _option_columns(row: Row, answers: list[str]) -> tuple[str, ...]:
 
 
 def _is_options(key: str, cell: Any) -> bool:
-    if key.strip().lower() not in columns.OPTIONS or not _is_filled(cell):
+    if key.strip().lower() not in columns.OPTIONS or not is_filled(cell):
         return False
     return not isinstance(cell, dict) or "text" in cell or all(len(label) == 1 for label in cell)
 

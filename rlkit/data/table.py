@@ -24,6 +24,7 @@ from rlkit.data.answers import DecimalMark, UnreadableAnswer, with_decimal_point
 from rlkit.data.columns import ReadOptions
 from rlkit.data.options import READINGS, ChoiceReading
 from rlkit.data.readers.rows import MAX_ROW_CHARACTERS, Row, RowError, Rows, too_large
+from rlkit.data.replies import RepliedTask, ReplyColumns
 from rlkit.data.schema import Schema
 
 BLOCK_ROWS = 256
@@ -72,6 +73,7 @@ class TaskTable(Sequence[Task]):
         self.notes: list[str] = []  # whatever was skipped or inferred
         self.most_images = 0  # in one task
         self.empty_places = 0  # tasks with a marker and no image
+        self.reply_columns: list[ReplyColumns] = []  # of each file that has replies
         self._store = _Store()
         self._blocks: list[tuple[_File | None, int, int, int]] = []  # file, offset, stored size, full size
         self._starts = [0]
@@ -81,9 +83,14 @@ class TaskTable(Sequence[Task]):
         self._cached: tuple[int, list[Any]] = (-1, [])
 
     @classmethod
-    def of(cls, tasks: Sequence[Task], name: str, *, needs_answer: bool) -> "TaskTable":
+    def of(
+        cls, tasks: Sequence[Task], name: str, *, needs_answer: bool, answers_are_replies: bool = False
+    ) -> "TaskTable":
         """From a generator's tasks, which no reader has checked."""
         table = cls()
+        if answers_are_replies:
+            table.reply_columns.append(ReplyColumns("messages", ("answer",), from_answers=True))
+            tasks = [RepliedTask(**vars(t), replies=([{"role": "assistant", "content": t.answer}],)) for t in tasks]
         for start in range(0, len(tasks), BLOCK_ROWS):
             block = list(enumerate(tasks[start : start + BLOCK_ROWS], start + 1))
             for number, task in block:
@@ -135,6 +142,7 @@ class TaskTable(Sequence[Task]):
     def _conclude(self, file: _File) -> None:
         """How the golds are read is known only at a file's end. Unless it is the plainest way, it is in the digest."""
         rows, choices = file.rows, file.choices
+        self.reply_columns += filter(None, [file.schema.replies])
         if ambiguity := choices.ambiguity():
             raise ConfigError(f"{rows.name}: {ambiguity}")
         if gold := file.decimals.ambiguity():
@@ -165,6 +173,7 @@ class TaskTable(Sequence[Task]):
 
     @property
     def prompt_bytes(self) -> NDArray[np.int64]:
+        """With the row's replies, if it has any."""
         return self._fact(2)
 
     def fingerprint(self) -> str:
@@ -223,8 +232,9 @@ class TaskTable(Sequence[Task]):
         except UnicodeEncodeError:
             raise RowError("the prompt holds half of a surrogate pair, which is not text.") from None
         gold = xxh3_64_intdigest(task.answer.encode(errors="surrogatepass"), seed=bool(task.options))
-        self._facts.extend((xxh3_64_intdigest(prompt), gold, len(prompt)))
-        return len(text)
+        replies = _replies_text(task)
+        self._facts.extend((xxh3_64_intdigest(prompt), gold, len(prompt) + len(replies)))
+        return len(text) + len(replies)
 
     def _write(self, file: _File | None, block: list[Any]) -> None:
         pickler = pickle.Pickler(buffer := io.BytesIO(), 5)
@@ -236,12 +246,22 @@ class TaskTable(Sequence[Task]):
         self._starts.append(self._starts[-1] + len(block))
 
 
+def _replies_text(task: Task) -> bytes:
+    try:
+        replies = task.replies if isinstance(task, RepliedTask) else ()
+        return json.dumps(replies, ensure_ascii=False, default=str).encode() if replies else b""
+    except UnicodeEncodeError:
+        raise RowError("a reply holds half of a surrogate pair, which is not text.") from None
+
+
 def _check_generated(task: Task, needs_answer: bool) -> None:
     messages, answer, options = task.messages, task.answer, task.options
     if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
         raise RowError(f'messages is {messages!r:.60}. Pass a list such as [{{"role": "user", "content": "Why?"}}].')
     if not isinstance(answer, str):
         raise RowError(f'the answer {answer!r:.60} is not text. Pass str(answer), or "" if no reward needs one.')
+    if isinstance(task, RepliedTask) and not answer.strip():
+        raise RowError("its answer is empty, so there is no reply to train on.")
     if not isinstance(task.info, Mapping):
         raise RowError(f"info is {task.info!r:.60}. Pass a dict, and give the arguments after `answer` by keyword.")
     if not (isinstance(options, list | tuple) and len(options) <= 26 and all(isinstance(x, str) for x in options)):

@@ -168,6 +168,7 @@ class Chat:
             info=self.info,
             turns=len(episode.turns),
             forked_tokens=sum(len(turn.completion.tokens) for turn in episode.turns) - max(spent, default=0),
+            source=episode.prompt.source,
             tool_calls={index: calls for index, calls in enumerate(called) if calls},
         )
 

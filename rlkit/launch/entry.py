@@ -20,9 +20,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlkit.config.passed import passing
 from rlkit.config.plugins import config_folders
 from rlkit.core import secrets
 from rlkit.core.errors import ConfigError, Interrupted, RunError
+from rlkit.launch.arguments import Overrides, Rewards, command_line
 from rlkit.launch.concealing import concealed
 from rlkit.launch.job_folders import Flat, JobFolders
 from rlkit.launch.loader import CONF, MISTAKE, Loader
@@ -58,9 +60,9 @@ def launch(arguments: Sequence[str]) -> int:
     return 0
 
 
-def launch_one(arguments: Sequence[str]) -> Result:
-    arguments = shlex.split(arguments) if isinstance(arguments, str) else arguments
-    with concealed(arguments), _folder_errors():
+def launch_one(overrides: Overrides, data: Any = None, eval_data: Any = None, rewards: Rewards | None = None) -> Result:
+    arguments, objects = command_line(overrides, data, eval_data, rewards)
+    with concealed(arguments), _folder_errors(), passing(objects):
         _, args = _parse(arguments)
         if args.multirun:
             raise ConfigError("rlkit.train runs one job. Call it in a loop, or sweep with `python -m rlkit -m`.")

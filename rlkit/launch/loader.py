@@ -21,7 +21,7 @@ from yaml import YAMLError
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.launch import merging
 from rlkit.launch.concealing import protect
-from rlkit.run.size_defaults import apply_size_defaults
+from rlkit.run.size_defaults import apply_length_defaults, apply_size_defaults
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout
@@ -56,6 +56,7 @@ class Loader(ConfigLoaderImpl):
                 self._user_keys |= set(_keys({override.key_or_group: override.value()}))
             if run_mode is RunMode.RUN:
                 apply_size_defaults(config, self._user_keys)
+                apply_length_defaults(config, self._user_keys)
             _record(config, [override for override in parsed if not override.is_hydra_override()])
             if (output_dir := config.get("output_dir")) is not None:
                 config.hydra.run.dir = config.hydra.sweep.dir = str(Path(str(output_dir)).expanduser())

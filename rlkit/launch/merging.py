@@ -7,7 +7,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 from rlkit.config import slots
 from rlkit.config.schedule import KINDS
 from rlkit.config.settings import SourceSettings
-from rlkit.core.errors import ConfigError
+from rlkit.core.errors import ConfigError, suggest
 
 SLOTS = slots.SINGLE + slots.MULTIPLE
 REWARDS = "task.rewards"
@@ -58,7 +58,8 @@ def assign(config: DictConfig, key: str, value: Any) -> None:
         key, value = parent, {last: value}
     section, name, below, *_ = [*key.split("."), "", ""]
     if section == "task" and name in _SOURCES and below:
-        _open_source(config, f"task.{name}", below)
+        with open_dict(config):
+            _open_source(config, f"task.{name}", key.split(".")[2:])
     with open_dict(config):
         if f"{section}.{name}" == REWARDS and (entry := reward_entry(config, below)) != below:
             # OmegaConf would take the dots in the path for levels, so the entry is changed under its short name.
@@ -79,13 +80,24 @@ def reward_entry(config: DictConfig, name: str) -> str:
     return next((entry for entry in entries if slots.short_name(entry) == name), name)
 
 
-def _open_source(config: DictConfig, key: str, field: str) -> None:
-    """Make ready for an assignment below a source, so that `task.train.split=test` keeps the path."""
-    source = OmegaConf.select(config, key)
+def _open_source(config: DictConfig, key: str, below: list[str]) -> None:
+    """Make ready for an assignment below a source, so that `task.train.split=test` keeps the path.
+
+    A source's own slot becomes a mapping too, so that a parameter for one entry keeps the others.
+    """
+    source, (field, *rest) = OmegaConf.select(config, key), below
     if isinstance(source, str) and field in SourceSettings.model_fields:
-        assign(config, key, {"path": source})
-    if isinstance(source, ListConfig) and not field.isdigit():
+        OmegaConf.update(config, key, {"path": source}, merge=False)
+    elif isinstance(source, str) and key.count(".") > 1:
+        raise ConfigError(f"{key}.{field}: unknown key. {suggest(field, SourceSettings.model_fields)}")
+    elif isinstance(source, ListConfig) and not field.isdigit():
         raise ConfigError(f"{key}.{field}: {key} is a list. Give the source's place in it, as in {key}.0.{field}.")
+    inner = OmegaConf.select(config, f"{key}.{field}") if rest else None
+    if field in ("rewards", "environment", "tools") and isinstance(inner, str | ListConfig):
+        given = OmegaConf.to_container(inner) if isinstance(inner, ListConfig) else inner
+        OmegaConf.update(config, f"{key}.{field}", _normal(f"{key}.{field}", given), merge=False)
+    elif inner is not None and field not in SourceSettings.model_fields:
+        _open_source(config, f"{key}.{field}", rest)
 
 
 def _normal(key: str, slot: Any) -> Any:

@@ -40,6 +40,7 @@ class PolicySpec(SamplerSpec):
     freeze_vision: bool = False
     checkpointed_layers: int = 0  # whose activations are computed again in the backward pass
     peak_tflops: float | None = None
+    samples: bool = True  # whether the run ever samples from it
     scorers: dict[str, "PolicySpec"] = field(default_factory=dict)  # frozen models that the learners hold, by name
 
     def as_frozen(self) -> "PolicySpec":

@@ -9,6 +9,7 @@ from rlkit.records.bottleneck import bottleneck
 from rlkit.records.metrics import Metrics
 
 WINDOW = 5  # steps
+LEAST_PROMPTS = 10  # in an evaluation, for one answer to all of them to mean something
 QUICK_STEP = 2.0  # seconds, below which it does not matter what a step waits for
 
 
@@ -28,7 +29,8 @@ class History:
     """A mean of what was not measured is NaN, which passes no comparison."""
 
     steps: list[Metrics]
-    evaluations: list[Metrics]
+    evaluations: list[Metrics]  # those with an accuracy
+    losses: list[Metrics]  # those with a held-out loss
 
     def now(self, name: str) -> float:
         return _mean(self.steps[-WINDOW:], name)
@@ -153,6 +155,32 @@ def overfitting(run: History) -> Advice:
     return None
 
 
+def one_answer(run: History) -> Advice:
+    held_out = run.evaluations[-1] if run.evaluations and run.evaluations[-1]["step"] else {}
+    is_telling = held_out.get("eval/prompts", 0) >= LEAST_PROMPTS
+    shares = (
+        run.now("response/same_answer_fraction"),
+        held_out.get("eval/response/same_answer_fraction", 0) * is_telling,
+    )
+    if not (high := [share for share in shares if share > 0.9]):
+        return None
+    return f"{max(high):.0%} of the responses gave the same answer, to questions that need different ones.", (
+        "Read them in the logs. Balance the answers in task.train, raise trainer.prompts_per_step, lower trainer.lr, "
+        "or start from a model that algorithm=sft has shown every answer."
+    )
+
+
+def memorising(run: History) -> Advice:
+    if len(run.losses) < 2:
+        return None
+    best, last = min(run.losses, key=lambda line: line["eval/loss"]), run.losses[-1]
+    is_falling = run.at(last["step"], "loss/total") < run.at(best["step"], "loss/total")
+    if is_falling and last["eval/loss"] > 1.1 * best["eval/loss"] + 0.01:
+        evidence = f"It was {best['eval/loss']:.3g} at step {best['step']}, and is {last['eval/loss']:.3g} now."
+        return evidence, "Set trainer.keep_best=eval/loss and trainer.patience, or add data to task.train."
+    return None
+
+
 def runaway_length(run: History) -> Advice:
     now, first = run.now("response/length_mean"), run.first("response/length_mean")
     cut = run.now("response/truncated_fraction")
@@ -180,6 +208,8 @@ RULES: dict[str, Callable[[History], Advice]] = {
     "The entropy has collapsed": entropy_collapse,
     "The sampler has drifted from the learner": sampler_gap,
     "The reward rises while held-out accuracy falls": overfitting,
+    "The model gives one answer to everything": one_answer,
+    "The held-out loss rises while the training loss falls": memorising,
     "The length is running away": runaway_length,
     "The hardware is mostly waiting": idle_hardware,
 }
@@ -189,7 +219,7 @@ class Diagnosis:
     """Each rule is reported once, at the first step at which it holds."""
 
     def __init__(self, lines: list[Metrics]) -> None:
-        self.history = History([], [])
+        self.history = History([], [], [])
         self.findings: dict[str, Finding] = {}
         for line in lines:
             self.observe(line)
@@ -201,6 +231,8 @@ class Diagnosis:
             self.history.steps.append(line)
         if "eval/accuracy" in line:
             self.history.evaluations.append(line)
+        if "eval/loss" in line:
+            self.history.losses.append(line)
         for name, rule in RULES.items() if len(self.history.steps) >= WINDOW else ():
             if name not in self.findings and (advice := rule(self.history)):
                 self.findings[name] = Finding(name, int(line["step"]), *advice)

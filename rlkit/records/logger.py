@@ -1,5 +1,6 @@
 """The loop's one outlet: it turns steps and evaluations into files and lines on the terminal."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -12,24 +13,42 @@ from rlkit.core.interrupts import StopSignal
 from rlkit.core.protocols import UpdateResult
 from rlkit.core.ratings import Ratings, as_rated, ratings_in
 from rlkit.core.stopwatch import Stopwatch
-from rlkit.core.trace import Credit, EvalResult, Group, Rollout, Trace, is_flat
+from rlkit.core.trace import Credit, Evaluation, Group, Rollout, Trace, is_flat
 from rlkit.records.bottleneck import bottleneck
 from rlkit.records.diagnosis import Diagnosis
 from rlkit.records.folder import RunFolder
-from rlkit.records.metrics import Metrics, evaluation_metrics, has_evaluation, step_metrics, time_metrics
+from rlkit.records.metrics import (
+    Metrics,
+    evaluation_metrics,
+    has_evaluation,
+    source_metrics,
+    step_metrics,
+    time_metrics,
+)
 from rlkit.records.terminal import Terminal
 from rlkit.records.tracking import Tracker
 
 SAMPLE_CHARACTERS = 400
+_HELD_OUT = (
+    ("eval/loss", "held-out loss", "{:.4f}"),
+    ("eval/dpo/margin", "margin", "{:+.3f}"),
+    ("eval/dpo/accuracy", "pairs in the right order", "{:.1%}"),
+)
 
 
 class Logger:
     def __init__(
-        self, folder: RunFolder, terminal: Terminal, stop: StopSignal, project: str | None, whitens_noise: bool
+        self,
+        folder: RunFolder,
+        terminal: Terminal,
+        stop: StopSignal,
+        project: str | None,
+        whitens_noise: bool,
+        by_source: bool = False,
     ) -> None:
-        """`project` is one of Weights & Biases, and `whitens_noise` is the algorithm's."""
+        """`project` is one of Weights & Biases, `whitens_noise` is the algorithm's, and `by_source` for a mix."""
         self.folder, self.terminal, self.stop = folder, terminal, stop
-        self.project, self.whitens_noise = project, whitens_noise
+        self.project, self.whitens_noise, self.by_source = project, whitens_noise, by_source
         self.lines = folder.read_metrics()
         self.comparable_from = 0  # the evaluations of earlier steps had other questions or settings
         self.ratings = Ratings()
@@ -82,7 +101,7 @@ class Logger:
         self._note_ratings(rollout.sampled)
         metrics = step_metrics(rollout, taught, results, context.metrics, self.ratings)
         metrics |= time_metrics(metrics, results, self._phases, busy)
-        self._line |= metrics
+        self._line |= metrics | (source_metrics(rollout, self.ratings) if self.by_source else {})
         replayed = [group for group in rollout.kept if group[0].age]
         self.folder.write_rollouts(context.step, rollout.sampled + replayed, credits)
         self.terminal.step(context.step, context.limits.steps, metrics)
@@ -93,15 +112,17 @@ class Logger:
         if metrics["updates_skipped"]:
             self.terminal.warn(f"{metrics['updates_skipped']} updates had a non-finite gradient and changed no weight.")
 
-    def evaluation(self, step: int, results: list[EvalResult]) -> None:
+    def evaluation(self, step: int, evaluation: Evaluation) -> None:
         with self.stop.held_off():
-            self._note_ratings([group for result in results for group in result.groups])
-            self._line |= evaluation_metrics(results, self.ratings)
-            self.folder.write_evaluation(step, results)
-        for result in results:
-            name = f" on {result.name}" if len(results) > 1 else ""
-            figures = _figures(evaluation_metrics([result], self.ratings), len(result.groups[0]))
-            self.terminal.say(f"eval at step {step}{name}: {figures}", "bold")
+            self._note_ratings([group for result in evaluation.sampled for group in result.groups])
+            self._line |= evaluation_metrics(evaluation, self.ratings)
+            if evaluation.sampled:
+                self.folder.write_evaluation(step, evaluation.sampled)
+        for name in evaluation.sets:
+            own, label = evaluation.of(name), f" on {name}" if len(evaluation.sets) > 1 else ""
+            samples = len(own.sampled[0].groups[0]) if own.sampled else 0
+            figures = _figures(evaluation_metrics(own, self.ratings), samples)
+            self.terminal.say(f"eval at step {step}{label}: {figures}", "bold")
 
     @contextmanager
     def ending_step(self, step: int) -> Iterator[None]:
@@ -152,24 +173,26 @@ class Logger:
 
     def _before_and_after(self) -> Iterator[tuple[str, str]]:
         ends = [*self.evaluations[:1], *self.evaluations[1:][-1:]]
-        shown = [(line, rows) for line in ends if (rows := self.folder.read_evaluation(int(line["step"])))]
-        if not shown:
-            return
-        names = ["before", "after"] if len(shown) == 2 else [""]
+        names = ["before", "after"] if len(ends) == 2 else [""] * len(ends)
         figures: dict[str, list[str]] = {}
-        for name, (line, _) in zip(names, shown, strict=True):
-            for label, figure in _scores(line).items():
+        for name, line in zip(names, ends, strict=True):
+            for label, figure in (_scores(line) | _losses(line) | _accuracy_by_set(line)).items():
                 figures.setdefault(label, []).append(f"{figure} {name}".strip())
         yield from ((label, ", ".join(own)) for label, own in figures.items())
-        yield "question", _excerpt(shown[0][1][0]["question"])
-        yield "answer", _excerpt(shown[0][1][0]["answer"])
-        for name, (_, (row, *_)) in zip(names, shown, strict=True):
+        logs = zip(names, (self.folder.read_evaluation(int(line["step"])) for line in ends), strict=True)
+        if shown := [(name, rows[0]) for name, rows in logs if rows]:
+            yield "question", _excerpt(shown[0][1]["question"])
+            yield "answer", _excerpt(shown[0][1]["answer"])
+        for name, row in shown:
             ending = " [cut off]" if row["stop"] == "length" else ""
             yield name or "response", _excerpt(row["response"]) + ending
 
 
 def _figures(metrics: Metrics, samples: int) -> str:
-    figures = [f"{label} {figure}" for label, figure in _scores(metrics).items()]
+    """`samples` is the number for each prompt, and 0 if none were sampled."""
+    figures = [f"{label} {figure}" for label, figure in (_scores(metrics) | _losses(metrics)).items()]
+    if not samples:
+        return f"{', '.join(figures)}, on {metrics['eval/prompts']} rows"
     if "eval/accuracy" in metrics:
         low, high = metrics["eval/accuracy_low"], metrics["eval/accuracy_high"]
         figures[0] += f" (95% interval {low:.1%} to {high:.1%}) on {metrics['eval/prompts']} prompts"
@@ -180,6 +203,8 @@ def _figures(metrics: Metrics, samples: int) -> str:
 
 def _scores(metrics: Metrics) -> dict[str, str]:
     """An evaluation's accuracy, and the mean of each reward that rates, by label."""
+    if "eval/unscored_traces" not in metrics:  # nothing was sampled
+        return {}
     figures = {"accuracy": f"{metrics['eval/accuracy']:.1%}"} if "eval/accuracy" in metrics else {}
     figures |= {f"mean score ({name})": f"{mean:.2f}" for name, mean in ratings_in(metrics, "eval/").items()}
     if not figures:
@@ -187,6 +212,15 @@ def _scores(metrics: Metrics) -> dict[str, str]:
     if left_out := metrics["eval/unscored_traces"]:
         figures[next(iter(figures))] += f" ({left_out} unscored answers left out)"
     return figures
+
+
+def _losses(metrics: Metrics) -> dict[str, str]:
+    return {label: form.format(metrics[name]) for name, label, form in _HELD_OUT if name in metrics}
+
+
+def _accuracy_by_set(metrics: Metrics) -> dict[str, str]:
+    sets = (name.split("/")[1] for name in metrics if re.fullmatch(r"eval/[^/]+/accuracy_low", name))
+    return {f"accuracy on {name}": f"{metrics[f'eval/{name}/accuracy']:.1%}" for name in sets}
 
 
 def _excerpt(text: str) -> str:

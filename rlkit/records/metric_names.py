@@ -11,7 +11,7 @@ from rlkit.core.probes import PROBES
 
 _OF_ANY_PART = (
     *("prompts", "unscored_traces", "accuracy", "accuracy_low", "accuracy_high", "reward/mean"),
-    *("response/length_mean", "response/truncated_fraction"),
+    *("response/length_mean", "response/truncated_fraction", "response/same_answer_fraction"),
 )
 _LOGGED = (
     *("response/unanswered_fraction", "verifier/timeout_fraction", "tool/error_fraction"),
@@ -40,6 +40,9 @@ def check_evaluation_metric(
     parts = {"eval", *by_set, *(f"eval/source/{source}" for source in sources)}
     known = {f"{part}/{own}" for part in parts for own in measured}
     known |= {f"{part}/{own}" for part in by_set for own in [*logged, *(p for p in patterns if "*" not in p)]}
+    if settings.learns_from_data:
+        own = ["loss", "prompts", *(["dpo/margin", "dpo/accuracy"] if "dpo" in settings.algorithm.loss else [])]
+        known = (known if rewards else set()) | {f"{part}/{each}" for part in ("eval", *by_set) for each in own}
     if name in known or any(fnmatchcase(name, f"{part}/{pattern}") for part in by_set for pattern in patterns):
         return
     hint = suggest(name if name.startswith("eval") else f"eval/{name}", known)
@@ -50,7 +53,9 @@ def _logged_by(tree: ast.AST) -> Iterator[str]:
     """The names in calls such as `context.log(name, value)`, with `*` for what is only known at run time."""
     for node in ast.walk(tree):
         match node:
-            case ast.Call(ast.Attribute(owner, "log"), arguments, keywords) if len(arguments) + len(keywords) == 2:
+            case ast.Call(ast.Attribute(owner, "log" | "count_sequences"), arguments, keywords) if (
+                len(arguments) + len(keywords) == 2
+            ):
                 if ast.unparse(owner) not in _LOGARITHMS:
                     name = arguments[0] if arguments else None
                     pieces = name.values if isinstance(name, ast.JoinedStr) else [name]

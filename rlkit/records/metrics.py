@@ -1,6 +1,7 @@
 """The numbers that describe a step and an evaluation. One that was not measured is left out, never set to 0."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 from rlkit.core.probes import PROBES
 from rlkit.core.protocols import Totals, UpdateResult
 from rlkit.core.ratings import Ratings
-from rlkit.core.trace import EvalResult, Group, Rollout, Task, Trace, accuracy
+from rlkit.core.trace import EvalResult, Evaluation, Group, Rollout, Task, Trace, accuracy, same_answer_fraction
 from rlkit.records.accuracy import accuracy_metrics
 
 Metrics = dict[str, float]
+_OF_SAMPLING = ("clip/", "kl/", "entropy_coef", "rollout/skipped_fraction")
 
 
 def step_metrics(
@@ -23,6 +25,8 @@ def step_metrics(
     `taught` are the traces that had a learning signal, and `logged` is what came through the context.
     """
     traces = [trace for group in rollout.sampled for trace in group]
+    if rollout.from_data:
+        return _data_metrics(traces, results, logged)
     kept = {trace for group in rollout.kept for trace in group}
     useful = sum(not group[0].age and not taught.isdisjoint(group) for group in rollout.kept)
     metrics = {
@@ -42,32 +46,53 @@ def step_metrics(
     return _measured(metrics)
 
 
+def source_metrics(rollout: Rollout, ratings: Ratings) -> Metrics:
+    """For each source that the step drew from."""
+    by_source: dict[str, list[Group]] = {}
+    for group in rollout.sampled:
+        by_source.setdefault(group[0].source, []).append(group)
+    metrics: dict[str, Any] = {}
+    for source, groups in by_source.items():
+        found = _trace_metrics([trace for group in groups for trace in group], ratings) | {"groups": len(groups)}
+        metrics |= {f"source/{source}/{name}": value for name, value in found.items() if source}
+    return _measured(metrics)
+
+
 def time_metrics(step: Metrics, results: list[UpdateResult], phases: Metrics, busy: Metrics) -> Metrics:
     """What depends on timing. `phases` has the seconds of each phase, and `busy` those for which each part worked."""
     seconds, surplus = sum(phases.values()), step.get("time/surplus_tokens", 0)
+    metrics = {f"time/{phase}": taken for phase, taken in phases.items()} | {"time/step": seconds}
+    metrics["time/mfu"] = sum(result.ideal_seconds for result in results) / (phases["update"] or math.nan)
+    if is_from_data(step):
+        return _measured(metrics | {"time/tokens_per_second": step["trained_tokens"] / seconds})
     sampled, unused = step["rollout/sampled_tokens"] + surplus, step["rollout/dropped_tokens"] + surplus
-    metrics = {
-        **{f"time/{phase}": taken for phase, taken in phases.items()},
-        "time/step": seconds,
+    metrics |= {
         "time/tokens_per_second": sampled / seconds,
         "time/surplus_tokens": surplus,
         "time/unused_token_fraction": unused / (sampled or math.nan),
         **{f"time/{part}_idle_fraction": max(0.0, 1 - busy[part] / seconds) for part in ("sampler", "learner")},
         "time/engine_busy_fraction": min(busy["engines"] / seconds, 1.0),
-        "time/mfu": sum(result.ideal_seconds for result in results) / (phases["update"] or math.nan),
     }
     return _measured(metrics)
 
 
-def evaluation_metrics(results: list[EvalResult], ratings: Ratings) -> Metrics:
+def evaluation_metrics(evaluation: Evaluation, ratings: Ratings) -> Metrics:
     """Over all sets together, by set if there are several, and by the data's `data_source` column."""
+    by_set, metrics = len(evaluation.sets) > 1, Metrics()
+    for loss in (loss for loss in evaluation.losses if by_set or loss.name is None):
+        prefix = "eval" if loss.name is None else f"eval/{loss.name}"
+        metrics |= {f"{prefix}/{name}": value for name, value in (loss.metrics | {"prompts": len(loss.groups)}).items()}
+    return _measured(metrics | (_sampled_metrics(evaluation.sampled, ratings, by_set) if evaluation.sampled else {}))
+
+
+def _sampled_metrics(results: list[EvalResult], ratings: Ratings, by_set: bool) -> dict[str, Any]:
     groups = [group for result in results for group in result.groups]
     votes = {trace: vote for result in results for trace, vote in result.votes.items()}
     by_source: dict[str, list[Group]] = {}
     for group in groups:
         if source := data_source(group[0].task):
             by_source.setdefault(f"eval/source/{source}", []).append(group)
-    prefixes = {result.name: f"eval/{result.name}" if len(results) > 1 else "eval" for result in results}
+    prefixes = {result.name: f"eval/{result.name}" if by_set else "eval" for result in results}
     parts = {"eval": groups} | {prefixes[result.name]: result.groups for result in results} | by_source
     metrics = {f"{prefixes[result.name]}/{name}": value for result in results for name, value in result.logged.items()}
     for prefix, part in parts.items():
@@ -75,12 +100,23 @@ def evaluation_metrics(results: list[EvalResult], ratings: Ratings) -> Metrics:
         found |= accuracy_metrics([ratings.with_verdicts(group) for group in part], votes, len(part[0]))
         found["prompts"] = found["prompts"] or sum(bool(ratings.means(group)) for group in part)
         found["unscored_traces"] = sum(trace.correctness is None for group in part for trace in group)
+        found["response/same_answer_fraction"] = same_answer_fraction({t: votes[t] for group in part for t in group})
         metrics |= {f"{prefix}/{name}": value for name, value in found.items()}
-    return _measured(metrics)
+    return metrics
 
 
 def has_evaluation(line: Metrics) -> bool:
     return "eval/prompts" in line
+
+
+def is_from_data(line: Metrics) -> bool:
+    """Whether the step trained on a data set's own replies."""
+    return "trained_tokens" in line and "rollout/sampled_tokens" not in line
+
+
+def is_a_loss(metric: str) -> bool:
+    """So that lower is better."""
+    return bool(re.fullmatch(r"eval/([^/]+/)?loss", metric))
 
 
 def data_source(task: Task) -> str | None:
@@ -88,12 +124,20 @@ def data_source(task: Task) -> str | None:
     return str(source) if source else None
 
 
+def _data_metrics(traces: list[Trace], results: list[UpdateResult], logged: Metrics) -> Metrics:
+    metrics = logged | _update_metrics(results, logged)
+    metrics["trained_tokens"] = sum(trace.length for trace in traces)
+    metrics["response/length_mean"] = metrics["trained_tokens"] / len(traces)
+    return _measured({name: value for name, value in metrics.items() if not name.startswith(_OF_SAMPLING)})
+
+
 def _trace_metrics(traces: list[Trace], ratings: Ratings) -> dict[str, Any]:
+    rewards = dict.fromkeys(name for trace in traces for name in trace.scores)
     return {
         "accuracy": accuracy(ratings.with_verdicts(traces)),
         **{f"rating/{name}": mean for name, mean in ratings.means(traces).items()},
         "reward/mean": _mean(trace.reward for trace in traces if trace.scored),
-        **{f"score/{name}": _mean(trace.scores[name] for trace in traces) for name in traces[0].scores},
+        **{f"score/{name}": _mean(trace.scores.get(name) for trace in traces) for name in rewards},
         "response/length_mean": _mean(trace.length for trace in traces),
         "response/truncated_fraction": _mean(trace.stop == "length" for trace in traces),
         **{name: value for probe in PROBES for name, value in probe.metrics(traces).items()},
@@ -116,6 +160,7 @@ def _update_metrics(results: list[UpdateResult], logged: Metrics) -> dict[str, A
         "clip/low_fraction": 0.0,
         "clip/high_fraction": 0.0,
         **{name: count / (trained if name.startswith("clip/") else tokens) for name, count in totals.counts.items()},
+        **totals.sequence_means,
         "sampler/logprob_gap": first.sampler_gap / (first.fresh_tokens or math.nan),
     }
 

@@ -18,7 +18,8 @@ class Result:
         names = dict.fromkeys(name for line in reversed(self.metrics) for name in line)
         evaluated = [name for name in names if name == "eval/accuracy" or name.startswith("eval/rating/")]
         if self.chosen or not evaluated:
-            return self.chosen or "reward/mean"
+            losses = [name for name in ("eval/loss", "loss/total") if name in names and "reward/mean" not in names]
+            return self.chosen or next(iter(losses), "reward/mean")
         return evaluated[0] if len(evaluated) == 1 else "eval/reward/mean"
 
     @property

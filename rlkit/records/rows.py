@@ -32,6 +32,7 @@ def _row(group: int, trace: Trace, credits: list[Credit] | None, with_tokens: bo
         "prompt": trace.prompt,
         "response": trace.response,
         "answer": trace.task.answer,
+        "source": trace.source,
         "actor": trace.actor,
         "stop": trace.stop,
         "scores": trace.scores,

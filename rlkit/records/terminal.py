@@ -1,13 +1,16 @@
 """What a run shows. Everything is printed as plain text: a model's output is never markup or a control sequence."""
 
+import html
 import logging
 import math
 import re
 import sys
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -17,7 +20,7 @@ from rich.text import Text
 from rlkit.core import secrets
 from rlkit.core.errors import RunError
 from rlkit.core.ratings import ratings_in
-from rlkit.records.metrics import Metrics
+from rlkit.records.metrics import Metrics, is_from_data
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARIES = ("transformers", "huggingface_hub", "datasets", "math_verify", "torch", "ray", "hydra")
@@ -26,6 +29,13 @@ _COLUMNS = (
     ("reward/mean", "reward {:+.3f}"),
     ("accuracy", "correct {:4.0%}"),
     ("response/length_mean", "length {:.1f}"),
+    ("time/tokens_per_second", "{:.0f} tokens/s"),
+)
+_COLUMNS_OF_DATA = (
+    ("loss/total", "loss {:.4f}"),
+    ("dpo/margin", "margin {:+.3f}"),
+    ("dpo/accuracy", "right order {:4.0%}"),
+    ("epoch", "epoch {:.2f}"),
     ("time/tokens_per_second", "{:.0f} tokens/s"),
 )
 
@@ -75,11 +85,40 @@ def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
 
 
-class Terminal:
-    """A line for each step, and on a terminal a live bar below them."""
+class NotebookBar:
+    """One output of the cell, which is replaced as the run goes on. It needs no widget extension."""
 
     def __init__(self) -> None:
-        self.console = Console(highlight=False, soft_wrap=True)
+        self._output: Any = None
+        self._due = 0.0
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        from IPython.display import display
+
+        self._output = display({"text/plain": ""}, raw=True, display_id=True)
+        try:
+            yield
+        finally:
+            self._output.update({"text/plain": ""}, raw=True)
+            self._output = None
+
+    def update(self, done: float, total: float | None, text: str) -> None:
+        """While steps are under way, a few times a second at most, or Jupyter would drop the cell's output."""
+        if self._output and (not total or time.monotonic() >= self._due):
+            self._due = time.monotonic() + 0.2 * bool(total)
+            amount = f' value="{done:g}" max="{total:g}"' if total else ""
+            page = f"<progress{amount}></progress> <code>{html.escape(text)}</code>"
+            self._output.update({"text/html": page, "text/plain": text}, raw=True)
+
+
+class Terminal:
+    """A line for each step, and on a terminal or in a notebook a live bar."""
+
+    def __init__(self) -> None:
+        self._cell = NotebookBar() if Console().is_jupyter else None
+        # In a notebook, rich would make each line an output of its own.
+        self.console = Console(highlight=False, soft_wrap=True, force_jupyter=False)
         columns = SpinnerColumn(), BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
         self._bar = Progress(
             *columns, console=self.console, transient=True, refresh_per_second=4, speed_estimate_period=math.inf
@@ -88,7 +127,7 @@ class Terminal:
         self._status = ""
 
     def live(self) -> AbstractContextManager[object]:
-        return self._bar if self.console.is_terminal else nullcontext()
+        return self._cell.shown() if self._cell else self._bar if self.console.is_terminal else nullcontext()
 
     def say(self, text: str = "", style: str = "") -> None:
         self.console.print(plain(text, style))
@@ -108,6 +147,9 @@ class Terminal:
 
     def working_on(self, activity: str) -> None:
         self._bar.update(self._task, description=f"{self._status}{activity}", refresh=self._bar.live.is_started)
+        if self._cell:
+            task = self._bar.tasks[0]
+            self._cell.update(task.completed, task.total, secrets.hidden(task.description))
 
     def begin_step(self, step: int, steps: int) -> None:
         self._bar.update(self._task, total=steps, completed=step - 1)
@@ -116,7 +158,8 @@ class Terminal:
     def step(self, step: int, steps: int, metrics: Metrics) -> None:
         self._bar.advance(self._task)
         left = timedelta(seconds=self._bar.tasks[0].time_remaining or 0)
-        figures = [form.format(metrics[name]) for name, form in _COLUMNS if name in metrics]
+        columns = _COLUMNS_OF_DATA if is_from_data(metrics) else _COLUMNS
+        figures = [form.format(metrics[name]) for name, form in columns if name in metrics]
         figures[1:1] = [f"{name} {mean:.2f}" for name, mean in ratings_in(metrics).items()]
         self.say("  ".join([f"step {step:>{len(str(steps))}}/{steps}", *figures, f"{left} left"]))
         self._status = f"step {step}/{steps}  {left} left  "

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
+from rlkit.config import passed, registry
 from rlkit.config.components import Component, Registry, Traits
 from rlkit.config.plugins import import_plugin
 from rlkit.config.slots import is_path, short_name
@@ -19,6 +20,13 @@ _HERMES_CALL = re.compile(r"<tool_call>.*?</tool_call>", re.DOTALL)
 
 def load(name: str, path: str) -> Callable[..., Any]:
     """`FILE.py:FUNCTION` or `MODULE:FUNCTION`. Without a function it is verl's usual one, or else OpenRLHF's."""
+    if passed.is_passed(path):
+        try:
+            return passed.find(path, "rewards")
+        except ConfigError as error:
+            raise ConfigError(
+                f"task.rewards.{name}: {error} Or put it in a file, and name it as FILE.py:{name}."
+            ) from None
     source, function_name = path.rpartition(":")[0] or path, short_name(path if is_path(path) else f"{path}.py")
     module = import_plugin(source, f"task.rewards.{name}")
     function = getattr(module, function_name, None if ":" in path else getattr(module, "reward_func", None))
@@ -33,9 +41,7 @@ def adapted(name: str, function: Callable[..., Any], parameters: dict[str, Any],
     arguments = inspect.signature(function).parameters
     kind = next((kind for kind in (_Trl, _Verl, _VerlBatch, _OpenRlhf) if kind.TELLTALE in arguments), None)
     if kind is None:
-        private = Registry("reward")
-        private(name)(function)
-        return private.build({name: parameters}, "task.rewards", limits)[0]
+        return _of_a_trace(name, function, parameters, limits)
     if unknown := parameters.keys() - _accepted(function, parameters).keys():
         raise ConfigError(f"task.rewards.{name}.{min(unknown)}: unknown key. {suggest(min(unknown), arguments)}")
     target = kind(name, function, parameters)
@@ -49,6 +55,21 @@ def adapted(name: str, function: Callable[..., Any], parameters: dict[str, Any],
         asynchronous=inspect.iscoroutinefunction(function),
     )
     return Component("reward", name, parameters, traits, target, 2)
+
+
+def _of_a_trace(name: str, function: Callable[..., Any], parameters: dict[str, Any], limits: Limits) -> Component:
+    """In rlkit's own form. One that is also registered keeps what its decorator declares."""
+    entries = [entry for entry in registry.reward.entries.values() if entry.source is function]
+    if inspect.isfunction(function) or inspect.isclass(function):
+        private = Registry("reward")
+        private(name)(function)
+        private.entries[name] = entries[0] if entries else private.entries[name]
+        return private.build({name: parameters}, "task.rewards", limits)[0]
+    if parameters:  # a `partial`, a method or an instance
+        raise ConfigError(f"task.rewards.{name}.{min(parameters)}: unknown key. Bind it to the function instead.")
+    positional = [p for p in inspect.signature(function).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    traits = Traits(asynchronous=inspect.iscoroutinefunction(function))
+    return Component("reward", name, {}, traits, function, sum(p.default is p.empty for p in positional))
 
 
 def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rlkit.config import registry
+from rlkit.config import passed, registry
 from rlkit.config.components import Component
 from rlkit.config.schedule import Schedule
 from rlkit.config.settings import Count, Positive, TaskSettings
@@ -158,9 +158,16 @@ def _reward(key: str, entry: Any, limits: Limits) -> Reward:
     parameters = {k: v for k, v in entry.items() if k not in common}
     if path:
         component = foreign.adapted(name, function, parameters, limits)
+        if passed.is_passed(path) and not (component.traits.foreign or component.traits.gold):
+            # It has no decorator to say that it needs no gold, so the rows may or may not have one.
+            component = replace(component, traits=replace(component.traits, needs_answer=_names_answer(function)))
     else:
         (component,) = registry.reward.build({name: parameters}, "task.rewards", limits)
     return Reward(_with_methods_bound(component), options.weight, options.threads, options.timeout)
+
+
+def _names_answer(function: Callable[..., Any]) -> bool:
+    return inspect.isfunction(function) and "answer" in function.__code__.co_names
 
 
 def _with_methods_bound(component: Component) -> Component:

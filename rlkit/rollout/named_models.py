@@ -38,8 +38,11 @@ class ModelLimits:
 class LanguageModel(NamedModel):
     """A model with the policy's tokenizer. Concurrent calls go through it as one batch."""
 
-    def __init__(self, name: str, backend: Inference, part: str, renderer: Renderer, limits: ModelLimits) -> None:
-        self.name, self.backend, self.part, self.renderer, self.limits = name, backend, part, renderer, limits
+    def __init__(
+        self, name: str, backend: Inference, part: str, renderers: dict[str, Renderer], limits: ModelLimits
+    ) -> None:
+        """`renderers` are by the name of a source."""
+        self.name, self.backend, self.part, self.renderers, self.limits = name, backend, part, renderers, limits
         self._batcher = Batcher(self.score)
         self._probed = {probe: Batcher(partial(self.score, probe=probe)) for probe in PROBES}
 
@@ -93,7 +96,7 @@ class LanguageModel(NamedModel):
 
         The ending that the two prompts share is left alone, since a template may write it anew in later turns.
         """
-        renderer = self.renderer.for_task(trace.task)
+        renderer = (self.renderers.get(trace.source) or next(iter(self.renderers.values()))).for_task(trace.task)
         before, after = (renderer.context(own, trace.task.images) for own in (trace.task.messages, prompt))
         old, new = before[1].tolist(), after[1].tolist()
         while len(old) > 1 < len(new) and old[-1] == new[-1]:

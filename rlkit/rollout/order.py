@@ -2,18 +2,24 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from rlkit.core.context import RngStream, seeded_rng
 from rlkit.core.errors import ConfigError
-from rlkit.data.templating.prompts import Prompts
 from rlkit.data.templating.rendering import Prompt
 
 Key = tuple[int, int]  # of a prompt: its source, and its index there
 MAX_OVERLONG = 10_000  # prompts in a row
 SOLVED_PERIOD = 5  # a solved prompt is drawn in one epoch of this many
+
+
+class Prompts(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Prompt | None:
+        """None if it is too long."""
 
 
 class Position(NamedTuple):
@@ -82,6 +88,11 @@ class DataOrder:
         self.committed = self._position = Position(0, (0,) * len(sources))
         self._returned: list[Key] = []  # drawn for rollouts that were then discarded, so they come first
         self._orders = [(-1, np.arange(0))] * len(sources)
+
+    @property
+    def epochs(self) -> float:
+        """How many times the committed draws have gone through the data."""
+        return sum(self.committed.offsets) / sum(map(len, self.sources))
 
     def draw(self) -> Draw:
         number, offsets, repeated = self._position

@@ -53,12 +53,20 @@ async def run_episode(environment: Component, episode: Episode) -> tuple[Trace, 
 
 
 @dataclass(frozen=True)
-class RolloutRunner:
-    actor: str
-    dispatcher: Dispatcher
+class SourceTask:
+    """How the episodes of one source are played and scored."""
+
     environment: Component
     config: EpisodeConfig
     scorer: Scorer
+    multi_turn: bool
+
+
+@dataclass(frozen=True)
+class RolloutRunner:
+    actor: str
+    dispatcher: Dispatcher
+    tasks: dict[str, SourceTask]  # by the name of the source
     group_size: int
     models: Mapping[str, NamedModel]
     limits: ModelLimits  # the policy's
@@ -78,7 +86,17 @@ class RolloutRunner:
 
     async def score(self, play: Play) -> None:
         """Finish the scoring of a group whose episodes have all ended."""
-        await self.scorer.score_group(play.traces, play.scores, play.context)
+        await self.task(play.prompt.source).scorer.score_group(play.traces, play.scores, play.context)
+
+    def task(self, source: str) -> SourceTask:
+        """A trace from a checkpoint may name no source, or a file that has since been renamed."""
+        return self.tasks.get(source) or next(iter(self.tasks.values()))
+
+    def answers(self, groups: list[Group]) -> dict[Trace, str | None]:
+        return {trace: self.task(trace.source).scorer.answer(trace) for group in groups for trace in group}
+
+    def weights(self, trace: Trace, context: Context) -> dict[str, float]:
+        return self.task(trace.source).scorer.weights(context)
 
     async def play(self, prompts: Sequence[Prompt], rng: np.random.Generator, context: Context) -> list[Group]:
         """A scored group for each prompt."""
@@ -90,32 +108,34 @@ class RolloutRunner:
         return [play.traces for play in plays]
 
     async def _play_group(self, session: Session, group: int, play: Play) -> None:
+        task = self.task(play.prompt.source)
+
         async def played(number: int, seed: int) -> tuple[Trace, Scores]:
             def sample(*query: Any) -> Awaitable[Completion]:
                 return self.dispatcher.sample(session, Query(group, number, *query))
 
             context = replace(play.context, rng=np.random.default_rng([seed, 1]))
-            episode = Episode(self.config, play.prompt, seed, self.dispatcher.sampling.max_tokens, context, sample)
+            episode = Episode(task.config, play.prompt, seed, self.dispatcher.sampling.max_tokens, context, sample)
             async with self.places:
                 session.live.add((group, number))
                 try:
-                    trace = await self._run(episode)
+                    trace = await self._run(task, episode)
                 finally:
                     session.live.remove((group, number))
-            return trace, await self.scorer.score_episode(trace, context)
+            return trace, await task.scorer.score_episode(trace, context)
 
         ended = await all_of(played(number, seed) for number, seed in enumerate(play.seeds))
         play.traces, play.scores = [trace for trace, _ in ended], [scores for _, scores in ended]
 
-    async def _run(self, episode: Episode) -> Trace:
-        trace, errors = await run_episode(self.environment, episode)
+    async def _run(self, task: SourceTask, episode: Episode) -> Trace:
+        trace, errors = await run_episode(task.environment, episode)
         for error in errors:
             place = episode.prompt.task.place
-            self._report(f"On {place}, the environment '{self.environment.name}' {describe(error)}", error)
+            self._report(f"On {place}, the environment '{task.environment.name}' {describe(error)}", error)
         for branch in trace.branches:
             self.limits.check("policy", branch.tokens)  # another actor may have a wider output layer
         trace.actor, trace.models = self.actor, self.models
-        if self.dispatcher.multi_turn:
+        if task.multi_turn:
             figures = {"turns_mean": trace.turns, "branches_mean": len(trace.branches), "calls_mean": episode.calls}
             figures |= {"out_of_turns_fraction": trace.stop == "turns", "error_fraction": bool(errors)}
             for metric, value in figures.items():

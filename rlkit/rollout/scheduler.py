@@ -21,7 +21,7 @@ import numpy as np
 from rlkit.core.batching import cancel_all
 from rlkit.core.context import Context, Limits, RngStream, seeded_rng
 from rlkit.core.errors import ComponentError
-from rlkit.core.trace import Group, Rollout
+from rlkit.core.trace import Group, Rollout, same_answer_fraction
 from rlkit.rollout.finished import FinishedRollout
 from rlkit.rollout.launch_order import Launch, LaunchOrder
 from rlkit.rollout.order import DataOrder
@@ -84,6 +84,8 @@ class Scheduler:
             if self.meanwhile and self._filling == context.step:
                 await self.meanwhile(self._queue.surely_kept(), context)
         rollout = self._finished.pop(context.step).for_training(context)
+        if (share := same_answer_fraction(self.runner.answers(rollout.sampled))) is not None:
+            context.log("response/same_answer_fraction", share)
         rollout.kept = await self.top_up(rollout.kept, context)
         return rollout
 
@@ -194,10 +196,11 @@ class Scheduler:
         launch = launches[play]
         try:
             await playing
-            if self.runner.scorer.has_state:
+            scorer = self.runner.task(play.prompt.source).scorer
+            if any(task.scorer.has_state for task in self.runner.tasks.values()):
                 self._news.set()
                 await launch.may_score.wait()
-            if self.runner.scorer.follows_with_state:  # it comes after the other rewards, which may take any time
+            if scorer.follows_with_state:  # it comes after the other rewards, which may take any time
                 await launch.may_filter.wait()
             await self.runner.score(play)
             if self.settings.filters_in_order:

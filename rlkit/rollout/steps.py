@@ -1,8 +1,8 @@
-"""The steps of a run: up to its last one or a signal, or fewer if it has nothing to train on or skips every update."""
+"""The steps of a run: up to its last one or a signal, or fewer if it has stopped learning."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,8 @@ HUGE_ADVANTAGE = 1e6
 WEIGHED_OUT = "the advantage or the weighters"
 
 
-class Solved(RunError):
-    """Every answer is right, so the run ends early as a success, and this is only its message."""
+class Finished(RunError):
+    """The run ends early as a success, and this is only its message."""
 
 
 class IdleGuard:
@@ -66,7 +66,7 @@ class IdleGuard:
         causes = ", ".join(f"{cause}: {count}" for cause, count in self._causes.items())
         reason = f"Nothing to train on for {idle} steps in a row (groups lost to {causes})."
         if set(self._accuracies) == {1}:
-            return Solved(f"{reason} Every answer was right: the task is solved.")
+            return Finished(f"{reason} Every answer was right: the task is solved.")
         if set(self._accuracies) == {0}:
             return RunError(
                 f"{reason} Every answer was wrong: the task is out of reach. Read the responses in rollouts/, then "
@@ -94,6 +94,7 @@ class Steps:
     seed: int
     guard: IdleGuard
     stop: StopSignal
+    stalled: Callable[[], str | None] = lambda: None  # says so if `trainer.patience` has run out
 
     def context(self, step: int) -> Context:
         return Context(step, self.limits, seeded_rng(self.seed, RngStream.COMPONENTS, step))
@@ -106,7 +107,12 @@ class Steps:
             self.stop.check()
 
     def is_last(self, step: int) -> bool:
-        return step >= self.limits.steps or self.guard.verdict() is not None
+        return step >= self.limits.steps or self.verdict(step) is not None
+
+    def verdict(self, step: int) -> RunError | None:
+        """Why the run ends at this step, if it does so early."""
+        reason = self.stalled() if step < self.limits.steps else None
+        return self.guard.verdict() or (Finished(reason) if reason else None)
 
     def observe(self, rollout: Rollout, updates: list[Update], results: list[UpdateResult]) -> None:
         self.guard.observe(rollout, updates, results)

@@ -9,16 +9,17 @@ import numpy as np
 from rlkit.algorithm.updates import UpdatePlanner
 from rlkit.cluster.oom_retry import OomRetry
 from rlkit.cluster.restarts import Restarts
-from rlkit.core.context import Context, Limits
+from rlkit.core.context import Context
 from rlkit.core.errors import RunError
 from rlkit.core.interrupts import StopSignal
 from rlkit.core.protocols import BatchLimits, Request, Sample, Sampling, Update
-from rlkit.core.trace import Branch, Floats
+from rlkit.core.trace import Branch, Floats, Group
 from rlkit.data.templating.rendering import Prompt
 from rlkit.records.checkpoint.resume import ResumeState
 from rlkit.records.folder import RunFolder
 from rlkit.records.logger import Logger
 from rlkit.records.terminal import Terminal
+from rlkit.rollout.examples import DataBatches
 from rlkit.rollout.runner import RolloutRunner
 from rlkit.run.assembly import assemble
 from rlkit.run.models import started
@@ -42,18 +43,22 @@ async def run_checks(plan: Plan, terminal: Terminal, scratch: Path) -> list[Chec
         stop = StopSignal()
         logger = Logger(RunFolder(scratch), terminal, stop, None, plan.algorithm.whitens_noise)
         loop = assemble(plan, running, logger, ResumeState({}, plan.settings.trainer.steps), stop)
+        context = Context(1, replace(loop.steps.limits, prompts_per_step=PROMPTS), np.random.default_rng(0))
+        if isinstance(loop.rollouts, DataBatches):  # training samples nothing
+            groups = (await loop.rollouts.collect(context)).kept
+            return [await _Checks(plan, running.cluster, loop.planner, context, []).split(groups)]
         prompts = [loop.rollouts.order.draw().prompt for _ in range(PROMPTS)]
-        checks = _Checks(plan, running.cluster, loop.rollouts.runner, loop.planner, loop.steps.limits, prompts)
-        return [await checks.agreement(), await checks.split(), await checks.arrival()]
+        checks = _Checks(plan, running.cluster, loop.planner, context, prompts)
+        agreement = await checks.agreement()
+        return [agreement, await checks.split(await checks.episodes(loop.rollouts.runner)), await checks.arrival()]
 
 
 @dataclass
 class _Checks:
     plan: Plan
     cluster: OomRetry
-    runner: RolloutRunner
     planner: UpdatePlanner
-    limits: Limits
+    context: Context
     prompts: list[Prompt]
 
     async def agreement(self) -> CheckResult:
@@ -61,8 +66,8 @@ class _Checks:
         evidence = f"log-probs differ by {gap:.1e} (at most {most:g})"
         return CheckResult("Sampler and learner agree", gap <= most, evidence)
 
-    async def split(self) -> CheckResult:
-        cluster, update = self.cluster, await self._update()
+    async def split(self, groups: list[Group]) -> CheckResult:
+        cluster, update = self.cluster, await self._update(groups)
         usual, results = cluster.limits, []
         for limits in (usual, BatchLimits(usual.max_sequences, 1)):
             await cluster.resize(limits)
@@ -104,15 +109,19 @@ class _Checks:
         sampled = np.concatenate([branch.logprobs[branch.mask] for branch in branches])
         return float(np.abs(await self._scored(branches) - sampled).mean())
 
-    async def _update(self) -> Update:
-        """From real episodes through the run's own algorithm, with random rewards, so that no group is flat."""
-        rng = np.random.default_rng(0)
-        context = Context(1, self.limits, rng)
-        groups = await self.runner.play(self.prompts, rng, context)
+    async def episodes(self, runner: RolloutRunner) -> list[Group]:
+        """Real ones, with random rewards, so that no group is flat."""
+        rng = self.context.rng
+        groups = await runner.play(self.prompts, rng, self.context)
         for trace in (trace for group in groups for trace in group):
             trace.scores = {name: rng.random() for name in trace.scores}
             trace.weigh(dict.fromkeys(trace.scores, 1.0))
             trace.stop = "done"
+        return groups
+
+    async def _update(self, groups: list[Group]) -> Update:
+        """Through the run's own algorithm."""
+        context = self.context
         trainer = self.plan.settings.trainer.model_copy(update={"minibatches": 1, "epochs": 1, "lr": 0})
         planner = replace(self.planner, trainer=trainer)
         updates = await planner.plan(groups, await planner.credit(groups, context), context)

@@ -59,12 +59,57 @@ def conflicts(algorithm: Algorithm, limits: Limits, rewards: list[Reward], envir
         yield f"algorithm.kl.horizon: one step would take the coefficient to 0 or below. Raise it above {least:g}."
 
 
+def data_conflicts(settings: Settings, algorithm: Algorithm) -> Iterator[str]:
+    """Learning from a data set has no samples and no rewards, and a loss on pairs needs a data set's."""
+    advantage, loss, trainer = algorithm.advantage, algorithm.objective.loss, settings.trainer
+    if advantage.traits.pairs != loss.traits.pairs:
+        on_pairs, other = (advantage, loss) if advantage.traits.pairs else (loss, advantage)
+        yield f"The {on_pairs.kind} '{on_pairs.name}' is for pairs, and '{other.name}' is not. Use algorithm=dpo."
+    if not settings.learns_from_data:
+        if loss.traits.pairs:
+            yield f"actor: the loss '{loss.name}' trains on a data set's pairs. Set actor=data."
+        return
+    if advantage.traits.loss != "ce" and not advantage.traits.pairs:
+        yield f"actor: the advantage '{advantage.name}' needs sampled replies. Set actor=policy, or use algorithm=sft."
+    if loss.traits.pairs and algorithm.aggregator.name != "sequence_mean":
+        yield f"algorithm.aggregator: the loss '{loss.name}' is a mean over pairs, so leave it at sequence_mean."
+    own = settings.algorithm
+    of_sampling = {
+        "algorithm.shapers": own.shapers,
+        "algorithm.filters": own.filters,
+        "algorithm.weighters": own.weighters,
+        "algorithm.replay.capacity": own.replay.capacity,
+        "algorithm.kl.coef": own.kl.needs_reference,
+        "algorithm.entropy.coef": any(own.entropy.coef.values),
+        "algorithm.mismatch.correction": own.mismatch.correction in ("cap", "band"),
+        "algorithm.critic.warmup_steps": own.critic.warmup_steps,
+        "rollout.temperature": settings.rollout.temperature != 1,
+        "rollout.max_staleness": settings.rollout.max_staleness,
+    }
+    for key in (key for key, is_set in of_sampling.items() if is_set):
+        hint = " DPO's beta is algorithm.loss.dpo.beta." if key == "algorithm.kl.coef" and loss.traits.pairs else ""
+        yield f"{key}: it applies to sampled replies, and this run trains on the data's own. Remove it.{hint}"
+    if trainer.epochs > 1:
+        yield (
+            "trainer.epochs: it repeats each batch, and does not count passes over the data. One pass takes "
+            "rows / trainer.prompts_per_step steps, so raise trainer.steps instead."
+        )
+    if trainer.minibatches > trainer.prompts_per_step:
+        yield f"trainer.minibatches: a step has only {trainer.prompts_per_step} rows (trainer.prompts_per_step)."
+
+
 def cautions(settings: Settings, algorithm: Algorithm, *, single_turn: bool) -> Iterator[str]:
     """Settings that are allowed, but may not do what was meant."""
     trainer, rollout = settings.trainer, settings.rollout
     if settings.task.eval and settings.eval.samples > 1 and settings.eval.temperature == 0:
         yield "With eval.temperature=0 all of eval.samples are the same, so pass@k and majority@k say nothing."
     if not trainer.steps:
+        return
+    if trainer.lr == 0:
+        yield "trainer.lr is 0, so no weight will change."
+    if trainer.warmup_steps > trainer.steps:
+        yield "trainer.warmup_steps is above trainer.steps, so the run never reaches trainer.lr."
+    if settings.learns_from_data:
         return
     if rollout.top_p < 1:
         yield (
@@ -75,10 +120,6 @@ def cautions(settings: Settings, algorithm: Algorithm, *, single_turn: bool) -> 
         yield "Without rollout.pause_for_updates, a rollout.max_staleness above 1 is no faster than 1."
     if rollout.max_staleness and settings.algorithm.mismatch.correction == "none":
         yield "With algorithm.mismatch.correction=none, stale samples are trained on as if they were fresh."
-    if trainer.lr == 0:
-        yield "trainer.lr is 0, so no weight will change."
-    if trainer.warmup_steps > trainer.steps:
-        yield "trainer.warmup_steps is above trainer.steps, so the run never reaches trainer.lr."
     advantage, loss, own_samples = algorithm.advantage, algorithm.objective.loss, settings.actor == "policy"
     if advantage.traits.observes and single_turn:
         yield f"The task has no tools or observations for '{advantage.name}' to learn from, so it is plain GRPO."

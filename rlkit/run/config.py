@@ -5,18 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rlkit.algorithm.pipeline import Algorithm
+from rlkit.config import registry
 from rlkit.config.plugins import load_plugins
-from rlkit.config.registry import BY_SLOT
 from rlkit.config.settings import Settings
 from rlkit.config.slots import is_path
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
-from rlkit.envs.spec import EnvSpec
 from rlkit.records.terminal import Terminal
 from rlkit.records.tracking import check_tracking
 from rlkit.rewards.auto import with_reward_chosen
-from rlkit.rewards.scoring import Scorer
-from rlkit.run.combinations import conflicts
+from rlkit.rollout.tasks import TaskSpecs
+from rlkit.run.combinations import conflicts, data_conflicts
 from rlkit.run.roles import ModelRoles
 
 
@@ -24,10 +23,9 @@ from rlkit.run.roles import ModelRoles
 class CheckedConfig:
     settings: Settings
     algorithm: Algorithm
-    scorer: Scorer
-    env: EnvSpec
+    tasks: TaskSpecs
     roles: ModelRoles
-    chosen_reward: str | None  # by the golds, under task.rewards=auto
+    chosen_rewards: set[str]  # by the golds, under task.rewards=auto
 
 
 @dataclass(frozen=True)
@@ -59,16 +57,26 @@ def check_config(settings: Settings, terminal: Terminal) -> CheckedConfig:
     for key, names in settings.removed.items():
         for name in names:
             if not (key == "task.rewards" and is_path(name)):  # a reward given by path is not registered
-                BY_SLOT[key].require(name, key)
-    settings, chosen_reward = with_reward_chosen(settings)
-    limits = settings.limits
-    algorithm = Algorithm(settings.algorithm, limits)
-    scorer = Scorer(settings.task, limits, terminal.warn)
-    env = EnvSpec(settings, limits)
-    rewards = [reward.component for reward in scorer.rewards]
-    roles = ModelRoles(settings, algorithm, [*rewards, *env.components, *algorithm.components])
-    reasons = list(conflicts(algorithm, limits, scorer.rewards, env.environment)) if roles.training else []
+                registry.BY_SLOT[key].require(name, key)
+    settings, chosen_rewards = with_reward_chosen(_with_replies_as_groups(settings))
+    algorithm = Algorithm(settings.algorithm, settings.limits)
+    tasks = TaskSpecs(settings, terminal.warn)
+    roles = ModelRoles(settings, algorithm, [*tasks.components, *algorithm.components])
+    reasons = list(data_conflicts(settings, algorithm))
+    if roles.training and not settings.learns_from_data:
+        for spec in (spec for source, spec in tasks.by_source.items() if source.split == "train"):
+            reasons += conflicts(algorithm, settings.limits, spec.rewards, spec.env.environment)
     reasons += roles.conflicts()
     if reasons:
-        raise ConfigError("\n".join(reasons))
-    return CheckedConfig(settings, algorithm, scorer, env, roles, chosen_reward)
+        raise ConfigError("\n".join(dict.fromkeys(reasons)))
+    return CheckedConfig(settings, algorithm, tasks, roles, chosen_rewards)
+
+
+def _with_replies_as_groups(settings: Settings) -> Settings:
+    """A row of a data set is a group of its one reply, or of a pair, whatever the model's file says."""
+    if not settings.learns_from_data:
+        return settings
+    (name,) = settings.algorithm.loss
+    registry.loss.require(name, "algorithm.loss")
+    rollout = settings.rollout.model_copy(update={"group_size": 2 if registry.loss.entries[name].traits.pairs else 1})
+    return settings.model_copy(update={"rollout": rollout})

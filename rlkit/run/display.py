@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rlkit.algorithm.pipeline import Algorithm
 from rlkit.core.errors import counted
+from rlkit.data.loading import DataSource
 from rlkit.records.terminal import Terminal
 from rlkit.run.memory import memory_rows
 from rlkit.run.plan import PartialPlan, Plan
@@ -47,23 +48,42 @@ def _model_rows(plan: PartialPlan) -> Rows:
 
 
 def _task_rows(plan: PartialPlan) -> Rows:
-    env = plan.env
-    if not env.single_turn:
-        yield "episodes", f"{env.environment}, up to {plan.settings.rollout.max_turns} turns"
-    if env.tools:
-        style = f", in the {plan.episodes.toolbox.format} format" if isinstance(plan, Plan) else ""
-        yield "tools", ", ".join(str(tool.component) for tool in env.tools.values()) + style
-    rewards = ", ".join(f"{reward.component} x {reward.weight}" for reward in plan.scorer.rewards)
-    chosen = f" ({plan.chosen_reward} was chosen to suit the answers)" if plan.chosen_reward else ""
-    yield "rewards", rewards + chosen
+    """A row names its sources, unless it holds for all."""
+    rows: dict[tuple[str, str], list[str]] = {}
+    for source in plan.tasks.sources:
+        for row in _source_rows(plan, source):
+            rows.setdefault(row, []).append(source.name)
+    sampled = [source for source, spec in plan.tasks.by_source.items() if spec.scorer]
+    for (label, text), names in rows.items():
+        is_common = len(names) >= len(sampled)
+        yield label if is_common else f"{label} ({', '.join(dict.fromkeys(names))})", text
+    if plan.settings.task.eval and not sampled:
+        yield "rewards", "none, so evaluation gives only the loss; with task.rewards it also samples and scores"
+
+
+def _source_rows(plan: PartialPlan, source: DataSource) -> Rows:
+    spec = plan.tasks.by_source[source]
+    if spec.scorer and not spec.env.single_turn:
+        yield "episodes", f"{spec.env.environment}, up to {plan.settings.rollout.max_turns} turns"
+    if spec.env.tools:
+        style = f", in the {plan.episodes[source].toolbox.format} format" if isinstance(plan, Plan) else ""
+        yield "tools", ", ".join(str(tool.component) for tool in spec.env.tools.values()) + style
+    rewards = ", ".join(f"{reward.component} x {reward.weight}" for reward in spec.rewards)
+    chosen = [reward.name for reward in spec.rewards if reward.name in plan.chosen_rewards]
+    yield "rewards", f"{rewards} ({chosen[0]} was chosen to suit the answers)" if chosen else rewards
 
 
 def _training_rows(plan: PartialPlan) -> Rows:
     rollout, trainer = plan.settings.rollout, plan.settings.trainer
-    batch = f"{trainer.prompts_per_step} prompts x {rollout.group_size} samples"
-    lengths = f"up to {rollout.max_prompt_tokens} + {rollout.max_response_tokens} tokens"
-    staleness = f", staleness up to {rollout.max_staleness}" if rollout.max_staleness else ""
-    yield "rollout", f"{batch}, temperature {rollout.temperature:g}, {lengths}{staleness}"
+    if plan.settings.learns_from_data:
+        rows = sum(map(len, plan.data.training_sets().values()))
+        epochs = f", so {trainer.steps * trainer.prompts_per_step / rows:.3g} epochs in all" if rows else ""
+        yield "batch", f"{counted(trainer.prompts_per_step, 'row')} a step{epochs}"
+    else:
+        batch = f"{trainer.prompts_per_step} prompts x {rollout.group_size} samples"
+        lengths = f"up to {rollout.max_prompt_tokens} + {rollout.max_response_tokens} tokens"
+        staleness = f", staleness up to {rollout.max_staleness}" if rollout.max_staleness else ""
+        yield "rollout", f"{batch}, temperature {rollout.temperature:g}, {lengths}{staleness}"
     updates = counted(trainer.minibatches * trainer.epochs, "update")
     warmup = f" after {trainer.warmup_steps} warm-up steps" if trainer.warmup_steps else ""
     yield "training", f"{trainer.steps} steps of {updates}, lr {trainer.lr:g} {trainer.lr_schedule}{warmup}"
@@ -84,7 +104,7 @@ def _algorithm_rows(algorithm: Algorithm, exact_sampler: bool) -> Rows:
     clip = f", clip {objective.clip.low:g} / {objective.clip.high:g}" if objective.loss.arity > 1 else ""
     bonus = f", entropy bonus {settings.entropy.coef}" if any(settings.entropy.coef.values) else ""
     loss = "cross-entropy" if algorithm.advantage.traits.loss == "ce" else f"{objective.loss}{clip}"
-    yield "loss", f"{loss}, {algorithm.aggregator}{bonus}{'' if kl.needs_reference else ', no KL'}"
+    yield "loss", f"{loss}, {algorithm.aggregator}{bonus}{'' if kl.needs_reference or algorithm.pairs else ', no KL'}"
     if kl.needs_reference:
         adapting = f", adapting to a KL of {kl.target:g}" if kl.target else ""
         estimator = f"ratio x {kl.estimator}" if kl.by_ratio else kl.estimator

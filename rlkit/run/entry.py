@@ -67,7 +67,7 @@ def _check_metrics(plan: PartialPlan, code: UserCode) -> None:
     wanted = {"trainer.keep_best": settings.trainer.keep_best}
     if settings.task.eval and (settings.log.final_metric or "").startswith("eval"):
         wanted["log.final_metric"] = settings.log.final_metric
-    rewards = [reward.component for reward in plan.scorer.rewards]
+    rewards = [reward.component for reward in plan.tasks.rewards]
     held_out = [table for source, table in plan.data.tables.items() if source.split == "eval"]
     is_all_read = len(held_out) == len(settings.task.eval)  # a dry run may not have fetched every set
     for key, name in wanted.items():

@@ -17,7 +17,7 @@ class ExtraModels:
         for name, model in self.settings.models.items():
             if model.backend == "vllm" and placement.backend != "ray":
                 raise ConfigError(f"models.{name}.backend: a vLLM engine needs a Ray cluster, such as cluster=ray_cpu.")
-            if not (roles.training or roles.has_plugins or name in roles.model_users):
+            if not (roles.training or roles.has_plugins or name in roles.scorers):
                 continue
             if name in roles.scorers and (refusal := roles.scoring_refusal(name, placement.backend)):
                 raise ConfigError(refusal)

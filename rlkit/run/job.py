@@ -23,7 +23,7 @@ from rlkit.records.folder import RunFolder
 from rlkit.records.logger import Logger
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
-from rlkit.rollout.steps import Solved
+from rlkit.rollout.steps import Finished
 from rlkit.run.assembly import assemble, plugged_state
 from rlkit.run.models import started
 from rlkit.run.plan import Plan
@@ -35,7 +35,10 @@ class Job:
     ) -> None:
         self.plan, self.config_yaml, self.terminal, self.stop = plan, config_yaml, terminal, stop
         self.folder, self.store = RunFolder(output_dir, plan.settings.log.tokens), CheckpointStore(output_dir)
-        self.logger = Logger(self.folder, terminal, stop, plan.settings.log.wandb, plan.algorithm.whitens_noise)
+        is_mixed = len(plan.settings.task.train) > 1 and not plan.settings.learns_from_data
+        self.logger = Logger(
+            self.folder, terminal, stop, plan.settings.log.wandb, plan.algorithm.whitens_noise, is_mixed
+        )
         self.experiment = describe(plan.settings, plan.fingerprints()) | code.fingerprints
 
     async def run(self) -> Result:
@@ -49,7 +52,7 @@ class Job:
         model = None if self.folder.model.step is None else self.folder.model.path
         label = f"best (step {self.folder.best.step})" if self.folder.best.step else "best (the starting model)"
         self.logger.summary({"run": self.folder.path, "model": model, label: best})
-        if early_stop and not isinstance(early_stop, Solved):
+        if early_stop and not isinstance(early_stop, Finished):
             raise early_stop
         if early_stop:
             self.terminal.say(str(early_stop))
@@ -122,7 +125,7 @@ class Job:
         except RunError as error:
             await loop.checkpointer.save()
             return error
-        return loop.steps.guard.verdict()
+        return loop.steps.verdict(loop.checkpointer.step)
 
     async def _final_weights(self, checkpointer: CheckpointManager, scratch: Path) -> Path | None:
         """Where a full disk or a failure between two updates has left no checkpoint of them, they are written alone."""

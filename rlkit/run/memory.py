@@ -9,9 +9,9 @@ from rlkit.cluster.placement import GIB
 from rlkit.cluster.sizing import UserSizes, fit, remedies
 from rlkit.config.settings import Settings
 from rlkit.core.errors import ConfigError
-from rlkit.envs.spec import EnvSpec
 from rlkit.model.dimensions import Dimensions
 from rlkit.model.pretrained import Pretrained
+from rlkit.rollout.tasks import TaskSpecs
 from rlkit.run.datasets import Datasets
 from rlkit.run.extra_models import ExtraModels
 from rlkit.run.roles import ModelRoles
@@ -31,6 +31,9 @@ def plan_memory(roles: ModelRoles, extra_models: ExtraModels, policy: Pretrained
     batches = 1 + rollout.max_refills * bool(roles.algorithm.filters)  # that may be sampled at the same time
     batches *= 1 + rollout.max_staleness * rollout.pause_for_updates
     response = rollout.max_response_tokens if roles.training else settings.eval_response_tokens
+    longest = max(response, settings.eval_response_tokens) if settings.task.eval else response
+    if settings.learns_from_data:  # only evaluation samples, and the data will show how long the replies are
+        response, longest, batches = 1, settings.eval_response_tokens, 0
     critic = extra_models.opened.get("critic")
     if trainer.activation_checkpointing and roles.training and not own.checkpointable:
         raise ConfigError(
@@ -47,22 +50,24 @@ def plan_memory(roles: ModelRoles, extra_models: ExtraModels, policy: Pretrained
         overlap=roles.training and rollout.max_staleness > 0,
         prompt_tokens=1,
         response_tokens=response,
-        longest_reply=max(response, settings.eval_response_tokens) if settings.task.eval else response,
+        longest_reply=longest,
         group_size=rollout.group_size if roles.training else settings.eval.samples,
         minibatch_traces=-(-traces // trainer.minibatches),
         most_samples=max(1, batches * traces),
-        most_prompts=batches * trainer.prompts_per_step if roles.training else 1,
+        most_prompts=max(1, batches * trainer.prompts_per_step) if roles.training else 1,
     )
 
 
-def with_data(memory: MemoryPlan, data: Datasets, env: EnvSpec, positions: int | None) -> MemoryPlan:
+def with_data(memory: MemoryPlan, data: Datasets, tasks: TaskSpecs, positions: int | None) -> MemoryPlan:
     """The room for observations counts as prompt, and an evaluation may sample more at once than a step."""
-    prompt = data.longest_prompt + env.room
+    prompt = data.longest_prompt + tasks.room
+    if data.settings.learns_from_data:
+        memory = replace(memory, response_tokens=data.longest_reply)
     if positions:
         prompt = min(prompt, positions - memory.response_tokens)
     evaluated = max(map(len, data.evaluation_sets().values()), default=0)
     samples = max(memory.most_samples, evaluated * data.settings.eval.samples)
-    prompts = max(memory.most_prompts, evaluated) if env.single_turn else samples
+    prompts = max(memory.most_prompts, evaluated) if tasks.single_turn else samples
     return replace(memory, prompt_tokens=max(1, prompt), most_samples=samples, most_prompts=prompts)
 
 
@@ -97,7 +102,7 @@ def memory_rows(memory: MemoryPlan) -> Iterator[tuple[str, str]]:
     if memory.host:
         known = memory.placement.host_capacity
         yield "on the host", f"{_itemised(memory.host)} ({_host_offer(memory) if known else 'for each machine'})"
-    sizes = [f"sampling {memory.sequences} replies at a time"]
+    sizes = [f"sampling {memory.sequences} replies at a time"] if memory.placement.engines else []
     if memory.training:
         sizes.append(f"training on {memory.micro_batch_tokens:,} tokens at a time")
     if memory.training and memory.checkpointed_layers:

@@ -43,7 +43,9 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
         positions = served[name].max_length - 1 if name in served else model.exact_length(plan.max_length)
         refusal = plan.roles.scoring_refusal(name, plan.placement.backend)
         limits = ModelLimits(model.config.vocab_size, positions, refusal)
-        return LanguageModel(name, backend, part, plan.episodes.renderer, limits)
+        return LanguageModel(
+            name, backend, part, {s.name: own.renderer for s, own in reversed(plan.episodes.items())}, limits
+        )
 
     async with AsyncExitStack() as stack:
         backend, engines = await _cluster(plan, spec, served, restarts, stack, scratch)
@@ -64,7 +66,7 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
             retrying = OomRetry(own, batch_limits, plan.placement.hardware, terminal.warn)
             found[name] = language(name, retrying, "policy", model)
         classifiers = {name: _classifier(plan, name) for name, model in extra.opened.items() if model.classifier}
-        occupancy = Stopwatch(spec.max_sequences * plan.placement.engines)
+        occupancy = Stopwatch(spec.max_sequences * max(plan.placement.engines, 1))
         yield RunningModels(cluster, found, Models({**found, **classifiers}), occupancy)
 
 
@@ -86,7 +88,8 @@ async def _cluster(
 
     scratch.mkdir(parents=True, exist_ok=True)
     shared = scratch.absolute() if placement.address else None
-    options = RayOptions(placement, plan.settings.cluster.deadline, plan.memory.engine_share, shared)
+    deadline, seldom = plan.settings.cluster.deadline, plan.settings.learns_from_data
+    options = RayOptions(placement, deadline, plan.memory.engine_share, shared, samples_seldom=seldom)
     engines = {name: own.for_sampler() for name, own in named.items()}
     cluster = await stack.enter_async_context(RayCluster.start(spec, options, restarts, engines))
     for note in cluster.notes:
@@ -113,7 +116,7 @@ def _frozen_spec(plan: Plan, policy: PolicySpec, model: Pretrained) -> PolicySpe
     """vLLM can only score a sequence that leaves it room for one more token."""
     length = min(policy.max_length + 1, model.max_positions or policy.max_length + 1)
     own = replace(policy, folder=model.folder, key=model.key, stop_ids=policy.stop_ids | model.stop_ids)
-    own = replace(own, most_images=policy.most_images if model.processor else None)
+    own = replace(own, samples=True, most_images=policy.most_images if model.processor else None)
     return replace(own, max_length=length, cache_bytes=plan.memory.cpu_cache_bytes(model.dimensions)).as_frozen()
 
 
@@ -142,4 +145,5 @@ def _policy_spec(plan: Plan) -> PolicySpec:
         freeze_vision=plan.settings.model.freeze_vision,
         checkpointed_layers=plan.memory.checkpointed_layers,
         peak_tflops=plan.settings.cluster.peak_tflops,
+        samples=plan.tasks.samples,
     )

@@ -11,7 +11,7 @@ from rlkit.cluster.placement import Placement, place
 from rlkit.config.settings import Settings
 from rlkit.core.errors import ConfigError
 from rlkit.core.probes import needed_probes
-from rlkit.data.templating.prompt_template import PromptTemplate
+from rlkit.data.loading import DataSource
 from rlkit.envs.chat import EpisodeConfig
 from rlkit.model.pretrained import Pretrained
 from rlkit.records.terminal import Terminal, quiet_libraries
@@ -34,7 +34,10 @@ class PartialPlan(CheckedConfig):
 
     @property
     def exact_sampler(self) -> bool:
+        """Whether there is no sampler's mismatch to correct for."""
         rollout = self.settings.rollout
+        if self.settings.learns_from_data:
+            return True
         return self.placement.exact_sampler and rollout.top_p == 1 and not rollout.max_staleness
 
 
@@ -43,7 +46,7 @@ class Plan(PartialPlan):
     """With the policy's config and tokenizer, and so with the prompts' tokens and the memory that the run needs."""
 
     policy: Pretrained
-    episodes: EpisodeConfig
+    episodes: dict[DataSource, EpisodeConfig]
     memory: MemoryPlan
     max_length: int  # of any context with its reply
 
@@ -61,11 +64,9 @@ def make_plan(settings: Settings, terminal: Terminal) -> PartialPlan:
     """Check the config, the model and the data, the quickest checks first. Outside a dry run it gives a `Plan`."""
     config, findings = check_config(settings, terminal), Findings(settings.dry_run)
     settings = config.settings
-    task = settings.task
-    template = PromptTemplate(task.system_prompt, task.prompt_template, task.instruction, config.scorer.instruction)
-    reader = SourceReader(settings, config.scorer)
-    findings.warnings.extend(cautions(settings, config.algorithm, single_turn=config.env.single_turn))
-    placement = place(settings, findings.unless_unavailable)
+    reader = SourceReader(settings, config.tasks)
+    findings.warnings.extend(cautions(settings, config.algorithm, single_turn=config.tasks.single_turn))
+    placement = place(settings, findings.unless_unavailable, samples=config.tasks.samples)
     if placement.device == "cpu" and settings.cluster.device == "auto":
         findings.warn(cuda_problem())
     with quiet_libraries():
@@ -77,7 +78,7 @@ def make_plan(settings: Settings, terminal: Terminal) -> PartialPlan:
         partial = PartialPlan(
             **vars(config), placement=placement, extra_models=extra_models, data=data, findings=findings
         )
-        return _complete(partial, template, *opened) if opened else partial
+        return _complete(partial, *opened) if opened else partial
 
 
 def _open_policy(config: CheckedConfig, extra_models: ExtraModels, findings: Findings) -> tuple[Pretrained, MemoryPlan]:
@@ -96,24 +97,30 @@ def _open_policy(config: CheckedConfig, extra_models: ExtraModels, findings: Fin
     return policy, memory
 
 
-def _complete(partial: PartialPlan, template: PromptTemplate, policy: Pretrained, memory: MemoryPlan) -> Plan:
+def _complete(partial: PartialPlan, policy: Pretrained, memory: MemoryPlan) -> Plan:
     settings, findings, positions = partial.settings, partial.findings, policy.max_positions
     _check_vision(partial, policy)
-    episodes = partial.env.episode_config(policy.tokenizer, template, positions, policy.processor)
-    if episodes.renderer.raw and not settings.task.raw_prompts:
+    episodes = {
+        source: spec.env.episode_config(policy.tokenizer, spec.template, positions, policy.processor)
+        for source, spec in partial.tasks.by_source.items()
+    }
+    renderers = {source: own.renderer for source, own in episodes.items()}
+    if settings.learns_from_data and not policy.tokenizer.is_fast:
+        raise ConfigError("model.path: training on a data set's replies needs a model with a tokenizer.json.")
+    if not (policy.tokenizer.chat_template or settings.task.raw_prompts):
         findings.warn("The tokenizer has no chat template, so the prompts go to the model as raw text.")
-    data = partial.data.rendered(episodes.renderer, positions, findings.warn)
-    data.check_vocabulary(episodes.renderer, policy.config.vocab_size)
+    data = partial.data.rendered(renderers, policy, findings.warn)
+    data.check_vocabulary(renderers, policy)
     findings.warn(data.missing_answer_format())
     if positions and data.max_length > positions:
         raise ConfigError(
             f"A prompt and its response may come to {data.max_length} tokens, and the model has {positions} "
             "positions. Lower rollout.max_response_tokens, eval.max_response_tokens or rollout.max_prompt_tokens."
         )
-    max_length = data.max_length + partial.env.room
+    max_length = data.max_length + partial.tasks.room
     max_length = min(max_length, positions or max_length)
     partial.extra_models.check_inputs(policy, max_length, images=data.most_images > 0)
-    memory = fitted(with_data(memory, data, partial.env, positions), settings)
+    memory = fitted(with_data(memory, data, partial.tasks, positions), settings)
     findings.warn(shortfall(memory, settings))
     partial = replace(partial, data=data, placement=memory.placement)  # with its ZeRO stage and offload chosen
     return Plan(**vars(partial), policy=policy, episodes=episodes, memory=memory, max_length=max_length)

@@ -29,7 +29,7 @@ class ModelRoles:
     @property
     def scorers(self) -> set[str]:
         """The models that are asked to score."""
-        if self.training and self.settings.algorithm.kl.needs_reference:
+        if self.algorithm.pairs or (self.training and self.settings.algorithm.kl.needs_reference):
             return {*self.model_users, "reference"}
         return set(self.model_users)
 
@@ -41,7 +41,11 @@ class ModelRoles:
     @property
     def copies_the_policy(self) -> bool:
         """Whether the learners keep a frozen copy, as the reference."""
-        return self.training and "reference" in self.scorers and "reference" not in self.settings.models
+        return (
+            (self.training or self.algorithm.pairs)
+            and "reference" in self.scorers
+            and "reference" not in self.settings.models
+        )
 
     def scoring_refusal(self, name: str, backend: str = "embedded") -> str | None:
         model, temperature = self.settings.models.get(name), self.settings.rollout.temperature
@@ -64,7 +68,7 @@ class ModelRoles:
             if name not in {*defined, *trained, "reference"}:
                 yield f"The {part.kind} '{part.name}' uses the model '{name}'. Add +models.{name}.path=PATH."
         yield from filter(None, map(self.scoring_refusal, sorted(self.scorers)))
-        if self.training and actor != "policy":
+        if self.training and actor != "policy" and not self.settings.learns_from_data:
             if actor not in defined or actor == "critic":
                 yield f"actor: '{actor}' is not a model that can sample. Add +models.{actor}.path=PATH."
             else:

@@ -1,4 +1,4 @@
-"""The learning rate, warm-up and batch for a model that has no file in `conf/model`, and for LoRA."""
+"""Defaults that follow from other keys: for a model with no file in `conf/model`, for LoRA, and for a data set."""
 
 import math
 from collections.abc import Collection
@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from rlkit.config.settings import is_data
 from rlkit.core.errors import ConfigError
 from rlkit.core.hub import Unavailable
 from rlkit.model.pretrained import Pretrained
@@ -22,6 +23,18 @@ BY_SIZE: list[tuple[float, dict[str, float]]] = [
     (math.inf, {"trainer.lr": 1e-6, "trainer.warmup_steps": 10, "trainer.prompts_per_step": 128}),
 ]
 LORA_LR_FACTOR = 10  # adapters learn at about ten times the rate that suits all the weights
+ROW_TOKENS = 4096  # of a data set's prompt, and of its reply. A task's own limits are meant for sampling
+
+
+def apply_length_defaults(config: DictConfig, user_keys: Collection[str]) -> None:
+    if not is_data(_value(config, "actor"), _value(config, "models") or ()):
+        return
+    if "rollout.max_prompt_tokens" not in user_keys:
+        config.rollout.max_prompt_tokens = max(config.rollout.max_prompt_tokens, ROW_TOKENS)
+    if "rollout.max_response_tokens" not in user_keys:
+        if _value(config, "eval.max_response_tokens") is None:
+            config.eval.max_response_tokens = config.rollout.max_response_tokens
+        config.rollout.max_response_tokens = max(config.rollout.max_response_tokens, ROW_TOKENS)
 
 
 def apply_size_defaults(config: DictConfig, user_keys: Collection[str]) -> None:

@@ -26,7 +26,7 @@ def replaying(*overrides):
 def step(algorithm, number, groups, weight=1.0, seed=0, wanted=2):
     """The step's batch, its credit, and what it logged."""
     context = rlkit.Context(number, replace(build.LIMITS, prompts_per_step=wanted), np.random.default_rng(seed))
-    batch = wait(algorithm.top_up(lambda _: {"s": weight}, {}, groups, context))
+    batch = wait(algorithm.top_up(lambda *_: {"s": weight}, {}, groups, context))
     return batch, wait(algorithm.credit(batch, context, SCORER)), context.metrics
 
 

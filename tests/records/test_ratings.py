@@ -5,7 +5,7 @@ import pytest
 
 import rlkit
 from rlkit.core.ratings import Ratings
-from rlkit.core.trace import EvalResult
+from rlkit.core.trace import EvalResult, Evaluation
 from rlkit.records.metrics import evaluation_metrics
 from rlkit.report import main as report
 from tests.support import build, runs
@@ -53,5 +53,7 @@ def test_beside_a_rating_the_accuracy_is_that_of_the_other_rewards_rows():
     for index, trace in enumerate(traces):
         trace.scores = dict.fromkeys(["math", "judge"]) | {"judge" if index > 2 else "math": trace.correctness}
     (ratings := Ratings()).observe(traces)
-    metrics = evaluation_metrics([EvalResult("set", [[trace] for trace in traces], dict.fromkeys(traces), {})], ratings)
+    metrics = evaluation_metrics(
+        Evaluation([EvalResult("set", [[trace] for trace in traces], dict.fromkeys(traces), {})], []), ratings
+    )
     assert (metrics["eval/accuracy"], metrics["eval/prompts"], metrics["eval/rating/judge"]) == (0.5, 3, 2.5)

@@ -116,7 +116,7 @@ def test_a_custom_task_of_labels_is_scored_by_them_and_the_plan_says_so(llama, s
 def test_entries_beside_the_chosen_reward_keep_their_meaning(plan, saved, overrides, rewards):
     path = saved("a.csv", delimited([("a", "billing"), ("b", "refund")]))
     made = plan(f"task.train={path}", "task.rewards=auto", *overrides)
-    assert [reward.name for reward in made.scorer.rewards] == list(made.settings.task.rewards) == rewards
+    assert [reward.name for reward in made.tasks.rewards] == list(made.settings.task.rewards) == rewards
 
 
 def test_the_labels_are_all_of_trainings_unless_they_are_given(plan, saved):
@@ -125,6 +125,6 @@ def test_the_labels_are_all_of_trainings_unless_they_are_given(plan, saved):
         for name, golds in (("a.csv", "xx yy"), ("b.csv", "zz"))
     )
     job = [f"task.train={train}", f"task.eval={held_out}", "task.rewards=label"]
-    assert plan(*job).scorer.instruction(build.trace().task).endswith("labels: xx, yy.")
+    assert plan(*job).tasks.scorers[None].instruction(build.trace().task).endswith("labels: xx, yy.")
     with pytest.raises(rlkit.ConfigError, match=re.escape("'zz' is not among task.rewards.label.labels")):
         plan(*job, "task.rewards.label.labels=[xx,yy]")

@@ -84,7 +84,7 @@ def test_with_nothing_dropped_nothing_is_launched_ahead(mode):
 def test_a_dropped_group_is_replaced_and_an_episode_is_scored_while_the_slowest_still_runs():
     """The first episode does not end until its sibling has been scored and a third group has been sampled."""
     simulation, scored = Simulation(wanted=2, steps=1, launches_ahead=False), []
-    generate, reward = simulation.generate, simulation.scheduler.runner.scorer.rewards[0]
+    generate, reward = simulation.generate, simulation.scheduler.runner.task("").scorer.rewards[0]
 
     async def holding_one_back(requests, sampling):
         simulation.generate = generate
@@ -177,7 +177,7 @@ def test_components_with_state_see_the_steps_groups_in_launch_order_and_no_other
         seen, judge = [], simulation.shape_and_filter
         simulation.scheduler.shape_and_filter = lambda group, c: seen.append(number_of(group[0])) or judge(group, c)
         assert simulation.run().prompts() == seen
-        assert simulation.scheduler.runner.scorer.rewards[0].component.target.calls == 2 * len(seen)
+        assert simulation.scheduler.runner.task("").scorer.rewards[0].component.target.calls == 2 * len(seen)
         assert len(simulation.asked) > 2 * len(seen)
         return simulation.sampled()
 

@@ -114,5 +114,5 @@ def test_a_setting_that_misleads_is_warned_of(job, capsys, override, warning):
 
 
 def test_a_reward_given_by_path_can_be_removed(plan):
-    rewards = plan("task.rewards=[j.py:judge,checksum]", "task.rewards.judge=false").scorer.rewards
+    rewards = plan("task.rewards=[j.py:judge,checksum]", "task.rewards.judge=false").tasks.rewards
     assert [reward.name for reward in rewards] == ["checksum"]

@@ -13,7 +13,7 @@ from rlkit.envs.spec import EnvSpec
 from rlkit.rewards.scoring import Scorer
 from rlkit.rollout.dispatch import Dispatcher
 from rlkit.rollout.named_models import ModelLimits
-from rlkit.rollout.runner import RolloutRunner
+from rlkit.rollout.runner import RolloutRunner, SourceTask
 from tests.support import build, runs
 from tests.support.models import tiny
 
@@ -58,11 +58,12 @@ def runner(sampler, tokenizer, *overrides, samples=1, fixed_batches=True):
     config = env.episode_config(tokenizer, PromptTemplate(), None)
     scorer = Scorer(settings.task, build.LIMITS, print)
     dispatcher = Dispatcher(sampler, Sampling(rollout.max_response_tokens, rollout.temperature), True, fixed_batches)
-    return RolloutRunner("policy", dispatcher, env.environment, config, scorer, samples, {}, ModelLimits(10**6, None))
+    tasks = {"": SourceTask(env.environment, config, scorer, True)}
+    return RolloutRunner("policy", dispatcher, tasks, samples, {}, ModelLimits(10**6, None))
 
 
 def play(sampler, tokenizer, *overrides, questions=("q",), samples=1, context=None):
     playing = runner(sampler, tokenizer, *overrides, samples=samples)
     tasks = [rlkit.Task([{"role": "user", "content": text}], "1") for text in questions]
-    prompts = [playing.config.renderer.prompt(task) for task in tasks]
+    prompts = [playing.task("").config.renderer.prompt(task) for task in tasks]
     return build.wait(playing.play(prompts, np.random.default_rng(0), context or build.context()))

@@ -14,7 +14,7 @@ from tests.support.models import tiny
 AGGREGATORS = ["token_mean", "sequence_mean", "constant", "sequence_sum"]
 TEMPERATURE = 0.7
 BETA = 0.3
-TAUGHT = {"sft", "opd", "opsd", "echo"}  # by another model or by an environment, so they have tests of their own
+TAUGHT = {"sft", "dpo", "opd", "opsd", "echo"}  # by another model or by an environment, so they have tests of their own
 PRESETS = sorted({path.stem for path in (runs.ROOT / "conf/algorithm").glob("*.yaml")} - TAUGHT)
 RECIPES = {preset: [f"algorithm={preset}"] for preset in PRESETS} | {
     "stabilised": [

@@ -131,7 +131,7 @@ class Numbers:
     """Prompt i is the number i."""
 
     def __init__(self, size, runner):
-        self.size, self.renderer = size, runner.config.renderer
+        self.size, self.renderer = size, runner.task("").config.renderer
 
     def __len__(self):
         return self.size

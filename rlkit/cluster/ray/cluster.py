@@ -59,6 +59,7 @@ class RayOptions:
     engine_share: float = EngineOptions.memory_share  # of a GPU's memory, for the policy's engines
     shared: Path | None = None  # a folder that every node sees, where there are several
     cores: float = 1  # that each learner reserves
+    samples_seldom: bool = False  # only to evaluate, so the engines get new weights only then
 
 
 class RayCluster:
@@ -88,8 +89,8 @@ class RayCluster:
                 await cluster.load(spec, options.placement.zero_stage)
                 for pool in (cluster.pool, *cluster.named.values()):
                     await pool.start()
-                if cluster.pool.engines[0].options.adapter:  # so that one which vLLM cannot apply is refused now
-                    await cluster.sync_weights()
+                if cluster.pool.engines and engine_adapter(spec):  # so that one which vLLM cannot apply is refused now
+                    await cluster.pool.sync_weights()
                 yield cluster
 
     async def load(self, spec: PolicySpec, zero_stage: int) -> None:
@@ -117,7 +118,10 @@ class RayCluster:
         return replace(results[0], totals=totals, ideal_seconds=seconds / len(results))
 
     async def sync_weights(self) -> None:
-        await self.pool.sync_weights()
+        if self.options.samples_seldom:
+            self.pool.outdate()
+        else:
+            await self.pool.sync_weights()
 
     async def resize(self, limits: BatchLimits) -> None:
         self.limits = limits
@@ -140,12 +144,12 @@ class RayCluster:
 
     async def _launch_engines(self, spec: PolicySpec, named: dict[str, SamplerSpec], restarts: Restarts) -> None:
         placement, parallel = self.placement, self.placement.tensor_parallel
-        threads = max(1, usable_cores() // placement.engines // parallel)
+        threads = max(1, usable_cores() // max(placement.engines, 1) // parallel)
         plain = EngineOptions(placement.on_gpus, parallel, threads=threads)
         own = replace(plain, transport=placement.transport, sleeps=placement.colocated, adapter=engine_adapter(spec))
         asking = {actor: actor.gpu.remote() for actor in self.learners if own.transport == "ipc"}
         gpus = tuple(await self.workers.results(asking, starting=True))
-        policy, engines = self._readable(spec.for_sampler()), []
+        policy, engines = self._readable(spec.for_sampler()) if placement.engines else spec, []
         for n in range(placement.engines):
             name = f"vLLM engine {n}" if placement.engines > 1 else "The vLLM engine"
             options = replace(own, memory_share=self.options.engine_share, gpus=gpus[n * parallel : (n + 1) * parallel])

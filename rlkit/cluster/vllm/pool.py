@@ -34,7 +34,7 @@ class EnginePool:
         self._readying: asyncio.Task[None] | None = None
         self._homes: dict[int, dict[int, VllmEngine]] = {}  # by session, and then by group
         self._changing, self._queue, self._freed = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
-        self._limit(engines[0].spec.max_sequences)
+        self._limit(engines[0].spec.max_sequences if engines else 0)
 
     async def start(self) -> None:
         """Launched engines have the weights of their files, which are the learners' too."""
@@ -80,6 +80,10 @@ class EnginePool:
             self._is_current = False
             with suppress(EngineGone):
                 await self._refresh()
+
+    def outdate(self) -> None:
+        """The weights have changed. The engines get them when they are next needed."""
+        self._is_current = False
 
     @asynccontextmanager
     async def sleeping(self) -> AsyncIterator[None]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from rlkit.core.errors import ConfigError
-from rlkit.data.columns import ANSWERS, PROMPTS, ReadOptions
+from rlkit.data.columns import ANSWERS, COMPLETIONS, PAIR, PROMPTS, ReadOptions
 from rlkit.data.readers.rows import Note, Numbered, canonical
 
 HEADER_WITHIN = 50  # lines or rows
@@ -18,6 +18,8 @@ def header_score(cells: list[str], keys: ReadOptions) -> tuple[int, bool]:
     names = set(map(canonical, cells))
     prompts = [canonical(keys.prompt_key)] if keys.prompt_key else chain(*PROMPTS)
     answers = [canonical(keys.answer_key)] if keys.answer_key else chain(*ANSWERS)
+    if keys.replies:
+        answers = [*answers, *chain(*COMPLETIONS), *PAIR, canonical(keys.completion_key or "completion")]
     roles = sum(1 for known in (prompts, answers) if names.intersection(known))
     return roles, sum(bool(cell.strip()) for cell in cells) > 1
 

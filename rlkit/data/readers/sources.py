@@ -14,11 +14,13 @@ from typing import IO, Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
+from rlkit.config import passed
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.core.hub import Unavailable, hub_problem, is_hub_name
 from rlkit.data.columns import ReadOptions
 from rlkit.data.readers.csv_rows import csv_rows
 from rlkit.data.readers.json_rows import json_rows
+from rlkit.data.readers.memory_rows import memory_rows
 from rlkit.data.readers.rows import Note, Numbered, Rows
 from rlkit.data.readers.sheet_rows import workbook_rows
 
@@ -29,10 +31,13 @@ BATCH_ROWS = 1024
 
 def exists(source: str) -> bool:
     """As far as can be told without the network."""
-    return bool(_matches(source)) or is_hub_name(source)
+    return passed.is_passed(source) or bool(_matches(source)) or is_hub_name(source)
 
 
 def source_rows(source: str, keys: ReadOptions, note: Note) -> Iterator[Rows]:
+    if passed.is_passed(source):
+        yield memory_rows(passed.find(source, "data"), source.removeprefix(passed.PREFIX))
+        return
     paths = _matches(source)
     if not paths and not is_hub_name(source):
         raise ConfigError(f"there is no file {source} (looked from {Path.cwd()}).")

@@ -17,6 +17,7 @@ SLACK = 64  # tokens by which the wording around a prompt may exceed that of the
 @dataclass
 class Prompts:
     key: str
+    source: str  # its name
     table: TaskTable
     renderer: Renderer
     limit: int
@@ -28,7 +29,7 @@ class Prompts:
 
     def __getitem__(self, index: int) -> Prompt | None:
         """None for an overlong prompt that `measure` did not come to."""
-        prompt = self.renderer.prompt(self.table[index])
+        prompt = self.renderer.prompt(self.table[index], self.source)
         if len(prompt.tokens) <= self.longest:
             return prompt
         if self.refuse:

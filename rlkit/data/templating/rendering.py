@@ -13,6 +13,8 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.images import MARKER, Image, Images
 from rlkit.core.trace import Message, Task, Tokens
 from rlkit.data.messages import tool_name
+from rlkit.data.readers.rows import embedded
+from rlkit.data.replies import RepliedTask
 from rlkit.data.templating.image_tokens import SHOWN, Expander, as_parts, expanded, shown_in, with_placeholders
 from rlkit.data.templating.prerendered import RENDERED_END, TemplateMarks
 from rlkit.data.templating.prompt_template import PromptTemplate
@@ -33,6 +35,7 @@ class Prompt:
     tokens: Tokens
     instruction: str | None = None  # one that was added to it
     images: Images = ()
+    source: str = ""  # the name of its source of data
 
 
 class Renderer:
@@ -61,16 +64,23 @@ class Renderer:
         self._marks = None if self.raw else TemplateMarks.of(self.render, tokenizer.bos_token)
 
     def for_task(self, task: Task) -> "Renderer":
-        """A renderer that also gives the template the task's tools, except those that the run itself defines."""
-        if not task.tools:
+        """A renderer that also gives the template the task's tools, except those that the run itself defines.
+
+        A row with replies may have arguments of its own for the template, in the column that TRL reads them from.
+        """
+        given = embedded(task.info.get("chat_template_kwargs")) if isinstance(task, RepliedTask) else None
+        arguments = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+        if task.tools:
+            offered = self.template_kwargs.get("tools") or []
+            own = [tool for tool in task.tools if tool_name(tool) not in map(tool_name, offered)]
+            arguments["tools"] = [*own, *offered]
+        if not arguments:
             return self
-        offered = self.template_kwargs.get("tools") or []
-        own = [tool for tool in task.tools if tool_name(tool) not in map(tool_name, offered)]
         renderer = copy.copy(self)
-        renderer.template_kwargs = {**self.template_kwargs, "tools": [*own, *offered]}
+        renderer.template_kwargs = self.template_kwargs | arguments
         return renderer
 
-    def prompt(self, given: Task) -> Prompt:
+    def prompt(self, given: Task, source: str = "") -> Prompt:
         renderer = self.for_task(given)
         try:
             task, instruction = self._with_prompt_template(given)
@@ -79,7 +89,7 @@ class Renderer:
             self._check_nothing_is_left_out(task, text)
         except ConfigError as error:
             raise ConfigError(f"{given.place}: {error}") from None
-        return Prompt(task, text, tokens, instruction, images)
+        return Prompt(task, text, tokens, instruction, images, source)
 
     def _with_prompt_template(self, task: Task) -> tuple[Task, str | None]:
         """In a prompt that was rendered beforehand, the options and the instruction go inside the user's turn."""

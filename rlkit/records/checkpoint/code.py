@@ -43,6 +43,7 @@ class UserCode:
                 texts = self._texts(file, _reached(source, parsed(file)))
             else:
                 texts = self._whole(file)
+            texts = [*texts, *_bound_values(component.target, source)]
             if component.kind == "tool":  # the model reads its docstring
                 texts = [*texts, " ".join((inspect.getdoc(source) or "").split())]
             self._record(f"{component.kind}.{component.name}", file.name if file else "this process", texts)
@@ -74,6 +75,19 @@ def _definition(component: Component) -> Any:
     while isinstance(source := inspect.unwrap(source), functools.partial):
         source = source.func
     return source if inspect.isfunction(source) or inspect.ismethod(source) else type(source)
+
+
+def _bound_values(target: Any, source: Any) -> Iterator[str]:
+    """What its file does not show: which of several lambdas it is, and what a closure or a `partial` holds."""
+    function = getattr(target, "function", target) if type(target).__module__.startswith("rlkit.") else target
+    if isinstance(function, functools.partial):
+        yield _literal([function.args, function.keywords])
+    if inspect.isfunction(source) and "<" in source.__qualname__:
+        assigned = {op.argval for op in dis.get_instructions(source) if op.opname == "STORE_DEREF"}
+        held = inspect.getclosurevars(source).nonlocals.items()
+        yield ascii([(name, value) for name, value in held if name not in assigned and isinstance(value, _CONSTANTS)])
+        if source.__name__ == "<lambda>":
+            yield from _compiled(source, set())
 
 
 class _Tidied(ast.NodeTransformer):

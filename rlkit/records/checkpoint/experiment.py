@@ -37,9 +37,11 @@ _FREE = [
     "trainer.save_every",
     "trainer.keep_checkpoints",
     "trainer.keep_best",
+    "trainer.patience",
 ]
 _FREE_IN_A_REWARD = ("timeout", "threads")
 _DATA = ("task.train", "task.eval")
+_OVERRIDES = ("task.train.*", "task.eval.*")  # what the sources have in place of the task's keys
 _KWARGS = ("model.chat_template_kwargs", "model.processor_kwargs")
 _WHOLE = (*slots.SINGLE, *slots.MULTIPLE, *_DATA, *_KWARGS, "algorithm.kl.coef", "algorithm.entropy.coef")
 
@@ -50,6 +52,11 @@ def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
     for key in _DATA:
         sources = [s["path"] + (f" x {s['weight']:g}" if s["weight"] else "") for s in values[key].values()]
         values[key] = ", ".join(sources)
+    for key, named in zip(_OVERRIDES, (settings.task.train, settings.task.eval), strict=True):
+        own = [source.overrides for source in named.values()]
+        values[key] = [_without_free_rewards(each) for each in own] if any(own) else []
+    if settings.learns_from_data:  # only evaluation has rewards
+        values["eval.rewards"] = without_free_parameters("task.rewards", values.pop("task.rewards"))
     values = secrets.compared(values)
     known = {key: {"content": content, "given": values[key]} for key, content in fingerprints.items()}
     return {key: value for key, value in (values | known).items() if not is_free(key)}
@@ -57,7 +64,7 @@ def describe(settings: Settings, fingerprints: dict[str, str]) -> Experiment:
 
 def differences(old: Experiment, new: Experiment) -> dict[str, str]:
     """By key, a line to show. A key that only one of them has comes from another release."""
-    found = {}
+    found, old = {}, {key: [] for key in _OVERRIDES} | old
     for key in sorted(old.keys() ^ new.keys()):
         if fnmatchcase(key, "models.*.path"):  # a new reference or critic is used without any other key's change
             found[key] = f"{key}: was {'added' if key in new else 'removed'}"
@@ -88,11 +95,15 @@ def is_code(key: str) -> bool:
 
 def changes_scores(key: str) -> bool:
     """Whether evaluations from before and after a change of this key cannot be compared."""
-    return is_about_evaluation(key) or key in ("task.rewards", "task.correct") or key.startswith(f"{CODE}reward.")
+    return (
+        is_about_evaluation(key)
+        or key in ("task.rewards", "task.correct", "task.train.*")
+        or key.startswith(f"{CODE}reward.")
+    )
 
 
 def is_about_evaluation(key: str) -> bool:
-    return key == "task.eval" or key.startswith("eval.")
+    return key == "task.eval" or key.startswith(("eval.", "task.eval."))
 
 
 def without_free_parameters(key: str, value: Any) -> Any:
@@ -100,6 +111,11 @@ def without_free_parameters(key: str, value: Any) -> Any:
         return value
     entries = {name: entry for name, entry in value.items() if isinstance(entry, dict)}
     return {name: {k: v for k, v in entry.items() if k not in _FREE_IN_A_REWARD} for name, entry in entries.items()}
+
+
+def _without_free_rewards(overrides: dict[str, Any]) -> Any:
+    found = {key: without_free_parameters(f"task.{key}", value) for key, value in overrides.items()}
+    return json.loads(json.dumps(found))
 
 
 def flat(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from rlkit.core.errors import ConfigError, suggest
+from rlkit.config.settings import Settings
+from rlkit.core.errors import ConfigError, counted, suggest
 from rlkit.records.folder import RunFolder
-from rlkit.records.metrics import Metrics
+from rlkit.records.metrics import Metrics, is_a_loss
+from rlkit.records.result import Result
 
 KEPT_IN_A_NEW_RUN = 2
 
@@ -18,18 +20,31 @@ def with_keep_checkpoints(config: dict[str, Any], folder: RunFolder) -> dict[str
 
 
 def best_step(metric: str | None, evaluations: list[Metrics], steps: list[int]) -> int | None:
-    """The first of these steps with the highest figure."""
+    """The first of these steps with the best figure."""
     if not (metric and evaluations):
         return None
     if not any(metric in line for line in evaluations):
         names = [name for name in evaluations[-1] if name.startswith("eval/")]
         raise ConfigError(f"trainer.keep_best: no evaluation has given '{metric}'. {suggest(metric, names)}")
     figures = {int(line["step"]): line[metric] for line in evaluations if line["step"] in steps and metric in line}
-    return max(figures, key=figures.__getitem__, default=None)
+    return (min if is_a_loss(metric) else max)(figures, key=figures.__getitem__, default=None)
+
+
+def stalled(settings: Settings, evaluations: list[Metrics]) -> str | None:
+    """A message, once `trainer.patience` evaluations in a row have brought no new best."""
+    if not (settings.trainer.patience and evaluations):
+        return None
+    final = settings.log.final_metric
+    metric = settings.trainer.keep_best or Result(None, evaluations, final if str(final)[:4] == "eval" else None).metric
+    measured = [line for line in evaluations if metric in line]
+    best = best_step(metric, measured, [int(line["step"]) for line in measured])
+    if best is None or (since := sum(line["step"] > best for line in measured)) < settings.trainer.patience:
+        return None
+    return f"Stopped early: {metric} was best at step {best}, and {counted(since, 'evaluation')} since did no better."
 
 
 def best_to_export(metric: str | None, evaluations: list[Metrics], steps: list[int]) -> int | None:
-    """The best checkpoint's step, or 0 if the starting model's figure is higher still."""
+    """The best checkpoint's step, or 0 if the starting model's figure is better still."""
     if (best := best_step(metric, evaluations, steps)) is None:
         return None
     return best_step(metric, evaluations[::-1], [0, best])

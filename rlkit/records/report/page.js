@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#4d4d4d", "#7b4fb5", "#8c6d31"];
-const HEADLINE = ["eval/accuracy", "accuracy", "reward/mean", "response/length_mean", "entropy", "grad_norm",
+const HEADLINE = ["eval/accuracy", "eval/loss", "accuracy", "reward/mean", "response/length_mean", "entropy", "grad_norm",
   "rollout/flat_fraction", "clip/high_fraction"];
 const OPTIONS = { displayModeBar: false, responsive: true };
 
@@ -75,7 +75,9 @@ function plot(place, name, height) {
 function showCurves() {
   const names = [...new Set(data.settings.flatMap((setting) => Object.keys(setting.curves)))].sort();
   const ratings = names.filter((name) => /^(eval\/)?rating\//.test(name));
-  const shown = [...ratings, ...HEADLINE.filter((name) => names.includes(name))], places = shown.map(() => element("div", ""));
+  const losses = names.includes("trained_tokens") ? names.filter((name) => /^(loss\/total|(eval\/)?dpo\/)/.test(name)) : [];
+  const sources = names.filter((name) => /^source\/[^/]+\/accuracy$/.test(name));
+  const shown = [...ratings, ...losses, ...sources, ...HEADLINE.filter((name) => names.includes(name))], places = shown.map(() => element("div", ""));
   byId("curves").append(...places);
   shown.forEach((name, index) => plot(places[index], name, 220));
   const start = Math.max(0, names.indexOf("sampler/logprob_gap"));
@@ -104,7 +106,7 @@ function showGroup(group) {
   byId("images").replaceChildren(...sources.map((src) => Object.assign(new Image(), { src, alt: "The task's image" })));
   byId("prompt").textContent = group?.prompt ?? "This run has no samples yet.";
   const shown = group && group.size > group.traces.length ? ` (${group.traces.length} of ${group.size} responses)` : "";
-  byId("answer").textContent = group ? `Answer: ${group.answer}${shown}` : "";
+  byId("answer").textContent = group?.answer || shown ? `Answer: ${group.answer}${shown}` : "";
   fill(byId("traces"), ["Scores", "Reward", "Advantage", "Stop", "Trained", "Response"], (group?.traces ?? []).map((trace) => [
     Object.entries(trace.scores).map(([name, score]) => `${name} ${number(score)}`).join("\n"),
     number(trace.reward),
@@ -118,7 +120,8 @@ function showGroup(group) {
 function showBrowser() {
   const showStep = (step) => {
     const groups = step?.groups ?? [];
-    const labels = groups.map((group) => `${group.group}: mean reward ${number(mean(group.traces.map((t) => t.reward ?? 0)))}`);
+    const labels = groups.map(({ group, traces }) => traces.every((trace) => trace.reward == null) ? `${group}`
+      : `${group}: mean reward ${number(mean(traces.map((trace) => trace.reward ?? 0)))}`);
     offer(byId("group"), labels, (index) => showGroup(groups[index]));
   };
   offer(byId("run"), data.runs.map((run) => run.name), (index) => {
