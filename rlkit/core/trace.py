@@ -238,9 +238,9 @@ def same_answer_fraction(answers: dict[Trace, str | None]) -> float | None:
     for by_gold in (own for own in by_source.values() if len(own) > 1):
         shares: dict[str, float] = {}
         for given in by_gold.values():
-            for answer in filter(None, given):
-                shares[answer] = shares.get(answer, 0) + 1 / len(given)
-        found.append(min(1.0, max(shares.values(), default=0) / len(by_gold)))
+            for answer, count in Counter(filter(None, given)).items():
+                shares[answer] = shares.get(answer, 0) + count / len(given)
+        found.append(max(shares.values(), default=0) / len(by_gold))
     return max(found, default=None)
 
 

@@ -5,7 +5,9 @@ Each turn's context is built as an episode's is. So under a template that rewrit
 
 import copy
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +23,8 @@ from rlkit.envs.turns import Transcript, Turn, branches_of, transcribe
 _REASONING = ("reasoning_content", "reasoning", "thinking")  # the keys under which templates look for it
 _MARK = "rlkit9reply"
 _THINKING = re.compile(r"\A\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
+
+Render = Callable[..., list[str]]  # the chat so far and these messages, in the pieces of `Renderer.render`
 
 
 @dataclass(frozen=True)
@@ -80,49 +84,52 @@ class Demonstrator:
             else:
                 context = transcribe(renderer, history, given, turns, prompt.task.images)
             observations = {i for i in range(len(given), index) if messages[i]["role"] != "assistant"}
-            tokens = self._said(renderer, context.text, history, observations, messages[index])
+            tokens = self._said(
+                renderer, partial(_after, renderer, history, observations), context.text, messages[index]
+            )
             completion = Completion(tokens, np.zeros(len(tokens), np.float32), stopped=True)
             turns.append(Turn(((), number), turns[-1] if turns else None, context, completion, messages[index], 0))
         return turns
 
-    def _said(
-        self, renderer: Renderer, context: str, history: list[Message], observations: set[int], message: Message
-    ) -> Tokens:
+    def _said(self, renderer: Renderer, render: Render, context: str, message: Message) -> Tokens:
         """The tokens that follow the context, up to the one that ends the turn."""
-
-        def rendered(*messages: Message) -> list[str]:
-            return renderer.render([*history, *messages], observations, reply_follows=False)
-
-        def ended(pieces: list[str], start: int) -> tuple[Tokens, str] | None:
-            tokens, _, ends = renderer.tokenise(pieces, start)
-            said = self._up_to_a_stop(tokens)
-            return None if said is None else (said, "".join(pieces)[start : ends[len(said) - 1]])
-
         reasoning, answer = _reasoning_and_answer(message)
-        # Templates differ in where they look for reasoning that the data gives apart from the content.
-        is_apart = any(message.get(key) for key in _REASONING)
-        written = {**message, **dict.fromkeys(_REASONING, reasoning)} if is_apart else message
-        pieces, start, lead = rendered(written), len(context), ""
-        text = "".join(pieces)
-        if not (text.startswith(context) and _shows(text[start:], reasoning)):
+        plain = render(answer)
+        # Templates differ in where they look for the reasoning, and some leave it out even of the last turn.
+        forms = [answer | dict.fromkeys(_REASONING, reasoning), message] if reasoning else []
+        shown = next((own for own in map(render, forms) if own != plain), None) if reasoning else plain
+        pieces, start, lead = shown or plain, len(context), ""
+        if not (shown and "".join(shown).startswith(context)):
             # The template writes a finished turn in another way than it opens one. Take what follows its reasoning.
-            lead = _thinking_as_sampled(context, reasoning)
-            before = "".join(rendered({"role": "assistant", "content": _MARK})).partition(_MARK)[0]
-            pieces, start = rendered(written := answer), len(before)
-            if not "".join(pieces).startswith(before):
+            lead = _thinking_as_sampled(context, reasoning, is_inline=answer["content"] != message["content"])
+            before = "".join(render({"role": "assistant", "content": _MARK})).partition(_MARK)[0]
+            pieces, start = plain, len(before)
+            if not "".join(plain).startswith(before):
                 raise ConfigError("the model's chat template writes this reply in a way that the model cannot sample.")
-        said = ended(pieces, start)
-        if said is None:  # GLM ends a turn by opening the next one
-            following = {"role": "tool" if message.get("tool_calls") else "user", "content": _MARK}
-            said = ended(rendered(written, following), start)
-        if said is None:
+        tokens, _, ends = renderer.tokenise(pieces, start)
+        if (said := self._up_to_a_stop(tokens)) is None:
+            said, end = np.append(tokens, self._next_turns_opening(renderer, render, answer)), None
+        else:
+            end = ends[len(said) - 1]
+        _check_nothing_is_left_out("".join(pieces)[start:end], answer)
+        return np.concatenate([_encoded(renderer, lead), said]) if lead else said
+
+    def _next_turns_opening(self, renderer: Renderer, render: Render, answer: Message) -> Tokens:
+        """The stop token of a template that, like GLM's, ends a turn only by opening the next one."""
+        following = {"role": "tool" if answer.get("tool_calls") else "user", "content": "?"}
+        pieces = render(answer | {"content": _MARK}, following)
+        before, mark, _ = "".join(pieces).partition(_MARK)
+        if (ended := self._up_to_a_stop(renderer.tokenise(pieces, len(before + mark))[0])) is None:
             raise ConfigError("the model's chat template ends a reply with no stop token. Set model.stop_tokens.")
-        _check_nothing_is_left_out(said[1], answer)
-        return np.concatenate([_encoded(renderer, lead), said[0]]) if lead else said[0]
+        return ended[-1:]
 
     def _up_to_a_stop(self, tokens: Tokens) -> Tokens | None:
         stops = [place for place, token in enumerate(tokens.tolist()) if token in self.stop_ids]
         return tokens[: stops[0] + 1] if stops else None
+
+
+def _after(renderer: Renderer, history: list[Message], observations: set[int], *messages: Message) -> list[str]:
+    return renderer.render([*history, *messages], observations, reply_follows=False)
 
 
 def _reasoning_and_answer(message: Message) -> tuple[str, Message]:
@@ -130,12 +137,12 @@ def _reasoning_and_answer(message: Message) -> tuple[str, Message]:
     answer = {key: value for key, value in message.items() if key not in _REASONING}
     if apart := next((message[key] for key in _REASONING if message.get(key)), None):
         return str(apart), answer
-    if within := _THINKING.match(message["content"]):
+    if (within := _THINKING.match(message["content"])) and within[1].strip():
         return within[1].strip(), {**answer, "content": message["content"][within.end() :]}
     return "", answer
 
 
-def _thinking_as_sampled(context: str, reasoning: str) -> str:
+def _thinking_as_sampled(context: str, reasoning: str, *, is_inline: bool) -> str:
     opening = with_opening(context, "")
     if opening == "<think>":
         return f"{reasoning}\n</think>\n\n" if reasoning else "</think>"
@@ -143,6 +150,10 @@ def _thinking_as_sampled(context: str, reasoning: str) -> str:
         raise ConfigError(
             f"the reply has {'' if reasoning else 'no '}reasoning, and the model's chat template has thinking turned "
             f"{'on' if opening else 'off'}. Set model.chat_template_kwargs.enable_thinking={str(not opening).lower()}."
+        )
+    if reasoning and not is_inline:
+        raise ConfigError(
+            "the model's chat template leaves the reply's reasoning out. Put it into the content, or remove it."
         )
     return f"<think>\n{reasoning}\n</think>\n\n" if reasoning else ""
 
@@ -155,14 +166,9 @@ def _encoded(renderer: Renderer, thinking: str) -> Tokens:
     return alone.tokenise(alone.render([{"role": "assistant", "content": thinking}]), 0)[0]
 
 
-def _shows(text: str, part: str) -> bool:
-    """By one word, since a template may trim or indent."""
-    return max(part.split(), key=len, default="") in text
-
-
 def _check_nothing_is_left_out(said: str, answer: Message) -> None:
     calls = answer.get("tool_calls", ())
     if any(str(tool_name(call)) not in said for call in calls):
         raise ConfigError("a reply has tool calls, and the model has no chat template that shows them.")
-    if not calls and answer["content"].strip()[-20:] not in said:
+    if not calls and answer["content"].rpartition("</think>")[2].strip()[-20:] not in said:
         raise ConfigError(f"the model's chat template or a stop token cuts the reply short, to {said!r:.200}.")

@@ -82,9 +82,9 @@ def _for_evaluation(source: DataSource, train: list[DataSource]) -> str | None:
         return "choice" if golds else None
     if all(gold and _NUMBER.fullmatch(gold) for gold in golds):
         return "last_number"
-    if not source.task.held_out:
-        golds += [gold for other in train for gold in _golds(other, needs_answer=False) if gold]
-    return "label" if reward_for(golds) == "label" and len(set(golds)) <= len(golds) / 2 else None
+    trained = [gold for other in train for gold in _golds(other, needs_answer=False) if gold]
+    do_repeat = len({*golds, *trained}) <= max(len(golds), len(trained)) / 2
+    return "label" if do_repeat and reward_for(golds) == "label" else None
 
 
 def _in_place_of_auto(rewards: dict[str, Any], name: str | None) -> dict[str, Any]:

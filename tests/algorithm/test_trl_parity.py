@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer and rlkit get the same samples and rewards. Each works out its own advantages and log-probs."""
+"""TRL's trainers and rlkit get the same samples or rows. Each works out its own advantages and log-probs."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,8 @@ import torch
 
 from rlkit.algorithm import shapers
 from rlkit.cluster.embedded import EmbeddedCluster
-from tests.support import build, gradients, naive
+from tests.support import build, gradients, naive, runs, supervised
+from tests.support.models import tiny
 
 pytestmark = pytest.mark.slow
 EPSILON = "algorithm.advantage.grpo.epsilon=1e-4"
@@ -130,3 +131,17 @@ def test_soft_overlong_is_trls():
     responses = [[7] * length for length in (1, 200, 201, 260, 300)]
     found = shapers.soft_overlong([build.trace(0, response=own) for own in responses], build.context(), cache=100)
     assert found == pytest.approx(get_soft_overlong_punishment(300, 100)(responses))
+
+
+@pytest.mark.parametrize("budget", [1, 90, 4096])
+@pytest.mark.parametrize("layout", supervised.ROWS)
+def test_sft_and_dpo_are_trls_for_any_micro_batch_size(llama, tmp_path, layout, budget):
+    plan = supervised.planned(
+        supervised.job(layout, llama, runs.write_lines(tmp_path / "rows.jsonl", supervised.ROWS[layout]))
+    )
+    spec = build.spec(llama, objective=plan.algorithm.objective, with_reference=True, micro_batch_tokens=budget)
+    cluster = EmbeddedCluster(spec, "cpu")
+    cluster.learners.policy.policy.model.load_state_dict(supervised.moved(tiny.load(llama)), strict=False)
+    supervised.assert_equals_trl(
+        gradients.GradientCheck(cluster, gradients.moments_of(cluster), llama), plan, layout, llama
+    )

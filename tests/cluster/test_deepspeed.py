@@ -7,7 +7,7 @@ import torch
 from rlkit.core.protocols import BatchLimits
 from rlkit.model.packing import packed_batches
 from tests.cluster.ranks import STAGES, checker, masters, on_ranks, optimizer_state
-from tests.support import branching, build, gradients, naive
+from tests.support import branching, build, gradients, naive, runs, supervised
 from tests.support.build import wait
 from tests.support.models import tiny
 
@@ -41,6 +41,28 @@ def test_every_presets_gradient_on_two_ranks_is_the_embedded_one(two_ranks, llam
 def test_the_gradient_on_traces_that_branch_is_the_naive_one(two_ranks, toy, preset):
     objective = build.algorithm(f"algorithm={preset}").objective
     branching.assert_naive(checker(two_ranks, toy, 3, objective=objective, micro_batch_tokens=90), toy, preset)
+
+
+@pytest.mark.parametrize(("layout", "stage"), [("chat", 2), ("completion", 3), ("pairs", 2), ("pairs", 3)])
+def test_sft_and_dpo_on_two_ranks_are_trls_for_any_micro_batch_size(two_ranks, llama, tmp_path, layout, stage):
+    def move(actor):
+        learner = actor.learners.policy
+        for name, value in weights.items():
+            learner.engine.write(learner.policy.model.get_parameter(name), "weight", value)
+
+    rows, weights = (
+        runs.write_lines(tmp_path / "rows.jsonl", supervised.ROWS[layout]),
+        supervised.moved(tiny.load(llama)),
+    )
+    plan = supervised.planned(supervised.job(layout, llama, rows))
+    wait(two_ranks.load(build.spec(llama, objective=plan.algorithm.objective, with_reference=True), stage))
+    on_ranks(two_ranks, move)
+    check = gradients.GradientCheck(
+        two_ranks, lambda: on_ranks(two_ranks, lambda actor: optimizer_state(actor, "exp_avg"))[0], llama
+    )
+    for budget in (1, 90, 4096):
+        wait(two_ranks.resize(BatchLimits(64, budget)))
+        supervised.assert_equals_trl(check, plan, layout, llama)
 
 
 def test_stage_3_really_shards(two_ranks, llama):

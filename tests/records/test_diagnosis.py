@@ -9,6 +9,8 @@ HEALTHY = {
     "accuracy": 0.4,
     "reward/mean": 0.4,
     "entropy": 1.0,
+    "loss/total": 1.0,
+    "response/same_answer_fraction": 0.3,
     "rollout/flat_fraction": 0.4,
     "response/length_mean": 100,
     "response/truncated_fraction": 0.05,
@@ -31,7 +33,7 @@ def result(accuracy):
 def found(change):
     """In ten healthy steps, and ten with this change."""
     lines = [
-        {"step": 0} | result(0.5),
+        {"step": 0, "eval/loss": 1.0} | result(0.5),
         *({"step": step} | HEALTHY | (change if step > 10 else {}) for step in range(1, 21)),
     ]
     return list(Diagnosis(lines).findings.values())
@@ -59,6 +61,8 @@ PROVOKING = [
     ({"sampler/logprob_gap": 0.05}, "drifted", "0.012 at the start", "rollout.max_staleness"),
     ({"reward/mean": 0.9} | result(0.3), "held-out", "from 50% to 30%", "task.rewards"),
     ({"response/length_mean": 210, "response/truncated_fraction": 0.4}, "running away", "100 to 210", "soft_overlong"),
+    ({"response/same_answer_fraction": 0.97}, "one answer to everything", "97%", "Balance the answers"),
+    ({"loss/total": 0.1, "eval/loss": 1.5}, "held-out loss rises", "1 at step 0, and is 1.5", "trainer.patience"),
     ({"time/sampler_idle_fraction": 0.95, "time/engine_busy_fraction": 0.04}, "waiting", "rewards", "NAME.threads"),
 ]
 

@@ -160,7 +160,7 @@ ENDPOINT = ["+models.teacher.path={teacher}", "+models.teacher.url=http://127.0.
     ("overrides", "reason"),
     [
         (["algorithm=opd"], r"uses the model 'teacher'. Add \+models.teacher.path"),
-        (["algorithm=sft"], r"actor: 'teacher'.*Add \+models.teacher.path"),
+        (["algorithm=sft", "actor=teacher"], r"actor: 'teacher'.*Add \+models.teacher.path"),
         (["algorithm=opd", "+models.teacher.path={llama}"], "tokenizer differs"),
         (["algorithm=sft", "+models.teacher.path={llama}"], "tokenizer differs"),
         (["algorithm=opd", "actor=teacher", "+models.teacher.path={teacher}"], "which is itself"),

@@ -2,14 +2,16 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import rlkit
-from tests.support import runs
+from tests.support import runs, supervised
 from tests.support.distilling import logprobs
 from tests.support.models import tiny
+from tests.support.startup import fork_server
 
 pytestmark = pytest.mark.cluster
 ONE_RANK = ["cluster.learners=1"]  # where a second would show nothing more, and takes as long to start
@@ -66,3 +68,33 @@ def test_ppo_over_three_turns_with_its_reference_on_a_second_engine(job, toy, te
     total = sum((logprobs(ours, own["tokens"]) - logprobs(theirs, own["tokens"])) @ own["mask"] for own in branches)
     assert first["kl/mean"] == pytest.approx(total / sum(sum(own["mask"]) for own in branches), abs=1e-4)
     assert first["episode/turns_mean"] > 1 and left_in(tmp_path) == []
+
+
+@pytest.mark.parametrize("layout", ["chat", "pairs"])
+def test_a_data_set_starts_no_engine_and_resumes_on_two_ranks_to_the_same_bits(llama, tmp_path, layout):
+    rows = runs.write_lines(tmp_path / "rows.jsonl", supervised.ROWS[layout])
+    job = [*supervised.job(layout, llama, rows), "cluster=ray_cpu", f"task.eval={rows}", "trainer.prompts_per_step=3"]
+    job += ["trainer.steps=4", "trainer.save_every=2", "trainer.lr=1e-3"]
+    (stand_in := tmp_path / "refusing/vllm").mkdir(parents=True)
+    (stand_in / "__init__.py").write_text("raise ImportError('vLLM was imported')")
+    env = fork_server.cold(os.environ)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(stand_in.parent), env.get("PYTHONPATH")]))
+    whole = runs.cli(*job, "output_dir=whole", cwd=tmp_path, env=env)
+    assert (whole.returncode, whole.stderr) == (0, "")
+    assert "2 DeepSpeed ranks" in whole.stdout and "vLLM" not in whole.stdout
+
+    shutil.copytree(tmp_path / "whole/checkpoints/step_2", tmp_path / "again/checkpoints/step_2")
+    again = runs.cli(*job, "output_dir=again", cwd=tmp_path)
+    assert "Resuming from the checkpoint of step 2" in again.stdout, again.stdout + again.stderr
+    assert runs.contents(tmp_path / "again/model") == runs.contents(tmp_path / "whole/model")
+    assert runs.without_timings(tmp_path / "again")[-2:] == runs.without_timings(tmp_path / "whole")[-2:]
+
+
+def test_an_engine_that_only_evaluates_has_the_weights_that_sft_has_made(llama, tmp_path):
+    rows = [{"question": question, "answer": "7"} for question in ("3+4", "5+2")]
+    job = supervised.job("chat", llama, path := runs.write_lines(tmp_path / "rows.jsonl", rows))
+    job += [f"task.eval={path}", "eval.max_response_tokens=4", "trainer.steps=12", "trainer.lr=5e-3", "output_dir=run"]
+    done = runs.cli(*job, "cluster=ray_cpu", *ONE_RANK, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    first, *_, last = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert (first["eval/accuracy"], last["eval/accuracy"]) == (0, 1)
