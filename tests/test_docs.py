@@ -8,6 +8,7 @@ import shlex
 
 import pytest
 
+import rlkit
 from rlkit.check import check
 from rlkit.launch.entry import launch
 from rlkit.report import main as report
@@ -15,20 +16,24 @@ from tests.support import runs
 
 pytestmark = pytest.mark.slow
 BLOCK = re.compile(r"^(?:`(?P<file>[\w./]+)`:\n\n)?```(?P<language>\w+)\n(?P<text>.*?)^```", re.DOTALL | re.MULTILINE)
-SMALL = ["trainer.steps=1", "rollout.max_response_tokens=4", "rollout.max_refills=0", "cluster.device=cpu"]
+SMALL = ["trainer.steps=1", "rollout.max_refills=0", "cluster.device=cpu"]
 
 
 @pytest.mark.parametrize(
-    "page", [page.name for page in sorted(runs.ROOT.glob("docs/*.md")) if "```sh" in page.read_text()]
+    "page",
+    [page.name for page in sorted(runs.ROOT.glob("docs/*.md")) if re.search("```sh|rlkit.train\\(o", page.read_text())],
 )
 def test_the_examples_run(page, llama, seer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    commands = 0
+    commands, train = 0, rlkit.train
+    small = {"model.path": llama, "cluster.device": "cpu", "rollout.max_response_tokens": 4}
+    monkeypatch.setattr(rlkit, "train", lambda overrides, **passed: train(small | overrides, **passed))
     for block in BLOCK.finditer((runs.ROOT / "docs" / page).read_text()):
         if block["file"]:
             (tmp_path / block["file"]).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / block["file"]).write_text(block["text"])
         elif block["language"] == "python":
+            commands += 1
             exec(block["text"], {"__name__": "example"})
         elif block["language"] == "sh":
             for command in block["text"].replace("\\\n", " ").splitlines():
@@ -43,6 +48,7 @@ def test_the_examples_run(page, llama, seer, tmp_path, monkeypatch):
                     "eval.max_response_tokens=4",
                     "trainer.prompts_per_step=2",
                 ]
+                defaults += [] if re.search("algorithm=(sft|dpo)", command) else ["rollout.max_response_tokens=4"]
                 defaults += ["model.processor_kwargs={}"] * ("smolvlm" in command)
                 if module == "rlkit.report":
                     report(arguments)

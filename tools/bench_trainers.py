@@ -1,4 +1,4 @@
-"""rlkit and TRL's GRPOTrainer on the same job, each in a process that makes one step whenever it is asked to."""
+"""rlkit and TRL's trainers on the same job, each in a process that makes one step whenever it is asked to."""
 
 import json
 import os
@@ -36,8 +36,10 @@ class Job:
     continuous_batching: bool = False  # TRL's
     keep_freed_memory: bool = False  # rlkit's allocator setting, for TRL
     images: tuple[bytes, ...] = ()  # one for each question
-    bf16: bool = False  # TRL's arithmetic over fp32 weights, with gradient checkpointing
+    bf16: bool = False  # arithmetic over fp32 weights, for TRL with gradient checkpointing
     checkout: Path | None = None  # another one, whose rlkit runs the job
+    algorithm: str = "grpo"  # or sft or dpo, of which every step trains on all the `rows`
+    rows: list[dict[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -108,44 +110,45 @@ def _rlkit(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
 
     Terminal.step = shown  # type: ignore[method-assign,assignment]
     data = folder / "prompts.jsonl"
-    rows = [{"prompt": question, "answer": "0"} for question in job.questions]
+    rows = job.rows or [{"prompt": question, "answer": "0"} for question in job.questions]
     for number, image in enumerate(job.images):
         rows[number]["image"] = f"{number}.png"
         (folder / f"{number}.png").write_bytes(image)
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     overrides = {
-        "algorithm": "grpo",
-        "algorithm.aggregator": "token_mean",
+        "algorithm": job.algorithm,
         "cluster": "embedded",
         "model.path": job.model,
-        "model.dtype": "fp32",
+        "model.dtype": "bf16" if job.bf16 else "fp32",
         "model.processor_kwargs": json.dumps(ONE_TILE if job.images else {}).replace('"', ""),
         "task": "custom",
         "task.train": data,
-        "task.rewards": "noise",
-        "rollout.group_size": GROUP_SIZE,
-        "rollout.max_response_tokens": job.new_tokens,
-        "trainer.prompts_per_step": len(job.questions),
+        "trainer.prompts_per_step": len(rows),
         "trainer.minibatches": 1,
-        "trainer.micro_batch_tokens": job.micro_batch,
+        "trainer.micro_batch_tokens": job.micro_batch or "auto",
         "trainer.lr": LR,
         "trainer.save_every": 0,
         "output_dir": folder / "run",
     }
+    if job.rows:
+        overrides["task.raw_prompts"] = "true"
+    else:
+        overrides |= {"algorithm.aggregator": "token_mean", "task.rewards": "noise", "rollout.group_size": GROUP_SIZE}
+        overrides["rollout.max_response_tokens"] = job.new_tokens
     rlkit.train([f"{key}={value}" for key, value in overrides.items()])
 
 
 def _trl(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
     import torch
+    import trl
     from datasets import Dataset, Image
-    from transformers import AutoProcessor, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
 
     clock: dict[str, float] = {}
 
     class Stopwatch(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            clock["began"] = time.perf_counter()
+            clock.update(began=time.perf_counter(), sampled=time.perf_counter(), tokens=0)
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if torch.accelerator.is_available():
@@ -160,28 +163,40 @@ def _trl(job: Job, folder: Path, report: Callable[[Step], None]) -> None:
         from rlkit.model.cpu import keep_freed_memory
 
         keep_freed_memory()
-    config = GRPOConfig(
-        output_dir=str(folder),
-        model_init_kwargs={"dtype": torch.float32},
-        bf16=job.bf16,
-        gradient_checkpointing=job.bf16,
-        use_cpu=not torch.accelerator.is_available(),
+    sequences = len(job.rows) or len(job.questions) * GROUP_SIZE
+    common = {
+        "output_dir": str(folder),
+        "model_init_kwargs": {"dtype": torch.float32},
+        "bf16": job.bf16,
+        "gradient_checkpointing": job.bf16,
+        "use_cpu": not torch.accelerator.is_available(),
+        "per_device_train_batch_size": job.micro_batch,
+        "gradient_accumulation_steps": sequences // job.micro_batch,
+        "max_steps": 100,
+        "learning_rate": LR,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    if job.rows:
+        kind, settings = (trl.SFTTrainer, trl.SFTConfig) if job.algorithm == "sft" else (trl.DPOTrainer, trl.DPOConfig)
+        given = {
+            "train_dataset": Dataset.from_list(job.rows),
+            "processing_class": AutoTokenizer.from_pretrained(job.model),
+        }
+        kind(job.model, args=settings(**common, max_length=None), callbacks=[Stopwatch()], **given).train()
+        return
+    config = trl.GRPOConfig(
+        **common,
         use_transformers_continuous_batching=job.continuous_batching,
         num_generations=GROUP_SIZE,
         max_completion_length=job.new_tokens,
-        per_device_train_batch_size=job.micro_batch,
-        gradient_accumulation_steps=len(job.questions) * GROUP_SIZE // job.micro_batch,
-        max_steps=100,
-        learning_rate=LR,
-        save_strategy="no",
-        report_to="none",
     )
     data = Dataset.from_list([{"prompt": [{"role": "user", "content": question}]} for question in job.questions])
     processor = None
     if job.images:
         data = data.add_column("image", [{"bytes": image} for image in job.images]).cast_column("image", Image())
         processor = AutoProcessor.from_pretrained(job.model, padding_side="left", **ONE_TILE)
-    GRPOTrainer(
+    trl.GRPOTrainer(
         job.model, noise, config, train_dataset=data, processing_class=processor, callbacks=[Stopwatch()]
     ).train()
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import rlkit
+from rlkit.data.loading import Split
 from rlkit.envs.arithmetic import arithmetic
 
 Rows = list[dict[str, str]]
@@ -49,7 +50,7 @@ def warm_start(folder: Path, seed: int, output: Path) -> str:
 
 
 def mixed(folder: Path, seed: int, output: Path) -> str:
-    def sources(split: str, file: str) -> dict[str, Rows]:
+    def sources(split: Split, file: str) -> dict[str, Rows]:
         sums = [{"prompt": task.messages[0]["content"], "answer": task.answer} for task in arithmetic(split)]
         labels = [row | {"answer": ONE_WORD[row["answer"]]} for row in read(folder / file) if row["answer"] in ONE_WORD]
         return {"sums": sums, "labels": labels}
