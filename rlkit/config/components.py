@@ -54,6 +54,7 @@ class Traits:
     foreign: bool = False
     asynchronous: bool = False
     needs_answer: bool = True
+    answer_is_optional: bool = False
     # Losses, filters and environments
     against_sampler: bool = False
     proportional: bool = False

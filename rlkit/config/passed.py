@@ -8,6 +8,7 @@ from typing import Any
 from rlkit.core.errors import ConfigError
 
 PREFIX = "<python>:"
+VALUE = f"{PREFIX}value "  # begins the name of an override's value
 _objects: ContextVar[dict[str, Any]] = ContextVar("passed")
 
 

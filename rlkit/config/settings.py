@@ -174,15 +174,19 @@ class TaskSettings(Strict):
     @model_validator(mode="wrap")
     @classmethod
     def _evaluation_follows_training(cls, given: Any, handler: Any) -> Self:
-        """A share stands for the training sources. An evaluation set has the overrides of the source of its name."""
+        """A share stands for the training sources.
+
+        An evaluation set has the overrides of the training source of its name, or of the only one.
+        """
         if not (isinstance(given, dict) and given.keys() >= {"train", "eval"}):
             return handler(given)
         train, share = _named_sources(given["train"]), _share(given["eval"])
         if share and not train:
             raise ValueError(f"task.eval={share:g} holds out a share of task.train, which has no value")
         sets = {name: own | {"weight": None} for name, own in train.items()} if share else _named_sources(given["eval"])
-        for name in sets.keys() & train.keys():
-            sets[name] = {key: value for key, value in train[name].items() if key in SOURCE_OVERRIDES} | sets[name]
+        for name, own in sets.items():
+            trained = next(iter(train.values())) if len(train) == 1 else train.get(name, {})
+            sets[name] = {key: value for key, value in trained.items() if key in SOURCE_OVERRIDES} | own
         task = handler(given | {"eval": sets})
         task._held_out = share
         return task
@@ -386,6 +390,9 @@ class Settings(Strict):
     def _remember_removals(cls, config: Any, handler: Any) -> Self:
         settings = handler(config)
         given = {key: config[key.split(".")[0]][key.split(".")[1]] for key in slots.SINGLE + slots.MULTIPLE}
+        for split in ("train", "eval"):
+            for name, source in _named_sources(config["task"][split]).items():
+                given |= {f"task.{split}.{name}.{key}": source[key] for key in slots.OF_A_SOURCE if key in source}
         settings._removed = {key: slots.removed(slot) for key, slot in given.items()}
         return settings
 

@@ -5,6 +5,7 @@ from typing import Any
 # Where the slots are in the config.
 SINGLE = ("algorithm.advantage", "algorithm.loss", "algorithm.aggregator", "task.generator", "task.environment")
 MULTIPLE = ("algorithm.filters", "algorithm.shapers", "algorithm.weighters", "task.rewards", "task.tools")
+OF_A_SOURCE = ("rewards", "environment", "tools")  # those of the task's that a source may replace
 DEFAULT_FUNCTION = "compute_score"  # of a reward file; it is verl's
 
 

@@ -19,6 +19,7 @@ ANSWERS = (
     ("correct_answer", "correct", "output"),  # only where a reward needs an answer
 )
 COMPLETIONS = (("completion",), ("response", "output", "reply"), ("solution",))
+CHATS = ("messages", "conversations", "conversation")
 PAIR = ("chosen", "rejected")
 CONTEXTS = ("context", "passage", "body", "story", "article", "paragraph", "document")
 SYSTEMS = ("system", "system_prompt", "system_message")
@@ -45,6 +46,7 @@ class ReadOptions:
     subset: str | None = None
     templated: frozenset[str] = frozenset()  # the columns that the user's prompt template already places
     needs_answer: bool = True
+    wants_answer: bool = False  # a reward may read one, if the rows have any
     skip_unreadable: bool = False
     replies: int = 0  # that each row has, for learning from a data set: 1, or 2 for a pair
     needs_replies: bool = False

@@ -1,5 +1,6 @@
 """A prompt cell as chat messages, and a tools cell as schemas, in the form that chat templates take."""
 
+import json
 import re
 from typing import Any
 
@@ -66,14 +67,16 @@ def is_image(part: Any) -> bool:
 
 def _message(message: Any) -> Message:
     if isinstance(message, dict) and "role" not in message and isinstance(message.get("from"), str):
-        message = _from_sharegpt(message["from"].lower(), message.get("value"))
+        message = _from_sharegpt(message["from"].lower(), message.get("value")) | {"weight": message.get("weight")}
     if not isinstance(message, dict) or message.get("role") not in ROLES:
         raise RowError(f"must hold messages whose role is one of {', '.join(ROLES)}, not {message!r:.60}.")
     # Parquet gives each message every key that any has, as null.
     found = {key: value for key, value in message.items() if value is not None}
-    if calls := embedded(found.pop("tool_calls", None)):
+    if calls := embedded(found.pop("tool_calls", None) or found.pop("function_call", None)):
         found = {"content": "", **found, "tool_calls": _tool_calls(calls)}
     content = found.get("content")
+    if found["role"] == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):  # some templates render a list of parts as an empty message
         texts = [MARKER if is_image(part) else isinstance(part, dict) and part.get("text") for part in content]
         if not all(isinstance(text, str) for text in texts):

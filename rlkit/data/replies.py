@@ -8,7 +8,7 @@ from rlkit.data import columns
 from rlkit.data.answers import UnreadableAnswer, as_text
 from rlkit.data.columns import ABSENT, ReadOptions, find, is_filled, read_cell
 from rlkit.data.messages import read_chat, read_messages
-from rlkit.data.readers.rows import Row, RowError, embedded
+from rlkit.data.readers.rows import Row, RowError, canonical, embedded
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ReplyColumns:
         listed = ", ".join(columns.names_in(row))
         if keys.replies == 2:
             raise RowError(f"preference data needs the columns 'chosen' and 'rejected', and this has {listed}.")
-        if all(find(row, name) is not ABSENT for name in columns.PAIR):
+        if _is_a_pair(row):
             raise RowError(
                 "it is a preference pair. Use algorithm=dpo, or imitate one with task.completion_key=chosen."
             )
@@ -53,25 +53,42 @@ class ReplyColumns:
 
     @classmethod
     def _pair(cls, row: Row, prompts: list[str], keys: ReadOptions) -> "ReplyColumns | None":
-        if any(find(row, name) is ABSENT for name in columns.PAIR):
+        if not _is_a_pair(row):
             return None
-        return cls(None if _holds_its_prompt(row, "chosen") else _prompt(row, prompts, keys), columns.PAIR)
+        if _holds_its_prompt(row, "chosen"):
+            return cls(None, columns.PAIR)
+        if not (prompts or keys.prompt_key):
+            raise RowError(
+                "'chosen' and 'rejected' have no prompt beside them. Move what they share to a column 'prompt'."
+            )
+        return cls(_prompt(row, prompts, keys), columns.PAIR)
 
     @classmethod
     def _single(cls, row: Row, prompts: list[str], keys: ReadOptions) -> "ReplyColumns | None":
         if keys.completion_key:
             name = columns.require(row, keys.completion_key, "completion_key")
             return cls(name, ()) if _holds_its_prompt(row, name) else cls(_prompt(row, prompts, keys), (name,))
-        if not (prompts or keys.prompt_key) and find(row, "chosen") is not ABSENT:
+        if not (prompts or keys.prompt_key) and _is_a_pair(row):
             return None
+        if not (prompts or keys.prompt_key) and list(row) == ["text"]:
+            raise RowError(
+                "plain 'text' does not show which part is the reply. Split it into 'prompt' and 'completion'."
+            )
         chat = read_cell(row, prompt := _prompt(row, prompts, keys), read_chat)
         completions = columns.present(row, columns.COMPLETIONS, prompt)
         answers = columns.present(row, columns.ANSWERS, prompt)
         if keys.answer_key:
             answers = [columns.require(row, keys.answer_key, "answer_key")]
-        has_turns = any(message["role"] == "assistant" for message in chat)
-        is_answered = chat[-1]["role"] == "assistant" and completions != ["completion"]
-        if has_turns and (is_answered or not (completions or answers)):
+        is_a_chat = canonical(prompt) in columns.CHATS  # by its name; any other may be only a prompt with a history
+        if chat[-1]["role"] == "assistant":
+            if not completions or (is_a_chat and completions != ["completion"]):
+                return cls(prompt, ())
+            raise RowError(
+                f"'{prompt}' ends with the assistant's message, and there is also '{completions[0]}'. Join the two, or "
+                f"train on the first alone with task.completion_key={prompt}."
+            )
+        has_no_other = not (completions or answers or _is_a_pair(row))
+        if is_a_chat and has_no_other and any(message["role"] == "assistant" for message in chat):
             return cls(prompt, ())
         names = completions or (answers if keys.answers_are_replies else [])
         if len(names) > 1:
@@ -80,11 +97,31 @@ class ReplyColumns:
 
     def read(self, row: Row, *, arrow: bool) -> Conversation:
         if self.prompt is None:
-            return _forked(*(read_cell(row, name, read_chat, UnreadableAnswer) for name in self.names))
+            chosen, rejected = (read_cell(row, name, read_chat, UnreadableAnswer) for name in self.names)
+            opening = read_cell(row, "prompt", read_chat) if _as_messages(find(row, "prompt")) else []
+            opening = [] if opening[-1:] and opening[-1] in chosen else opening  # the chats usually repeat it
+            return _forked(opening + chosen, opening + rejected)
         if not self.names:
             return _whole(read_cell(row, self.prompt, read_chat))
+        if find(row, "label") is False and self.names == ("completion",):  # as KTO's data has it
+            raise UnreadableAnswer("its label is false, which marks a completion that is not to be imitated.")
         replies = tuple(_reply(row, name, arrow) for name in self.names)
-        return Conversation(read_cell(row, self.prompt, read_messages), replies)
+        return Conversation([*_history(row), *read_cell(row, self.prompt, read_messages)], replies)
+
+
+def _is_a_pair(row: Row) -> bool:
+    return all(find(row, name) is not ABSENT for name in columns.PAIR)
+
+
+def _history(row: Row) -> list[Message]:
+    """Alpaca's earlier turns, as pairs of a question and its answer."""
+    turns = embedded(find(row, "history"))
+    if not (isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns)):
+        return []
+    roles = ("user", "assistant")
+    return read_chat(
+        [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
+    )
 
 
 def _prompt(row: Row, candidates: list[str], keys: ReadOptions) -> str:
@@ -103,7 +140,7 @@ def _as_messages(cell: Any) -> list[Any] | None:
     is_chat = isinstance(listed, list) and listed and isinstance(listed[0], dict)
     if is_chat and (listed[0].keys() >= {"from", "value"} or ("role" in listed[0] and "content" in listed[0])):
         return listed
-    return cell if isinstance(cell, list) and is_chat else None
+    return listed if is_chat and "role" in listed[0] and not isinstance(cell, str) else None
 
 
 def _reply(row: Row, name: str, arrow: bool) -> list[Message]:
@@ -129,6 +166,8 @@ def _whole(chat: list[Message]) -> Conversation:
         raise RowError("the chat has no user's message before the assistant's.")
     if not (is_filled(chat[-1]["content"]) or chat[-1].get("tool_calls")):
         raise UnreadableAnswer("the assistant's last message is empty.")
+    if all(message.get("weight") == 0 for message in chat if message["role"] == "assistant"):
+        raise UnreadableAnswer("every message of the assistant's has a weight of 0.")
     first = next(index for index in range(questions[-1], len(chat)) if chat[index]["role"] == "assistant")
     return Conversation(chat[:first], (chat[first:],), is_whole_chat=True)
 

@@ -55,10 +55,11 @@ class Schema:
 
     def _answer_columns(self, row: Row) -> list[str]:
         keys = self.keys
-        found = columns.present(row, columns.ANSWERS[: None if keys.needs_answer else -1], self.prompts[0])
-        if self.replies and not (keys.needs_answer and (found or keys.answer_key)):
+        is_read = keys.needs_answer or keys.wants_answer
+        found = columns.present(row, columns.ANSWERS[: None if is_read else -1], self.prompts[0])
+        if self.replies and not (is_read and (found or keys.answer_key)):
             return []
-        if keys.needs_answer or keys.answer_key:
+        if keys.needs_answer or keys.answer_key or (is_read and found):
             return columns.choose(row, "answer", keys.answer_key, found)
         return found if len(found) == 1 else []
 
@@ -84,7 +85,7 @@ class Schema:
         assert self.replies
         if task.options and self.replies.from_answers:
             raise RowError("the answer of a multiple choice is no reply to train on. Add a column 'completion'.")
-        if self.keys.needs_answer and not self.answers:
+        if (self.keys.needs_answer or self.keys.wants_answer) and not self.answers:
             task = replace(task, answer=self._gold(chat.replies[0][-1]["content"]))
         return RepliedTask(**vars(task), replies=chat.replies, is_whole_chat=chat.is_whole_chat)
 

@@ -74,6 +74,7 @@ class TaskTable(Sequence[Task]):
         self.most_images = 0  # in one task
         self.empty_places = 0  # tasks with a marker and no image
         self.reply_columns: list[ReplyColumns] = []  # of each file that has replies
+        self._has_plain_rows = False
         self._store = _Store()
         self._blocks: list[tuple[_File | None, int, int, int]] = []  # file, offset, stored size, full size
         self._starts = [0]
@@ -142,7 +143,14 @@ class TaskTable(Sequence[Task]):
     def _conclude(self, file: _File) -> None:
         """How the golds are read is known only at a file's end. Unless it is the plainest way, it is in the digest."""
         rows, choices = file.rows, file.choices
+        if self._has_plain_rows if file.schema.replies else self.reply_columns:
+            raise ConfigError(f"{rows.name}: of this source's files, only some have replies. Make two sources of them.")
+        self._has_plain_rows = not file.schema.replies
         self.reply_columns += filter(None, [file.schema.replies])
+        if file.schema.keys.wants_answer and not (file.schema.answers or file.schema.replies):
+            self.notes.append(
+                f"{rows.name}: found no answer column, so trace.task.answer is empty. See task.answer_key."
+            )
         if ambiguity := choices.ambiguity():
             raise ConfigError(f"{rows.name}: {ambiguity}")
         if gold := file.decimals.ambiguity():

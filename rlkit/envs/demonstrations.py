@@ -7,7 +7,7 @@ import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -42,7 +42,8 @@ class Demonstrator:
             raise ConfigError(f"{task.place}: {error}") from None
 
     def _trace(self, renderer: Renderer, prompt: Prompt, task: RepliedTask, reply: list[Message]) -> Trace:
-        messages = [dict(message) for message in (*task.messages, *reply)]
+        reply = [self._without_its_stop(message) for message in reply]
+        messages = [*map(self._without_its_stop, task.messages), *reply]
         first_question = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
         first = first_question + 1 if task.is_whole_chat else len(task.messages)
         trained = [
@@ -60,6 +61,18 @@ class Demonstrator:
         return Trace(
             task, prompt.text, messages, response, branches, "done", "data", turns=len(trained), source=prompt.source
         )
+
+    def _without_its_stop(self, message: Message) -> Message:
+        """A copy. Data that was made for another trainer often spells out the token that ends the assistant's turn."""
+        content = message["content"]
+        for stop in self._spelt_stops if message["role"] == "assistant" else ():
+            content = content.rstrip().removesuffix(stop) if content.rstrip().endswith(stop) else content
+        return {**message, "content": content}
+
+    @cached_property
+    def _spelt_stops(self) -> list[str]:
+        added = self.renderer.tokenizer.added_tokens_decoder
+        return [added[token].content for token in sorted(self.stop_ids) if token in added and added[token].special]
 
     def _raw(self, prompt: Prompt, reply: list[Message], turns: int) -> Branch:
         tokenizer = self.renderer.tokenizer

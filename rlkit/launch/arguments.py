@@ -1,17 +1,14 @@
 """The arguments of `rlkit.train`, as the overrides that a command line would have."""
 
 import inspect
-import numbers
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
-from hydra._internal.grammar.utils import escape_special_characters
-
 from rlkit.config import registry
-from rlkit.config.passed import PREFIX
+from rlkit.config.passed import PREFIX, VALUE
 from rlkit.core.errors import ConfigError
 from rlkit.launch import merging
 from rlkit.launch.quoting import PROSE, as_literal, in_quotes
@@ -27,21 +24,21 @@ def command_line(
     overrides: Overrides, data: Any, eval_data: Any, rewards: Rewards | None
 ) -> tuple[list[str], dict[str, Any]]:
     """The arguments, and the objects that they name. The caller's overrides come last, so they can refine the rest."""
+    objects: dict[str, Any] = {}
     if isinstance(overrides, Mapping):
-        given = [f"{key}={_written(key, value)}" for key, value in _flat(overrides, "")]
+        given = [_override(key, value, objects) for key, value in _flat(overrides, "")]
     else:
         given = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     if stray := [each for each in given if not isinstance(each, str)]:
         raise ConfigError(f"The overrides are a dict or a list of texts such as 'seed=1', and one is {stray[0]!r:.80}.")
     keys = {argument.partition("=")[0].lstrip("+") for argument in given}
-    objects: dict[str, Any] = {}
     is_saved = any(argument.startswith("--config") or argument[:3] in ("-cd", "-cn", "-cp") for argument in given)
     implied = ["task=custom"] if data is not None and "task" not in keys and not is_saved else []
     for name, key, value in (("data", "task.train", data), ("eval_data", "task.eval", eval_data)):
         if value is not None:
-            implied.append(f"{key}={_written(key, passed_sources(name, value, objects))}")
+            implied.append(_override(key, passed_sources(name, value, objects), objects))
     if rewards is not None:
-        implied.append(f"task.rewards={_written('task.rewards', _rewards(rewards, objects))}")
+        implied.append(_override("task.rewards", _rewards(rewards, objects), objects))
     for key in sorted(keys & {argument.partition("=")[0] for argument in implied}):
         if any(argument.startswith(f"{key}=") for argument in given):
             raise ConfigError(f"{key} is given both as an override and as an argument of rlkit.train. Drop one.")
@@ -83,23 +80,27 @@ def _flat(overrides: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]
             yield key, value
 
 
-def _written(key: str, value: Any) -> str:
-    """In Hydra's grammar."""
+def _override(key: str, value: Any, objects: dict[str, Any]) -> str:
+    """Lists and mappings go round Hydra's grammar, whose keys can only be ASCII. The loader puts them back."""
+    value = _plain(key, value)
+    if isinstance(value, list | dict):
+        objects[name := f"{VALUE}{len(objects)}"] = value
+        return f"{key}={in_quotes(name)}"
+    if isinstance(value, str):
+        return f"{key}={value if _WORD.fullmatch(value) else in_quotes(value)}"
+    return f"{key}={'null' if value is None else str(value).lower()}"
+
+
+def _plain(key: str, value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    if isinstance(value, numbers.Real):
-        return repr(value)
     if isinstance(value, str | PathLike):
-        text = fspath(value)
-        if key.endswith(PROSE):
-            return as_literal(text)
-        return text if _WORD.fullmatch(text) else in_quotes(text)
+        return as_literal(fspath(value)) if key.endswith(PROSE) else fspath(value)
     if isinstance(value, Mapping):
-        items = (f"{escape_special_characters(str(n))}:{_written(f'{key}.{n}', own)}" for n, own in value.items())
-        return f"{{{','.join(items)}}}"
+        return {str(name): _plain(f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return f"[{','.join(_written(key, item) for item in value)}]"
+        return [_plain(key, item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
     raise ConfigError(
         f"{key}: a config holds only numbers, text, lists and dicts, not {value!r:.80}. Pass data and reward "
         "functions as the arguments `data`, `eval_data` and `rewards`."

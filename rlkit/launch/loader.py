@@ -11,13 +11,14 @@ from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from rlkit.config import passed
 from rlkit.core.errors import ConfigError, suggest
 from rlkit.launch import merging
 from rlkit.launch.concealing import protect
@@ -46,6 +47,9 @@ class Loader(ConfigLoaderImpl):
             return config
         try:
             parsed = OverridesParser.create().parse_overrides(overrides)
+            for override in parsed:
+                if isinstance(override._value, QuotedString) and override._value.text.startswith(passed.VALUE):
+                    override._value = passed.find(override._value.text, "overrides")
             if validate_sweep_overrides:
                 self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
             values = [override for override in parsed if self._sets_a_value(override)]

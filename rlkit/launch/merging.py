@@ -1,5 +1,6 @@
 """How files and assignments change slots and schedules. Hydra alone would merge them, so `filters={}` would be lost."""
 
+import re
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
@@ -11,6 +12,7 @@ from rlkit.core.errors import ConfigError, suggest
 
 SLOTS = slots.SINGLE + slots.MULTIPLE
 REWARDS = "task.rewards"
+_IN_REWARDS = re.compile(r"(task\.(?:(?:train|eval)\.(?:[^.]+\.)?)?rewards)\.(.+)")
 _SOURCES = ("train", "eval")  # in `task`; they are replaced whole, like a schedule
 # rlkit does not know the keys of these.
 _FREE_FORM = ("model.chat_template_kwargs", "model.processor_kwargs", "models", "task.train", "task.eval")
@@ -61,19 +63,20 @@ def assign(config: DictConfig, key: str, value: Any) -> None:
         with open_dict(config):
             _open_source(config, f"task.{name}", key.split(".")[2:])
     with open_dict(config):
-        if f"{section}.{name}" == REWARDS and (entry := reward_entry(config, below)) != below:
+        slot, within = found.groups() if (found := _IN_REWARDS.fullmatch(key)) else ("", "")
+        if slot and (entry := reward_entry(config, short := within.partition(".")[0], slot)) != short:
             # OmegaConf would take the dots in the path for levels, so the entry is changed under its short name.
-            rewards = config.task.rewards
-            renamed = OmegaConf.create({below: rewards[entry]})
-            OmegaConf.update(renamed, key.removeprefix(f"{REWARDS}."), value, merge=False, force_add=True)
-            rewards[entry] = renamed._get_node(below)
+            rewards = OmegaConf.select(config, slot)
+            renamed = OmegaConf.create({short: rewards[entry]})
+            OmegaConf.update(renamed, within, value, merge=False, force_add=True)
+            rewards[entry] = renamed._get_node(short)
             return
         OmegaConf.update(config, key, _normal(key, value) if key in SLOTS else value, merge=False, force_add=True)
 
 
-def reward_entry(config: DictConfig, name: str) -> str:
+def reward_entry(config: DictConfig, name: str, slot: str = REWARDS) -> str:
     """The entry of `task.rewards` that a name stands for: `judge` is also the name of `FILE.py:judge`."""
-    rewards = OmegaConf.select(config, REWARDS, throw_on_resolution_failure=False)
+    rewards = OmegaConf.select(config, slot, throw_on_resolution_failure=False)
     entries = [str(entry) for entry in rewards] if isinstance(rewards, DictConfig) else []
     if name in entries:
         return name
@@ -83,7 +86,7 @@ def reward_entry(config: DictConfig, name: str) -> str:
 def _open_source(config: DictConfig, key: str, below: list[str]) -> None:
     """Make ready for an assignment below a source, so that `task.train.split=test` keeps the path.
 
-    A source's own slot becomes a mapping too, so that a parameter for one entry keeps the others.
+    A source's slot becomes a mapping too, at first the task's, so that a parameter for one entry keeps the others.
     """
     source, (field, *rest) = OmegaConf.select(config, key), below
     if isinstance(source, str) and field in SourceSettings.model_fields:
@@ -93,8 +96,10 @@ def _open_source(config: DictConfig, key: str, below: list[str]) -> None:
     elif isinstance(source, ListConfig) and not field.isdigit():
         raise ConfigError(f"{key}.{field}: {key} is a list. Give the source's place in it, as in {key}.0.{field}.")
     inner = OmegaConf.select(config, f"{key}.{field}") if rest else None
-    if field in ("rewards", "environment", "tools") and isinstance(inner, str | ListConfig):
-        given = OmegaConf.to_container(inner) if isinstance(inner, ListConfig) else inner
+    if field in slots.OF_A_SOURCE and rest and not isinstance(inner, DictConfig):
+        if inner is None and (field != "environment" or rest[0] in config.task.environment):
+            inner = config.task[field]
+        given = OmegaConf.to_container(inner) if OmegaConf.is_config(inner) else inner
         OmegaConf.update(config, f"{key}.{field}", _normal(f"{key}.{field}", given), merge=False)
     elif inner is not None and field not in SourceSettings.model_fields:
         _open_source(config, f"{key}.{field}", rest)

@@ -12,7 +12,6 @@ from rlkit.core.errors import ConfigError
 PROSE = (".system_prompt", ".prompt_template", ".instruction", ".rewards.regex.pattern")  # how their keys end
 _TASK_OR_SOURCE = re.compile(rf"\+*task(\.(train|eval)(\.[^.]+)?)?({'|'.join(map(re.escape, PROSE))})")
 _PATHS = ("output_dir", "model.path", "task.train", "task.eval")
-_LITERAL_DOLLAR = "\\${"
 
 
 def quoted(override: str, *, sweeping: bool) -> str:
@@ -20,7 +19,7 @@ def quoted(override: str, *, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
     is_prose = _TASK_OR_SOURCE.fullmatch(key) and not sweeping and value != "null"
     if is_prose and not (value[:1] in "'\"" and _parses(override)):
-        return f"{key}={as_literal(value)}"
+        return f"{key}={in_quotes(as_literal(value))}"
     if key.lstrip("+") in _PATHS and equals and not value:
         raise ConfigError(f"{key} was given no value. Is a shell variable unset?")
     if key.lstrip("+") in _PATHS and re.fullmatch(r"[-+\d._,e]+", value):  # `0.20` is a name, and not 0.2
@@ -39,8 +38,8 @@ def _each_quoted(values: str) -> str:
 
 
 def as_literal(text: str) -> str:
-    """Nothing in it is an interpolation."""
-    return in_quotes(text.replace("${", _LITERAL_DOLLAR))
+    """So that nothing in it is an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def in_quotes(text: str) -> str:

@@ -49,6 +49,8 @@ def with_reward_chosen(settings: Settings) -> tuple[Settings, set[str]]:
         apart = [source for source in undecided if is_mixed or source not in sharing]
         firsts = {source.name: source for source in reversed(apart)}
         by_name = {name: reward_for(golds.get(source) or _golds(source)) for name, source in firsts.items()}
+        if len(task.train) == 1 and apart and apart[0].split == "train":  # every set has its overrides
+            by_name = dict.fromkeys(by_name, by_name[apart[0].name])
         own = {source: by_name[source.name] for source in apart}
 
     update: dict[str, Any] = {"train": dict(task.train), "eval": dict(task.eval)}
@@ -75,11 +77,18 @@ def reward_for(golds: Golds) -> str:
     return "label" if words > len(texts) / 2 and maths <= len(texts) / 4 and not is_open else "math"
 
 
+def answer_column(source: DataSource) -> list[str]:
+    """Each gold of a source whose rows may have none, once."""
+    return list(dict.fromkeys(filter(None, _golds(source, needs_answer=False, most=None))))
+
+
 def _for_evaluation(source: DataSource, train: list[DataSource]) -> str | None:
     """For a run that learns from a data set. No format is asked for there, so the reward must do without a marker."""
     golds = [gold for gold in _golds(source, needs_answer=False) if gold != ""]
-    if not golds or reward_for(golds) == "choice":
-        return "choice" if golds else None
+    if {str(gold).lower() for gold in golds} <= {"true", "false"}:  # none, or verdicts on the rows' own replies
+        return None
+    if reward_for(golds) == "choice":
+        return "choice"
     if all(gold and _NUMBER.fullmatch(gold) for gold in golds):
         return "last_number"
     trained = [gold for other in train for gold in _golds(other, needs_answer=False) if gold]
@@ -95,18 +104,18 @@ def _in_place_of_auto(rewards: dict[str, Any], name: str | None) -> dict[str, An
     return {(name if key == AUTO else key): (entry if key == AUTO else own) for key, own in others.items()}
 
 
-def _golds(source: DataSource, *, needs_answer: bool = True) -> Golds:
+def _golds(source: DataSource, *, needs_answer: bool = True, most: int | None = SAMPLED_ROWS) -> Golds:
     keys = replace(keys_of(source), worked_solutions=True, needs_answer=needs_answer)
     with suppress(ConfigError):  # loading the source reports it, with its key
-        return [] if source.settings.path == GENERATED else list(_first_golds(source.settings.path, keys))
+        return [] if source.settings.path == GENERATED else list(_first_golds(source.settings.path, keys, most))
     return []
 
 
-def _first_golds(path: str, keys: ReadOptions) -> Iterator[str | None]:
+def _first_golds(path: str, keys: ReadOptions, most: int | None) -> Iterator[str | None]:
     """Those of each file's first rows. Loading reports any bad rows."""
     for rows in source_rows(path, keys, lambda note: None):
         schema = None
-        for _, row in islice(rows.numbered, SAMPLED_ROWS):
+        for _, row in islice(rows.numbered, most):
             with suppress(RowError):
                 schema = schema or Schema(row, keys, arrow=rows.arrow)
                 task = schema.parse(row)

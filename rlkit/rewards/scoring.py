@@ -50,7 +50,8 @@ class Scorer:
         self._warned: set[str] = set()
 
         readers = [reward.traits for reward in self.rewards if reward.traits.needs_answer]
-        self.needs_answers = bool(readers)
+        self.needs_answers = any(not traits.answer_is_optional for traits in readers)
+        self.wants_answers = bool(readers)
         self.is_numeric = bool(readers) and all(traits.numeric for traits in readers)  # golds are only read as maths
         # Only a user's check of a gold may read other columns.
         checking = [reward.component for reward in self.rewards if reward.traits.gold]
@@ -160,14 +161,10 @@ def _reward(key: str, entry: Any, limits: Limits) -> Reward:
         component = foreign.adapted(name, function, parameters, limits)
         if passed.is_passed(path) and not (component.traits.foreign or component.traits.gold):
             # It has no decorator to say that it needs no gold, so the rows may or may not have one.
-            component = replace(component, traits=replace(component.traits, needs_answer=_names_answer(function)))
+            component = replace(component, traits=replace(component.traits, answer_is_optional=True))
     else:
         (component,) = registry.reward.build({name: parameters}, "task.rewards", limits)
     return Reward(_with_methods_bound(component), options.weight, options.threads, options.timeout)
-
-
-def _names_answer(function: Callable[..., Any]) -> bool:
-    return inspect.isfunction(function) and "answer" in function.__code__.co_names
 
 
 def _with_methods_bound(component: Component) -> Component:

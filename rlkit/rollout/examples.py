@@ -103,7 +103,9 @@ class Examples:
                 f"{self.source.key}: the {len(chosen):,} longest rows were measured. Any overlong one among the rest "
                 "is found when it is drawn, and counted in rollout/overlong_prompts."
             )
-            prompt, reply = self.limits.prompt, min(self.limits.reply, (self.limits.positions or 2**31) - 1)
+            rest = int(np.delete(self.table.prompt_bytes, chosen).max())  # a token has at least one byte
+            prompt = min(prompt + rest, self.limits.prompt)
+            reply = min(reply + rest, self.limits.reply, (self.limits.positions or 2**31) - 1)
         return replace(self, table=self.table.select(fits), longest_prompt=prompt, longest_reply=reply)
 
     def _example(self, index: int) -> Example:

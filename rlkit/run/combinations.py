@@ -103,6 +103,13 @@ def cautions(settings: Settings, algorithm: Algorithm, *, single_turn: bool) -> 
     trainer, rollout = settings.trainer, settings.rollout
     if settings.task.eval and settings.eval.samples > 1 and settings.eval.temperature == 0:
         yield "With eval.temperature=0 all of eval.samples are the same, so pass@k and majority@k say nothing."
+    train = settings.task.train
+    if len(train) > 1 and any(source.overrides for source in train.values()):
+        for name in (name for name in settings.task.eval if name not in train):
+            yield (
+                f"task.eval: the set '{name}' is named after no training source, so it has none of their own rewards, "
+                f"prompts or tools. To evaluate a source's task, name the set as that is: {', '.join(train)}."
+            )
     if not trainer.steps:
         return
     if trainer.lr == 0:

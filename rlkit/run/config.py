@@ -55,9 +55,10 @@ def check_config(settings: Settings, terminal: Terminal) -> CheckedConfig:
     check_tracking(settings.log.wandb)
     load_plugins(settings.plugins)
     for key, names in settings.removed.items():
+        slot = key if key in registry.BY_SLOT else f"task.{key.rpartition('.')[2]}"  # a source's
         for name in names:
-            if not (key == "task.rewards" and is_path(name)):  # a reward given by path is not registered
-                registry.BY_SLOT[key].require(name, key)
+            if not (slot == "task.rewards" and is_path(name)):  # a reward given by path is not registered
+                registry.BY_SLOT[slot].require(name, key)
     settings, chosen_rewards = with_reward_chosen(_with_replies_as_groups(settings))
     algorithm = Algorithm(settings.algorithm, settings.limits)
     tasks = TaskSpecs(settings, terminal.warn)

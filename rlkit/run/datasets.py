@@ -66,6 +66,8 @@ class Datasets:
         positions = policy.max_positions
         limit, refuse = self.settings.rollout.max_prompt_tokens, self.settings.task.overlong_prompts == "refuse"
         fitting = min(limit, positions - self.settings.rollout.max_response_tokens) if positions else limit
+        if self.settings.learns_from_data and positions and positions > self.settings.eval_response_tokens:
+            limit = min(limit, positions - self.settings.eval_response_tokens)  # for the prompts that are sampled for
         prompts, examples, samples = {}, {}, dict[DataSource, list[Prompt]]()
         for source, table in self.tables.items():
             renderer = renderers[source]

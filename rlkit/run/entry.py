@@ -12,6 +12,7 @@ from rlkit.config.plugins import named_modules
 from rlkit.config.settings import Settings
 from rlkit.config.validation import validate
 from rlkit.core import secrets
+from rlkit.core.errors import ConfigError
 from rlkit.core.interrupts import StopSignal
 from rlkit.records.checkpoint.code import UserCode
 from rlkit.records.checkpoint.resume import check_ours
@@ -19,7 +20,7 @@ from rlkit.records.checkpoint.retention import with_keep_checkpoints
 from rlkit.records.folder import RunFolder
 from rlkit.records.lock import locked
 from rlkit.records.metric_names import check_evaluation_metric
-from rlkit.records.metrics import data_source
+from rlkit.records.metrics import data_source, is_a_loss
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal, quiet_libraries
 from rlkit.run.display import show
@@ -70,7 +71,10 @@ def _check_metrics(plan: PartialPlan, code: UserCode) -> None:
     rewards = [reward.component for reward in plan.tasks.rewards]
     held_out = [table for source, table in plan.data.tables.items() if source.split == "eval"]
     is_all_read = len(held_out) == len(settings.task.eval)  # a dry run may not have fetched every set
+    lacks_replies = settings.learns_from_data and is_all_read and not any(table.reply_columns for table in held_out)
     for key, name in wanted.items():
+        if name and is_a_loss(name) and lacks_replies:
+            raise ConfigError(f"{key}: no set of task.eval has replies of its own, so there is no '{name}'.")
         if name and (is_all_read or "source/" not in name):
             sources = {data_source(task) for table in held_out for task in table} if "source/" in name else set()
             check_evaluation_metric(key, name, settings, rewards, set(filter(None, sources)), code.trees.values())

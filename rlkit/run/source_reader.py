@@ -22,6 +22,7 @@ from rlkit.data.readers import sources
 from rlkit.data.readers.memory_rows import as_rows, is_columns
 from rlkit.data.schema import is_worked
 from rlkit.data.table import TaskTable
+from rlkit.rewards.auto import answer_column
 from rlkit.rewards.scoring import Scorer
 from rlkit.rollout.tasks import TaskSpecs
 
@@ -55,7 +56,7 @@ class SourceReader:
             if path == GENERATED and len(generators) != 1:
                 raise ConfigError(f"{source.key} is '{GENERATED}', so task.generator must name one generator.")
             if path != GENERATED and not sources.exists(path):
-                is_a_count = source.split == "eval" and path.isdigit()
+                is_a_count = source.split == "eval" and re.fullmatch(r"[\d.]+%?", path)
                 hint = " To hold out a tenth of task.train, set it to 0.1." if is_a_count else ""
                 raise ConfigError(f"{source.key}: there is no file {path} (looked from {Path.cwd()}).{hint}")
 
@@ -67,7 +68,7 @@ class SourceReader:
             warn(f"{source.key}: {text}")
 
         try:
-            table = self._read(source, train)
+            table = whole = self._read(source, train)
             for text in () if self.task.held_out and source.split == "eval" and train else table.notes:
                 note(text)
             table = self._with_repeats_handled(self._own_share(source, table), note)
@@ -77,7 +78,10 @@ class SourceReader:
         if source.split == "eval" and train and (shared := overlap(train, table)):
             note(f"{shared:,} of {len(table):,} prompts overlap with the training data.")
         first = next(other for other in self.sources if self.specs[other].scorer is scorer)
-        if scorer and source.split == first.split:  # evaluation must not change how training is scored
+        if scorer and self.replies:  # the training rows have no reward, and their labels are labels all the same
+            trained = [own for own in self.sources if own.split == "train" and not self.task.held_out]
+            scorer.read_golds(lambda: [*_golds(whole), *(gold for own in trained for gold in answer_column(own))])
+        elif scorer and source.split == first.split:  # evaluation must not change how training is scored
             scorer.read_golds(lambda: _golds(table))
         if self.task.worked_solutions is None and _has_worked_solutions(table):
             note(
@@ -92,6 +96,7 @@ class SourceReader:
     def _read(self, source: DataSource, train: list[TaskTable]) -> TaskTable:
         scorer = self.specs[source].scorer
         keys = replace(keys_of(source), needs_answer=bool(scorer and scorer.needs_answers))
+        keys = replace(keys, wants_answer=bool(scorer and scorer.wants_answers))
         if not (scorer and scorer.is_numeric):  # any other reward gets the answers as they were typed
             worked_solutions = bool(self.task.worked_solutions)
             keys = replace(keys, worked_solutions=worked_solutions, decimal_comma=bool(keys.decimal_comma))

@@ -57,6 +57,13 @@ def judged(job, digits, tmp_path):
     return [*job, f"plugins=[{tmp_path / 'judge.py'}]", "task.rewards=judge", f"task.eval={digits}", "trainer.steps=1"]
 
 
+@pytest.mark.parametrize("place", ["note=${oc.env:VALUE}", f"api_key={KEY}"])
+def test_a_key_in_a_sources_own_reward_is_hidden_too(judged, place, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("VALUE", KEY)
+    rlkit.train([*judged, "task.train.rewards=judge", f"task.train.rewards.judge.{place}"])
+    assert holding(tmp_path / "run", KEY) == [] and KEY not in capsys.readouterr().out
+
+
 def given(place, key, monkeypatch):
     for variable in ("VALUE", "JUDGE_KEY"):
         if variable in place:

@@ -96,6 +96,14 @@ def test_a_rejected_reply_may_be_empty_and_the_chats_of_a_pair_may_have_a_histor
     assert (task.messages, task.replies) == ([Q, B, Q], ([A], [B]))
 
 
+def test_no_part_of_the_context_is_lost(load):
+    assert load([{"prompt": [SYSTEM], "chosen": [Q, A], "rejected": [Q, B]}], replies=2)[0].messages == [SYSTEM, Q]
+    assert load([{"instruction": "Q", "output": "A", "history": [["Q", "B"]]}])[0].messages == [Q, B, Q]
+    call, result = {"name": "f", "arguments": '{"a": null}'}, {"role": "tool", "content": {"x": 1}}
+    ((called, answered, _),) = load([{"messages": [Q, assistant(None, function_call=call), result, A]}])[0].replies
+    assert called["tool_calls"][0]["function"]["arguments"] == {"a": None} and answered["content"] == '{"x": 1}'
+
+
 def test_the_reply_is_the_gold_where_a_reward_needs_one_and_the_row_has_none(load):
     assert load([{"messages": [Q, assistant("So #### 7")]}], needs_answer=True)[0].answer == "7"
     assert load([{"messages": [Q, A], "answer": "8"}], needs_answer=True)[0].answer == "8"
@@ -105,7 +113,16 @@ def test_the_reply_is_the_gold_where_a_reward_needs_one_and_the_row_has_none(loa
     ("rows", "replies", "reason"),
     [
         ([{"prompt": "Q", "topic": "A"}], 1, r"no reply to train on among the columns \(prompt, topic\)"),
-        ([{"text": "Once upon a time"}], 1, "found no prompt"),
+        ([{"text": "Once upon a time"}], 1, "Split it into 'prompt' and 'completion'"),
+        ([{"prompt": [Q, B, Q], "chosen": [A], "rejected": [B]}], 1, "Use algorithm=dpo"),
+        ([{"prompt": [Q, B, Q], "target_text": "A"}], 1, "found no reply"),
+        ([{"prompt": [Q, B], "response": "A"}], 1, "there is also 'response'"),
+        ([{"prompt": "Q", "completion": "A", "label": False}], 1, "not to be imitated"),
+        (
+            [{"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A", "weight": 0}]}],
+            1,
+            "weight of 0",
+        ),
         ([{"prompt": "Q", "response": "A", "output": "B"}], 1, "could be in 'response' or 'output'"),
         ([{"prompt": "Q", "chosen": "A", "rejected": "B"}], 1, "Use algorithm=dpo"),
         ([{"chosen": [Q, A], "rejected": [Q, B]}], 1, "Use algorithm=dpo"),
@@ -113,13 +130,13 @@ def test_the_reply_is_the_gold_where_a_reward_needs_one_and_the_row_has_none(loa
         ([{"messages": [Q, A]}, {"messages": [Q]}], 1, "line 2: the chat has no message of the assistant's"),
         ([{"messages": [Q, assistant("")]}], 1, "last message is empty"),
         ([{"messages": [SYSTEM, A]}], 1, "no user's message"),
-        ([{"prompt": [Q, A], "completion": [B]}], 1, "ends with an assistant's message"),
+        ([{"prompt": [Q, A], "completion": [B]}], 1, "ends with the assistant's message"),
         ([{"prompt": "Q", "completion": [Q, A]}, {"prompt": "Q", "completion": "\ud83d"}], 1, "must begin with"),
         ([{"prompt": "Q", "completion": "\ud83d"}], 1, "half of a surrogate pair"),
         ([{"question": "Q", "options": ["x", "y"], "answer": 1}], 1, "multiple choice is no reply"),
         ([{"prompt": "Q", "completion": "A"}], 2, "needs the columns 'chosen' and 'rejected'"),
         ([{"chosen": [Q, A], "rejected": [user("Other"), B]}], 2, "must be the same chat"),
-        ([{"chosen": "Human: Q Assistant: A", "rejected": "Human: Q Assistant: B"}], 2, "found no prompt"),
+        ([{"chosen": "Human: Q Assistant: A", "rejected": "Human: Q Assistant: B"}], 2, "no prompt beside them"),
     ],
 )
 def test_a_row_that_cannot_be_trained_on_is_refused_with_its_cause(load, rows, replies, reason):

@@ -112,6 +112,7 @@ def test_a_special_token_in_a_reply_stays_text_and_no_token_spans_the_prompts_en
     (branch,) = traced(tokenizer, [user("a")], [assistant("b")], raw=True).branches
     assert tokenizer.convert_ids_to_tokens(branch.tokens.tolist()) == ["<s>", "a", "b", "</s>"]
     assert trained(tokenizer, [user("a")], [assistant("b</s>\n")], raw=True) == ["b</s>"]
+    assert trained(tokenizer, [user("a")], [assistant("b</s>\n")]) == ["b</s>"]
 
 
 def test_a_row_may_turn_thinking_off_for_itself():

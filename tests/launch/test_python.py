@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import rlkit
+from rlkit.config.passed import passing
 from rlkit.launch.arguments import command_line
 from rlkit.launch.entry import compose, launch
 from tests.support import runs
@@ -37,11 +38,13 @@ def scaled(trace, *, by):
 
 
 def composed(overrides):
-    return compose(command_line(overrides, None, None, None)[0])
+    arguments, objects = command_line(overrides, None, None, None)
+    with passing(objects):
+        return compose(arguments)
 
 
 @pytest.mark.parametrize(
-    "text", ["null", "12", "a, b", 'it\'s "so"', "${x} {y} [z]", "\\boxed{}", "ends in \\", "é\n=", ""]
+    "text", ["null", "12", "a, b", 'it\'s "so"', "${x} {y} [z]", "\\${b}", "\\boxed{}", "ends in \\", "é\n=", ""]
 )
 def test_text_in_a_dict_stays_text(text):
     task = composed({"task.instruction": text, "task.train": {"a": {"path": "x", "system_prompt": text}}})["task"]
@@ -109,6 +112,16 @@ def test_any_callable_is_a_reward_under_its_own_name_and_rows_need_no_answer(sma
     assert row["scores"] == scores and row["reward"] == pytest.approx(sum(scores.values()) + 27)
 
 
+def test_names_need_not_be_ascii_and_a_function_gets_the_gold_of_any_column(small, tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_list([{"q": "1", "correct_answer": "4"}])
+    rows = rows.with_transform(lambda batch: {"prompt": batch["q"], "correct_answer": batch["correct_answer"]})
+    rlkit.train(small, data={"数学": rows}, rewards={"奖励": lambda trace: int(trace.task.answer)})
+    row = runs.rollouts(tmp_path / "run", 1)[0]
+    assert (row["source"], row["scores"]) == ("数学", {"奖励": 4})
+
+
 def test_sources_by_name_take_keys_of_their_own(small, tmp_path):
     overrides = small | {"task.train.b.rewards": "exact", "task.eval": 0.5}
     rows = [{"prompt": a + b, "answer": a} for a in "1234" for b in "1234"]
@@ -152,7 +165,7 @@ def test_a_resume_needs_the_same_data_and_functions_and_says_so(small, tmp_path)
         ({}, {"data": {"prompt": ["1", "2"], "answer": ["1"]}}, "columns differ in length"),
         ({}, {"data": 7}, "not a int"),
         ({}, {"data": ROWS, "rewards": [1.0]}, "each is a function or the name"),
-        ({}, {"data": [{"prompt": "1"}], "rewards": [lambda trace: trace.task.answer == "1"]}, "found no answer"),
+        ({}, {"data": [{"prompt": "1", "answer": 1, "label": 2}], "rewards": [length]}, "'answer' or 'label'"),
     ],
 )
 def test_a_mistake_is_named(small, overrides, arguments, reason):

@@ -11,7 +11,7 @@ from rlkit.check import check
 from rlkit.model.generate.sampler import Sampler
 from rlkit.model.policy import Policy
 from rlkit.report import main as report
-from tests.support import naive, runs, supervised
+from tests.support import build, naive, runs, supervised
 from tests.support.models import tiny
 from tests.support.supervised import ROWS, TEXTS, assistant, user
 
@@ -170,6 +170,26 @@ def test_the_best_held_out_loss_is_the_lowest_and_patience_ends_the_run(job_on, 
     assert again.final == pytest.approx(losses[best], rel=1e-5)
     assert rlkit.train(job).metrics == result.metrics  # the same command trains no further
     assert rlkit.train([*job, "trainer.patience=3"]).metrics[-1]["step"] >= best + 6
+
+
+def test_patience_waits_for_an_accuracy_of_0_while_the_loss_falls(job_on, tmp_path):
+    job = job_on("completion", [{"question": "Q", "answer": "123456"}])
+    job += [f"task.eval={tmp_path / 'rows.jsonl'}", "eval.max_response_tokens=2", "trainer.eval_every=1"]
+    metrics = rlkit.train([*job, "trainer.patience=1", "trainer.steps=3"]).metrics
+    assert [line["eval/accuracy"] for line in metrics] == [0] * 4
+
+
+def test_the_labels_of_the_training_rows_count_in_evaluation(job_on, tmp_path):
+    rows = [{"question": f"Q{n}", "answer": label} for n, label in enumerate(["top_up", "top_up_failed"] * 2)]
+    held_out = runs.write_lines(tmp_path / "held.jsonl", rows[:1])
+    (reward,) = supervised.planned([*job_on("completion", rows), f"task.eval={held_out}"]).tasks.rewards
+    assert reward.component(build.trace(text="top_up_failed", answer="top_up")) == 0
+
+
+def test_rows_that_are_not_measured_do_not_inflate_the_memory_plan(job_on, monkeypatch):
+    monkeypatch.setattr("rlkit.rollout.examples.MAX_MEASURED", 1)
+    plan = supervised.planned(job_on("completion", [{"prompt": "q", "completion": "y" * size} for size in (1, 2)]))
+    assert 10 <= plan.max_length < 150
 
 
 def test_a_generators_answers_serve_as_replies(llama, tmp_path):

@@ -73,6 +73,18 @@ def test_a_resume_notices_a_sources_own_keys_but_not_a_time_limit(mixed):
     assert len(rlkit.train([*job, "trainer.steps=2", "task.train.sums.rewards.checksum.timeout=5"]).metrics) == 2
 
 
+def test_a_parameter_for_one_source_refines_the_tasks_rewards_and_the_only_source_is_evaluated_as_trained(job, digits):
+    own = ["task.rewards=[r.py:judge,format]", "task.train.rewards.judge.weight=2", "task.train.system_prompt=S"]
+    task = build.settings(*job, *own, f"task.eval.test={digits}").task
+    expected = {"rewards": {"r.py:judge": {"weight": 2}, "format": {}}, "system_prompt": "S"}
+    assert task.train["digits"].overrides == task.eval["test"].overrides == expected
+
+
+def test_an_evaluation_set_that_matches_no_source_is_pointed_out(plan, mixed, tmp_path):
+    warnings = plan(*mixed, "task.rewards=auto", f"task.eval={{both:{tmp_path / 'sums.jsonl'}}}").findings.warnings
+    assert any("'both' is named after no training source" in warning for warning in warnings)
+
+
 def test_the_held_out_share_depends_on_nothing_but_the_prompt(plan, tmp_path):
     def split(numbers, *overrides):
         path = runs.write_lines(tmp_path / "rows.jsonl", [{"prompt": f"q{n}", "answer": n} for n in numbers])
@@ -96,6 +108,7 @@ def test_the_held_out_share_depends_on_nothing_but_the_prompt(plan, tmp_path):
         (["trainer.patience=2", "task.eval=0.2"], "set trainer.eval_every"),
         (["task.train.sums.rewards=maths"], r"task.train \(sums\) has keys of its own.*unknown reward 'maths'"),
         (["task.train.sums.reward=math"], "task.train.sums.reward: unknown key. Did you mean 'rewards'"),
+        (["task.train.sums.rewards.fromat=false"], "task.train.sums.rewards: unknown reward 'fromat'"),
         (["task.train.sums.rewards=[]"], "`rewards` is empty"),
         (["task.train.moods.rewards=last_number"], r"task.train \(moods\): .*'glad'"),
     ],

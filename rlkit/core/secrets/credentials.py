@@ -6,7 +6,8 @@ import re
 Span = tuple[int, int]
 
 _IN_A_SLOT = re.compile(
-    r"(algorithm\.(advantage|loss|aggregator|filters|shapers|weighters)|task\.(generator|environment|rewards|tools))\."
+    r"(algorithm\.(advantage|loss|aggregator|filters|shapers|weighters)|eval\.rewards"
+    r"|task\.((train|eval)\.(.+\.)?)?(generator|environment|rewards|tools))\."
 )
 
 # Names, in snake case. The first kind always holds a secret, and the second does if its value could be a key.

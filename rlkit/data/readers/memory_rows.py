@@ -14,8 +14,12 @@ BATCH_ROWS = 256
 
 def is_columns(data: Mapping[str, Any]) -> bool:
     """Whether it has a list of cells for each column. The other kind of mapping has rows for each source."""
-    firsts = [cells[0] for cells in data.values() if isinstance(cells, list | tuple) and cells]
+    firsts = [next(iter(cells)) for cells in data.values() if _is_a_column(cells) and len(cells)]
     return len(firsts) == len(data) and not all(isinstance(cell, Mapping) for cell in firsts)
+
+
+def _is_a_column(cells: Any) -> bool:
+    return isinstance(cells, list | tuple) or getattr(cells, "ndim", None) == 1
 
 
 def as_rows(data: Any, argument: str) -> Any:
@@ -50,6 +54,8 @@ def _numbered(data: Any, name: str) -> Numbered:
 
 
 def _each(data: Any) -> Iterator[Row]:
+    if hasattr(data, "with_format") and data.format["type"] == "custom":  # a data set with a transform
+        return iter(data)
     if hasattr(data, "with_format"):  # datasets, whose images then stay as they are stored
         batches = data.with_format("arrow").iter(BATCH_ROWS)
     elif hasattr(data, "to_batches"):  # Arrow
@@ -70,7 +76,9 @@ def _plain(cell: Any, depth: int) -> Any:
     if (pandas := sys.modules.get("pandas")) and (cell is pandas.NA or cell is pandas.NaT):
         return None
     if (pil := sys.modules.get("PIL.Image")) and isinstance(cell, pil.Image):
-        cell.save(file := io.BytesIO(), "PNG")
+        (cell if cell.mode in ("RGB", "RGBA", "L", "LA", "P") else cell.convert("RGB")).save(
+            file := io.BytesIO(), "PNG"
+        )
         return {"bytes": file.getvalue()}
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, Mapping):

@@ -31,16 +31,25 @@ def best_step(metric: str | None, evaluations: list[Metrics], steps: list[int]) 
 
 
 def stalled(settings: Settings, evaluations: list[Metrics]) -> str | None:
-    """A message, once `trainer.patience` evaluations in a row have brought no new best."""
-    if not (settings.trainer.patience and evaluations):
+    """A message, once `trainer.patience` evaluations in a row have brought no new best.
+
+    Unless the user has named a metric, a lower held-out loss counts too: accuracy may stay at 0 for a while.
+    """
+    trainer, final = settings.trainer, settings.log.final_metric or ""
+    if not (trainer.patience and evaluations):
         return None
-    final = settings.log.final_metric
-    metric = settings.trainer.keep_best or Result(None, evaluations, final if str(final)[:4] == "eval" else None).metric
-    measured = [line for line in evaluations if metric in line]
-    best = best_step(metric, measured, [int(line["step"]) for line in measured])
-    if best is None or (since := sum(line["step"] > best for line in measured)) < settings.trainer.patience:
+    named = trainer.keep_best or (final if final.startswith("eval") else None)
+    bests = {}
+    for metric in [named] if named else [Result(None, evaluations).metric, "eval/loss"]:
+        if measured := [line for line in evaluations if metric in line]:
+            bests[metric] = best_step(metric, measured, [int(line["step"]) for line in measured]) or 0
+    if not bests:
         return None
-    return f"Stopped early: {metric} was best at step {best}, and {counted(since, 'evaluation')} since did no better."
+    metric = max(bests, key=bests.__getitem__)
+    if (since := sum(line["step"] > bests[metric] for line in evaluations)) < trainer.patience:
+        return None
+    best = f"{metric} was best at step {bests[metric]}"
+    return f"Stopped early: {best}, and {counted(since, 'evaluation')} since did no better."
 
 
 def best_to_export(metric: str | None, evaluations: list[Metrics], steps: list[int]) -> int | None:
