@@ -16,6 +16,7 @@ train: setup  ## the default job; pass overrides as ARGS="algorithm=grpo"
 	"$(BIN)/python" -m rlkit $(ARGS)
 
 test: setup-all lint  ## lint, types and every test
+	@command -v bwrap >/dev/null || echo "The sandbox's tests need bubblewrap: apt install bubblewrap"
 	$(PYTEST) $(PARALLEL) -m "not cluster"
 	$(PYTEST) -n 2 --dist loadgroup -m cluster
 

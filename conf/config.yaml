@@ -9,6 +9,8 @@ defaults:
 
 seed: 0
 dry_run: false                # run every check and print the plan, but load no weights
+audit: free                   # the rewards that a dry run and rlkit.check try on made-up replies: none, all, or
+                              # free, which leaves out those that use the network
 output_dir: null              # null makes a dated folder. An earlier run's folder resumes that run
                               # with -m, this is the sweep's folder
 plugins: []                   # modules or .py files that register your own components

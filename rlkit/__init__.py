@@ -1,5 +1,6 @@
 """Reinforcement learning on language models. Importing this loads no model, PyTorch, Ray or vLLM."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlkit import algorithm, envs, grounding, rewards  # noqa: F401  (importing registers the built-in components)
@@ -53,6 +54,7 @@ __all__ = [
     "load_tasks",
     "loss",
     "reward",
+    "score",
     "shaper",
     "tool",
     "train",
@@ -79,3 +81,16 @@ def train(
     from rlkit.launch.entry import launch_one
 
     return launch_one(overrides, data, eval_data, rewards)
+
+
+def score(
+    overrides: "Overrides",
+    replies: Sequence[str],
+    *,
+    data: Any = None,
+    rewards: "Rewards | None" = None,  # noqa: F811
+) -> list[dict[str, float | None]]:
+    """Each reward's score of one reply for each row of `task.train`, in the file's order. It loads no policy."""
+    from rlkit.launch.entry import score_replies
+
+    return score_replies(overrides, replies, data, rewards)

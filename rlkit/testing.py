@@ -20,7 +20,7 @@ from rlkit.core.errors import ConfigError, RunError, describe, suggest
 from rlkit.core.probes import PROBES
 from rlkit.core.protocols import Completion
 from rlkit.core.state import Snapshot
-from rlkit.core.trace import Branch, Credit, Group, Message, NamedModel, StopReason, Task, Trace
+from rlkit.core.trace import Branch, Credit, Group, Message, NamedModel, Said, StopReason, Task, Trace
 from rlkit.data.table import TaskTable
 from rlkit.data.templating.rendering import Renderer
 from rlkit.envs.chat import Episode, EpisodeConfig
@@ -174,6 +174,9 @@ class _Model(NamedModel):
 
     def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
         return [0.0] * len(conversations)
+
+    async def chat(self, messages: list[Message], max_tokens: int | None, temperature: float | None) -> Said:
+        return Said("Score: 0", 1, is_whole=True)
 
     async def logprobs(self, trace: Trace, prompt: list[Message] | None = None) -> list[Any]:
         return [-1.0 * branch.mask for branch in trace.branches]

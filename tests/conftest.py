@@ -1,5 +1,6 @@
 import os
 import runpy
+import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,6 +45,8 @@ def pytest_runtest_setup(item):
 
         if not torch.accelerator.is_available():
             pytest.skip("PyTorch sees no accelerator")
+    if item.get_closest_marker("sandbox") and not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed (`apt install bubblewrap`)")
     if item.get_closest_marker("cluster") or item.get_closest_marker("slow"):
         fork_server.start()
 
@@ -51,6 +54,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.get_closest_marker("cluster") and os.environ.get("CI"):
-        report.outcome, report.longrepr = "failed", f"In CI a cluster test may not be skipped: {report.longrepr[2]}"
+    lacks_its_sandbox = item.get_closest_marker("sandbox") and not shutil.which("bwrap")
+    if report.skipped and (item.get_closest_marker("cluster") or lacks_its_sandbox) and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"In CI this test may not be skipped: {report.longrepr[2]}"
     return report

@@ -11,17 +11,28 @@ from rlkit.config.registry import BY_SLOT
 from rlkit.testing import check
 from tests.support import runs
 
+MARKS = {"generator": [pytest.mark.slow]} | {
+    name: [pytest.mark.sandbox] for name in ("python", "python_tests", "reasoning_gym")
+}
 BUILT_IN = [
-    pytest.param(registry.kind, name, marks=[pytest.mark.slow] if registry.kind == "generator" else [])
+    pytest.param(registry.kind, name, marks=MARKS.get(registry.kind, []) + MARKS.get(name, []))
     for registry in BY_SLOT.values()
     for name, entry in registry.entries.items()
     if entry.source.__module__.startswith("rlkit.")
 ]
-REQUIRED = {"regex": {"pattern": "4"}}
+QUESTION = [{"role": "user", "content": "What is 2 + 2?"}]
+REQUIRED = {
+    "regex": {"pattern": "4"},
+    "judge": {"rubric": "Be right."},
+    "python_tests": {"task": rlkit.Task(QUESTION, "", {"test_list": ["assert f() == 4"]})},
+    "sql": {"task": rlkit.Task(QUESTION, "SELECT 4", {"database": "empty.sqlite"})},
+}
 
 
 @pytest.mark.parametrize(("kind", "name"), BUILT_IN)
-def test_every_component_keeps_the_contract_of_its_slot(kind, name):
+def test_every_component_keeps_the_contract_of_its_slot(kind, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.sqlite").touch()
     assert check(kind, name, **REQUIRED.get(name, {})) is None
 
 

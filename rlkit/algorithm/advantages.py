@@ -139,7 +139,7 @@ def _whitened_credits(
     return [[credits[trace] for trace in group] for group in groups]
 
 
-@registry.advantage("preference", pairs=True)
+@registry.advantage("preference", pairs=True, replaceable=True)
 def preference(pair: Group) -> list[float]:
     """1 for a data set's chosen reply and -1 for its rejected one."""
     return [1.0, -1.0]

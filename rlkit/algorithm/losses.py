@@ -122,7 +122,7 @@ def dppo(tokens: LossInputs, *, delta: Positive = 0.2, penalty: Amount = 1e-3) -
     return -a * ~(low | high) * log_ratio.exp() + penalty * log_ratio.square()
 
 
-@registry.loss("dpo", pairs=True)
+@registry.loss("dpo", pairs=True, replaceable=True)
 def dpo(tokens: LossInputs, *, beta: Positive = 0.1) -> Tensor:
     """-log sigmoid(beta (log p / p_ref of the chosen reply - that of the rejected one)) (arXiv 2305.18290)."""
     assert tokens.reference_logprobs is not None

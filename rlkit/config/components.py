@@ -30,6 +30,7 @@ class Traits:
     model: str | None = None  # the parameter that names one of the config's `models`
     negative: Callable[..., bool] | bool = False  # whether it can give a reward below 0
     scope: Literal["rollout", "group", "batch"] = "group"  # what one call takes
+    replaceable: bool = False  # a built-in with a name that users give their own components, which then win
     # Advantages
     loss: Literal["rl", "ce"] = "rl"  # the term that its plain numbers are for
     nonnegative: bool = False
@@ -37,7 +38,7 @@ class Traits:
     sequential: bool = False
     observes: bool = False
     distils: bool = False
-    task: Callable[..., str | None] | None = None
+    task: Callable[..., str | None] | None = None  # also for a reward
     # Weighters
     masks: bool = False
     source: bool = False
@@ -50,6 +51,9 @@ class Traits:
     numeric: bool = False
     by_group: bool = False
     follows: bool = False
+    reference: Callable[[Task], str | None] | None = None  # a right reply, for the audit
+    chats: bool = False  # its `model` is asked in text, so that one may be any chat model
+    stateless: bool = False  # a class whose calls may overlap
     # Rewards in another trainer's convention. Their adapter sets these.
     foreign: bool = False
     asynchronous: bool = False
@@ -144,8 +148,9 @@ class Registry:
 
     def __init__(self, kind: str, keywords: Iterable[str] = (), options: type[Strict] = Strict) -> None:
         """`keywords` are the `Traits` that its decorator takes, and `options` what each of its entries does."""
-        self.kind, self.keywords, self.options = kind, keywords, options
+        self.kind, self.keywords, self.options = kind, [*keywords, "replaceable"], options
         self.entries: dict[str, Entry] = {}
+        self._replaced: dict[str, Entry] = {}
 
     def __call__(self, name: str, *, check: Check | None = None, **keywords: Any) -> Callable[[T], T]:
         if not isinstance(name, str):
@@ -155,7 +160,9 @@ class Registry:
 
         def register(source: T) -> T:
             # Running the same definition again, as a notebook does, replaces it.
-            if name in self.entries and _origin(taken := self.entries[name].source) != _origin(source):
+            if name in self.entries and self.entries[name].traits.replaceable:
+                self._replaced[name] = self.entries[name]
+            elif name in self.entries and _origin(taken := self.entries[name].source) != _origin(source):
                 raise ConfigError(
                     f"The {self.kind} '{name}' is registered by both {_origin(taken)} and {_origin(source)}. "
                     "Give one of them another name."
@@ -182,7 +189,8 @@ class Registry:
             )
 
     def forget(self, module: str) -> None:
-        self.entries = {name: entry for name, entry in self.entries.items() if entry.source.__module__ != module}
+        kept = {name: entry for name, entry in self.entries.items() if entry.source.__module__ != module}
+        self.entries = self._replaced | kept
 
     def _traits(self, name: str, keywords: dict[str, Any]) -> Traits:
         def require(what: str, values: Iterable[str], known: Iterable[str]) -> None:

@@ -19,7 +19,11 @@ generator = BY_SLOT["task.generator"] = Registry("generator")
 environment = BY_SLOT["task.environment"] = Registry("environment", ["forks"])
 tool = BY_SLOT["task.tools"] = Registry("tool", options=ToolOptions)
 reward = BY_SLOT["task.rewards"] = Registry(
-    "reward", ["gold", "golds", "instruction", "answer", "numeric", "by_group", "follows", "model", "negative", "needs"]
+    "reward",
+    [
+        *("gold", "golds", "task", "instruction", "answer", "reference", "numeric", "negative"),
+        *("by_group", "follows", "model", "chats", "needs", "stateless"),
+    ],
 )
 shaper = BY_SLOT["algorithm.shapers"] = Registry("shaper", ["negative"])
 filter = BY_SLOT["algorithm.filters"] = Registry("filter", ["reads_logprobs"], FilterOptions)

@@ -57,7 +57,7 @@ class ModelSettings(Strict):
 
 
 class NamedModelSettings(Strict):
-    path: Annotated[str, Field(min_length=1)]
+    path: str = ""  # a judge behind a server needs none
     backend: Literal["local", "vllm", "endpoint"] = "local"
     device: str | None = None
     url: str | None = None
@@ -78,6 +78,10 @@ class NamedModelSettings(Strict):
         own = {"local": {"device"}, "vllm": set(), "endpoint": type(self).model_fields.keys() - {"device"}}
         if stray := self.model_fields_set - {"path", "backend", *own[self.backend]}:
             raise ValueError(f"the backend '{self.backend}' takes no `{min(stray)}`")
+        if not (self.path or (self.url and self.served_name)):
+            raise ValueError(
+                "`path` has no value. Give the model's, or for a judge on a server `url` and `served_name`"
+            )
         if self.backend == "endpoint" and not _URL.fullmatch(self.url or ""):
             raise ValueError("`url` must be like http://HOST:PORT/v1. A key goes in the variable that `key_env` names")
         return self
@@ -370,6 +374,7 @@ def is_data(actor: str, models: Container[str]) -> bool:
 class Settings(Strict):
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     dry_run: bool
+    audit: Literal["free", "all", "none"]
     output_dir: str | None
     plugins: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
     actor: str

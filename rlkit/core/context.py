@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.core.errors import ConfigError
 
+TOKENS_USED = "tokens_used"  # a metric that ends in this is a step's sum, and not its mean
 _TAKEN = ("step", "accuracy", "entropy", "grad_norm", "updates", "reward/mean", "loss/total")
 
 
@@ -64,4 +65,5 @@ class Context:
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: v[0] if len(set(v)) == 1 else float(np.mean(v)) for name, v in self.logged.items()}
+        means = {name: v[0] if len(set(v)) == 1 else float(np.mean(v)) for name, v in self.logged.items()}
+        return means | {name: sum(v) for name, v in self.logged.items() if name.endswith(f"/{TOKENS_USED}")}

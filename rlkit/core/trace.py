@@ -39,6 +39,15 @@ class Task:
         object.__setattr__(self, "images", tuple(map(Image.of, self.images)))
 
 
+@dataclass(frozen=True)
+class Said:
+    """A chat model's answer."""
+
+    text: str
+    tokens: int  # of the request and the answer together, as far as the model reports them
+    is_whole: bool  # and not cut off by its limit
+
+
 class NamedModel:
     """One of `trace.models`. Each kind of model implements its own method, and refuses the others."""
 
@@ -56,6 +65,10 @@ class NamedModel:
     async def measure(self, trace: "Trace", need: Measure) -> None:
         """Add what a probe measures to each branch's `measured`."""
         raise ConfigError(f"A component asked for the {need} of a model that is not the policy.")
+
+    async def chat(self, messages: list[Message], max_tokens: int | None, temperature: float | None) -> Said:
+        """A judge's answer. None leaves a setting to the model."""
+        raise ConfigError("A component chatted with a model. Register it with model=PARAMETER and chats=True.")
 
     def classify(self, conversations: list[list[Message]], label: str | int | None) -> list[float]:
         """A sequence classifier's logit of the label, for each conversation."""

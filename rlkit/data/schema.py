@@ -28,6 +28,8 @@ class Schema:
         prompts = columns.present(row, columns.PROMPTS, keys.answer_key)
         if chats := [name for name in prompts if isinstance(find(row, name), list)]:
             prompts = chats  # beside a list of messages, a text column is what it was made from
+        if not prompts and find(row, "test_list") is not ABSENT and find(row, "text") is not ABSENT:  # MBPP's
+            prompts = ["text"]
         before: tuple[str, ...] = (*columns.SYSTEMS, columns.TOOLS, *columns.CONTEXTS)
         after: tuple[str, ...] = ()
         if not keys.prompt_key and prompts in (["input", "instruction"], ["instruction"]):  # Alpaca's

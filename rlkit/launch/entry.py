@@ -33,7 +33,7 @@ from rlkit.launch.sweep import Sweep, check_sweeps_folder
 from rlkit.records.checkpoint.experiment import flat
 from rlkit.records.result import Result
 from rlkit.records.terminal import Terminal
-from rlkit.run.entry import run
+from rlkit.run.entry import run, score
 
 _QUIET = ["hydra/job_logging=none", "hydra/hydra_logging=none"]  # Hydra leaves the process's logging alone
 
@@ -67,6 +67,14 @@ def launch_one(overrides: Overrides, data: Any = None, eval_data: Any = None, re
         if args.multirun:
             raise ConfigError("rlkit.train runs one job. Call it in a loop, or sweep with `python -m rlkit -m`.")
         return _run_one(_hydra(args), args.config_name, args.overrides)
+
+
+def score_replies(
+    overrides: Overrides, replies: Sequence[str], data: Any, rewards: Rewards | None
+) -> list[dict[str, float | None]]:
+    arguments, objects = command_line(overrides, data, None, rewards)
+    with concealed(arguments), _folder_errors(), passing(objects):
+        return score(compose([*arguments, "trainer.steps=0"]), replies)  # with no steps, no model's size is looked up
 
 
 def compose(arguments: Sequence[str]) -> dict[str, Any]:

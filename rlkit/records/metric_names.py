@@ -14,7 +14,7 @@ _OF_ANY_PART = (
     *("response/length_mean", "response/truncated_fraction", "response/same_answer_fraction"),
 )
 _LOGGED = (
-    *("response/unanswered_fraction", "verifier/timeout_fraction", "tool/error_fraction"),
+    *("response/unanswered_fraction", "verifier/timeout_fraction", "sandbox/timeout_fraction", "tool/error_fraction"),
     *(f"episode/{name}" for name in ("turns_mean", "branches_mean", "calls_mean")),
     *("episode/out_of_turns_fraction", "episode/error_fraction"),
 )
@@ -34,6 +34,8 @@ def check_evaluation_metric(
     for reward in rewards:
         measured += [f"score/{reward.name}", f"rating/{reward.name}"]
         logged += [f"weight/{reward.name}", f"score/{reward.name}/error_fraction"]
+        if reward.traits.chats:
+            logged += [f"{reward.model}/tokens_used", f"{reward.model}/unreadable_fraction"]
         if hasattr(reward.target, "function"):  # one of TRL's or verl's, which names its own figures
             patterns.append(f"{reward.name}/*")
     by_set = [f"eval/{each}" for each in sets] if len(sets) > 1 else ["eval"]

@@ -1,3 +1,3 @@
 """Rewards, and the scoring of traces with them."""
 
-from rlkit.rewards import builtin, labels  # noqa: F401  (importing registers them)
+from rlkit.rewards import builtin, judge, labels, python_tests, sql  # noqa: F401  (importing registers them)

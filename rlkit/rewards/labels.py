@@ -83,4 +83,4 @@ class Label:
 
 
 _METHODS: dict[str, Any] = {"gold": Label.gold_problem, "instruction": Label.instruction, "answer": Label.answer}
-registry.reward("label", golds=Label.read_golds, **_METHODS)(Label)
+registry.reward("label", golds=Label.read_golds, replaceable=True, **_METHODS)(Label)

@@ -174,7 +174,7 @@ def _default_concurrency(component: Component) -> int:
     if component.is_async:
         return DEFAULT_ASYNC_CALLS
     # An instance or a model has state, so its calls do not overlap unless the user says that they may.
-    stateless = component.traits.foreign or inspect.isroutine(component.target)
+    stateless = component.traits.foreign or component.traits.stateless or inspect.isroutine(component.target)
     return DEFAULT_THREADS if stateless and not component.traits.model else 1
 
 

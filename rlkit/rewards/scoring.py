@@ -56,6 +56,7 @@ class Scorer:
         # Only a user's check of a gold may read other columns.
         checking = [reward.component for reward in self.rewards if reward.traits.gold]
         self.checks_whole_rows = any(not part.is_built_in or part.traits.foreign for part in checking)
+        self.checks_whole_rows |= any(reward.traits.task for reward in self.rewards)
 
     def read_golds(self, golds: Callable[[], list[str]]) -> None:
         for reward in self.rewards:
@@ -65,6 +66,8 @@ class Scorer:
     def gold_problem(self, task: Task) -> str | None:
         """Why a reward cannot judge by this task's gold, if one cannot."""
         for reward in self.rewards:
+            if reward.traits.task and (problem := reward.traits.task(task, **reward.component.parameters)):
+                return f"{task.place}: for the reward '{reward.name}', the row {problem}"
             if (check := reward.traits.gold) and (problem := check(task)):
                 return f"{task.place}: the answer {task.answer!r:.80} {problem}, which the reward '{reward.name}' needs"
         return None

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit.core.context import Context
+from rlkit.core.context import TOKENS_USED, Context
 from rlkit.core.serialization import deserialize_group, serialize_group
 from rlkit.core.trace import NamedModel, Rollout
 from rlkit.rollout.launch_order import Launch
@@ -33,6 +33,10 @@ class FinishedRollout:
         for launch in used:
             for name, values in launch.play.context.logged.items():
                 logged.setdefault(name, []).extend(values)
+        for launch in surplus:
+            for name, values in launch.play.context.logged.items():
+                if name.endswith(f"/{TOKENS_USED}"):  # a judge has been paid for them too
+                    logged.setdefault(f"time/surplus/{name}", []).extend(values)
         rollout = Rollout(
             sampled=[launch.play.traces for launch in used],
             kept=[launch.kept for launch in used if not launch.dropped_by],

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from rlkit.core.batching import Batcher, all_of
 from rlkit.core.errors import ConfigError, CorruptWeights, RunError, suggest
 from rlkit.core.images import Images
 from rlkit.core.probes import PROBES, Probe, needed_probes
-from rlkit.core.protocols import Inference, Sample
-from rlkit.core.trace import Branch, Floats, Measure, Message, NamedModel, Tokens, Trace
+from rlkit.core.protocols import Inference, Request, Sample, Sampling
+from rlkit.core.trace import Branch, Floats, Measure, Message, NamedModel, Said, Tokens, Trace
+from rlkit.data.extraction import with_opening
 from rlkit.data.templating.rendering import Renderer
 
 
@@ -33,6 +35,28 @@ class ModelLimits:
             raise RunError(f"{where}'{name}' reads up to {self.positions} tokens, and was given {len(tokens)}.")
         if tokens.max() >= self.vocabulary:
             raise RunError(f"{where}'{name}' has {self.vocabulary} token ids, and was given the id {tokens.max()}.")
+
+
+@dataclass(frozen=True)
+class ChatModel(NamedModel):
+    """A local judge. It reads text through its own tokenizer, so it need share nothing with the policy."""
+
+    name: str
+    backend: Inference
+    renderer: Renderer
+    positions: int
+
+    async def chat(self, messages: list[Message], max_tokens: int | None, temperature: float | None) -> Said:
+        prompt = np.array(self.renderer.encode(messages, reply_follows=True)[1], np.int32)
+        if (room := self.positions - len(prompt)) < 1:
+            raise RunError(f"the request has {len(prompt)} tokens, and models.{self.name} reads {self.positions}")
+        request = Request(prompt, [xxh3_64_intdigest(prompt.tobytes()) >> 1], min(max_tokens or room, room))
+        sampling = Sampling(self.positions, 1.0 if temperature is None else temperature)
+        ((answer,),) = await self.backend.generate([request], sampling)
+        text = self.renderer.decode(answer.tokens[: -1 if answer.stopped else None])
+        return Said(
+            with_opening(self.renderer.decode(prompt[-8:]), text), len(prompt) + len(answer.tokens), answer.stopped
+        )
 
 
 class LanguageModel(NamedModel):

@@ -24,6 +24,7 @@ from rlkit.rollout.runner import RolloutRunner
 from rlkit.run.assembly import assemble
 from rlkit.run.models import started
 from rlkit.run.plan import Plan
+from rlkit.run.trial import audit
 
 PROMPTS, SAMPLES, TOKENS = 2, 4, 32
 GAP = {"fp32": 1e-3, "bf16": 0.05}  # in the mean log-prob
@@ -40,6 +41,7 @@ class CheckResult:
 
 async def run_checks(plan: Plan, terminal: Terminal, scratch: Path) -> list[CheckResult]:
     async with started(plan, Restarts(0, terminal.warn), terminal, scratch / "cluster") as running:
+        audit.show(await audit.audit(plan, running.models), terminal)
         stop = StopSignal()
         logger = Logger(RunFolder(scratch), terminal, stop, None, plan.algorithm.whitens_noise)
         loop = assemble(plan, running, logger, ResumeState({}, plan.settings.trainer.steps), stop)

@@ -44,7 +44,7 @@ def _model_rows(plan: PartialPlan) -> Rows:
         on_the_cluster = {"engine": "vllm", "learners": "with the learners"}
         where = extra.url or on_the_cluster.get(plan.extra_models.host(name), local)
         role = ", which samples" if name == plan.settings.actor else ""
-        yield f"models.{name}", f"{extra.path}, {where}{role}"
+        yield f"models.{name}", f"{extra.path or extra.served_name}, {where}{role}"
 
 
 def _task_rows(plan: PartialPlan) -> Rows:

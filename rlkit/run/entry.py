@@ -1,10 +1,10 @@
 """From a composed config to a finished run."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
@@ -26,13 +26,20 @@ from rlkit.records.terminal import Terminal, quiet_libraries
 from rlkit.run.display import show
 from rlkit.run.job import Job
 from rlkit.run.plan import PartialPlan, Plan, make_plan
+from rlkit.run.trial import audit
+from rlkit.run.trial.replies import reward_models, scores_of
+
+T = TypeVar("T")
 
 
 def run(config: dict[str, Any], output_dir: Path) -> Result:
     settings, terminal = validate(Settings, config), Terminal()
     if settings.dry_run:
         with terminal.live():
-            _plan(settings, terminal)
+            plan, _ = _plan(settings, terminal)
+            terminal.working_on("auditing the rewards")
+            with quiet_libraries():
+                audit.show(_complete(_free_audit(plan, terminal)), terminal)
         terminal.say("Dry run: no weights were loaded.")
         return Result()
     with locked(output_dir, terminal.warn), terminal.live():
@@ -63,6 +70,16 @@ def _plan(settings: Settings, terminal: Terminal) -> tuple[PartialPlan, UserCode
     return plan, code
 
 
+async def _free_audit(plan: PartialPlan, terminal: Terminal) -> list[audit.Audited]:
+    """A dry run loads no weights."""
+    async with reward_models(plan.settings, plan.tasks, terminal.warn, with_weights=False) as models:
+        return await audit.audit(plan, models)
+
+
+def score(config: dict[str, Any], replies: Sequence[str]) -> list[dict[str, float | None]]:
+    return _complete(scores_of(config, replies))
+
+
 def _check_metrics(plan: PartialPlan, code: UserCode) -> None:
     settings = plan.settings
     wanted = {"trainer.keep_best": settings.trainer.keep_best}
@@ -85,11 +102,11 @@ def _saved_form(config: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(secrets.stored({**config, "output_dir": None, "resume": {"allow_changes": False}}))
 
 
-def _complete(job: Coroutine[Any, Any, Result]) -> Result:
+def _complete(job: Coroutine[Any, Any, T]) -> T:
     """Run the job to its end, in a thread if this one already has an event loop, as a notebook's does."""
     if asyncio._get_running_loop():
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(_complete, job).result()
+            return thread.submit(lambda: _complete(job)).result()
     # Not Runner.run, which puts off Ctrl-C until the next await: that could be a whole rollout away.
     with asyncio.Runner() as runner:
         return runner.get_loop().run_until_complete(job)

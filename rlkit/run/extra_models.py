@@ -2,6 +2,8 @@
 
 from rlkit.cluster.hardware import find_device
 from rlkit.cluster.placement import Placement
+from rlkit.config.components import Component
+from rlkit.config.settings import NamedModelSettings
 from rlkit.core.errors import ConfigError
 from rlkit.model.classifier import label_index
 from rlkit.model.pretrained import Pretrained
@@ -12,18 +14,23 @@ from rlkit.run.roles import ModelRoles
 
 class ExtraModels:
     def __init__(self, roles: ModelRoles, placement: Placement, findings: Findings) -> None:
-        self.settings, self.placement = roles.settings, placement
-        self.opened: dict[str, Pretrained] = {}  # those that the run uses
+        self.settings, self.placement, self.judges = roles.settings, placement, roles.judges
+        self.opened: dict[str, Pretrained] = {}  # those that the run uses, except a judge on a server
         for name, model in self.settings.models.items():
             if model.backend == "vllm" and placement.backend != "ray":
                 raise ConfigError(f"models.{name}.backend: a vLLM engine needs a Ray cluster, such as cluster=ray_cpu.")
-            if not (roles.training or roles.has_plugins or name in roles.scorers):
+            if not (roles.training or roles.has_plugins or name in roles.scorers | roles.judges):
                 continue
             if name in roles.scorers and (refusal := roles.scoring_refusal(name, placement.backend)):
                 raise ConfigError(refusal)
             self.device(name)  # refuses one that does not exist
             with findings.unless_unavailable(f"the model '{name}'"):
-                self.opened[name] = _open(name, roles)
+                opened = (
+                    open_for_a_reward(name, model, roles.model_users[name])
+                    if name in self.judges
+                    else _open(name, roles)
+                )
+                self.opened |= {name: opened} if opened else {}
 
     def device(self, name: str) -> str:
         """Of a model on the driver. Under Ray the GPUs are the workers'."""
@@ -33,7 +40,8 @@ class ExtraModels:
 
     def host(self, name: str) -> str:
         classifies = name in self.opened and self.opened[name].classifier
-        return "driver" if classifies else self.settings.host_of(name, self.placement.backend)
+        host = self.settings.host_of(name, self.placement.backend)
+        return "driver" if classifies or (name in self.judges and host == "learners") else host
 
     def with_weights(self) -> dict[str, Pretrained]:
         return {name: model for name, model in self.opened.items() if not self.settings.models[name].url}
@@ -67,7 +75,9 @@ class ExtraModels:
 
     def check_inputs(self, policy: Pretrained, max_length: int, *, images: bool) -> None:
         """Each language model must be able to read whatever the policy does."""
-        for name, model in ((name, model) for name, model in self.opened.items() if not model.classifier):
+        for name, model in (
+            (name, model) for name, model in self.opened.items() if not (model.classifier or name in self.judges)
+        ):
             if images and (self.settings.models[name].url or not model.processor):
                 raise ConfigError(
                     f"models.{name}: the tasks have images, which it would not see. Use a local vision-language model."
@@ -83,6 +93,16 @@ class ExtraModels:
                     f"models.{name}: it has {model.max_positions} positions, and an episode may come to {max_length} "
                     "tokens. Lower rollout.max_response_tokens or rollout.max_observation_tokens."
                 )
+
+
+def open_for_a_reward(name: str, model: NamedModelSettings, user: Component) -> Pretrained | None:
+    """A judge or a classifier. None for a judge on a server, which is not contacted: a request may cost money."""
+    if not (user.traits.chats and model.url):
+        return Pretrained(model.path, f"models.{name}.path", classifier=not user.traits.chats)
+    from rlkit.cluster.server import Server
+
+    Server(name, model)  # which checks its key
+    return None
 
 
 def _open(name: str, roles: ModelRoles) -> Pretrained:

@@ -5,27 +5,32 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rlkit.cluster.hardware import this_machine
+from rlkit.algorithm.objective import CriticObjective
+from rlkit.cluster.hardware import best_precision, this_machine
 from rlkit.cluster.oom_retry import OomRetry
 from rlkit.cluster.restarts import Restarts
+from rlkit.config.settings import Settings
 from rlkit.core.protocols import BatchLimits, Cluster, Inference
 from rlkit.core.stopwatch import Stopwatch
+from rlkit.core.trace import NamedModel
 from rlkit.data.templating.rendering import Renderer
 from rlkit.model.classifier import Classifier
 from rlkit.model.pretrained import Pretrained
-from rlkit.model.spec import PolicySpec
+from rlkit.model.spec import PolicySpec, Precision
 from rlkit.records.terminal import Terminal
-from rlkit.rollout.named_models import LanguageModel, ModelLimits, Models
+from rlkit.rollout.named_models import ChatModel, LanguageModel, ModelLimits, Models
 from rlkit.run.plan import Plan
 
 Warn = Callable[[str], None]
+JUDGE_TOKENS = 4096  # for a rubric and a verdict
+JUDGE_SEQUENCES = 32
 
 
 @dataclass(frozen=True)
 class RunningModels:
     cluster: OomRetry
     language: dict[str, LanguageModel]
-    models: Models  # those, and the classifiers
+    models: Models  # those, the classifiers and the judges
     occupancy: Stopwatch  # of the places that the engines have for sequences
 
 
@@ -34,9 +39,15 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
     """Each back end is imported only when it is used. `scratch` is a new folder's name, on the run's disk."""
     settings, extra, spec = plan.settings, plan.extra_models, _policy_spec(plan)
     batch_limits = BatchLimits(spec.max_sequences, spec.micro_batch_tokens)
-    named = {name: model for name, model in extra.opened.items() if not model.classifier and name != "critic"}
+    for_rewards = extra.judges | {name for name, model in extra.opened.items() if model.classifier}
+    named = {name: model for name, model in extra.opened.items() if name not in (*for_rewards, "critic")}
     specs = {name: _frozen_spec(plan, spec, model) for name, model in named.items()}
     served = {name: own for name, own in specs.items() if extra.host(name) == "engine"}
+    served |= {
+        name: _judge_spec(settings, extra.opened[name], spec.precision)
+        for name in extra.judges
+        if extra.host(name) == "engine"
+    }
     spec = replace(spec, scorers={n: own for n, own in specs.items() if extra.host(n) == "learners"})
 
     def language(name: str, backend: Inference, part: str, model: Pretrained) -> LanguageModel:
@@ -65,9 +76,14 @@ async def started(plan: Plan, restarts: Restarts, terminal: Terminal, scratch: P
                 own = engines.get(name) or _embedded(specs[name], extra.device(name), stack, terminal.warn)
             retrying = OomRetry(own, batch_limits, plan.placement.hardware, terminal.warn)
             found[name] = language(name, retrying, "policy", model)
-        classifiers = {name: _classifier(plan, name) for name, model in extra.opened.items() if model.classifier}
+        rewarding = {
+            name: reward_model(
+                name, settings, extra.opened.get(name), extra.device(name), stack, terminal.warn, engines.get(name)
+            )
+            for name in sorted(for_rewards)
+        }
         occupancy = Stopwatch(spec.max_sequences * max(plan.placement.engines, 1))
-        yield RunningModels(cluster, found, Models({**found, **classifiers}), occupancy)
+        yield RunningModels(cluster, found, Models({**found, **rewarding}), occupancy)
 
 
 async def _cluster(
@@ -106,10 +122,51 @@ def _embedded(spec: PolicySpec, device: str, stack: AsyncExitStack, warn: Warn, 
     return cluster
 
 
-def _classifier(plan: Plan, name: str) -> Classifier:
-    model, device = plan.extra_models.opened[name], plan.extra_models.device(name)
-    renderer = Renderer(model.tokenizer, {})
-    return Classifier(model, device, lambda messages: renderer.encode(messages, reply_follows=False)[1])
+def reward_model(
+    name: str,
+    settings: Settings,
+    opened: Pretrained | None,
+    device: str,
+    stack: AsyncExitStack,
+    warn: Warn,
+    engine: Inference | None = None,
+) -> NamedModel:
+    """A classifier or a judge. One that is not `opened` is on a server."""
+    if opened is None:
+        from rlkit.cluster.server import ChatServer
+
+        return ChatServer(name, settings.models[name])
+    renderer = Renderer(opened.tokenizer, {})
+    if opened.classifier:
+        return Classifier(opened, device, lambda messages: renderer.encode(messages, reply_follows=False)[1])
+    spec = _judge_spec(settings, opened, best_precision(device))
+    limits = BatchLimits(spec.max_sequences, spec.micro_batch_tokens)
+    backend = OomRetry(engine or _embedded(spec, device, stack, warn), limits, device, warn)
+    return ChatModel(name, backend, renderer, spec.max_length)
+
+
+def _judge_spec(settings: Settings, judge: Pretrained, precision: Precision) -> PolicySpec:
+    """It has room for a whole episode, whose text may take more of its tokens than of the policy's."""
+    rollout = settings.rollout
+    episode = rollout.max_prompt_tokens + max(rollout.max_response_tokens, settings.eval_response_tokens)
+    length = 2 * episode + JUDGE_TOKENS
+    length = min(length, judge.max_positions or length)
+    return PolicySpec(
+        folder=judge.folder,
+        key=judge.key,
+        precision=precision,
+        stop_ids=judge.stop_ids,
+        max_length=length,
+        max_sequences=JUDGE_SEQUENCES,
+        cache_bytes=2 * 4 * judge.dimensions.cached * (length + 64),
+        temperature=1.0,
+        micro_batch_tokens=length,
+        objective=CriticObjective(None),  # it is never trained
+        weight_decay=0.0,
+        max_grad_norm=0.0,
+        with_reference=False,
+        frozen=True,
+    )
 
 
 def _frozen_spec(plan: Plan, policy: PolicySpec, model: Pretrained) -> PolicySpec:

@@ -27,11 +27,16 @@ class ModelRoles:
         return {part.model: part for part in used if part.model}
 
     @property
+    def judges(self) -> set[str]:
+        """The models that are asked in text."""
+        return {part.model for part in self.components if part.model in self.model_users and part.traits.chats}
+
+    @property
     def scorers(self) -> set[str]:
         """The models that are asked to score."""
         if self.algorithm.pairs or (self.training and self.settings.algorithm.kl.needs_reference):
-            return {*self.model_users, "reference"}
-        return set(self.model_users)
+            return {*self.model_users, "reference"} - self.judges
+        return set(self.model_users) - self.judges
 
     @property
     def has_plugins(self) -> bool:
@@ -67,6 +72,11 @@ class ModelRoles:
         for name, part in self.model_users.items():
             if name not in {*defined, *trained, "reference"}:
                 yield f"The {part.kind} '{part.name}' uses the model '{name}'. Add +models.{name}.path=PATH."
+        scoring = {part.model for part in self.components if not part.traits.chats}
+        for name in sorted(self.judges & {"policy", "reference", "critic", actor, *scoring}):
+            yield f"The model '{name}' cannot also be a judge. Give the judge a name of its own under `models`."
+        for name in sorted(name for name, model in defined.items() if not model.path and name not in self.judges):
+            yield f"models.{name}.path: has no value. Only a judge does without one, since it needs no tokenizer."
         yield from filter(None, map(self.scoring_refusal, sorted(self.scorers)))
         if self.training and actor != "policy" and not self.settings.learns_from_data:
             if actor not in defined or actor == "critic":
@@ -78,7 +88,7 @@ class ModelRoles:
         if "critic" in defined and (defined["critic"].backend != "local" or defined["critic"].device):
             yield "models.critic: it is trained where the policy is, so it takes only a `path`."
         if self.training and not self.has_plugins:
-            for name in sorted(defined.keys() - {*self.scorers, *trained, actor}):
+            for name in sorted(defined.keys() - {*self.scorers, *self.judges, *trained, actor}):
                 yield f"models.{name}: nothing uses it. `actor`, an advantage's `teacher` or a reward's `model` would."
 
     def _acting_conflicts(self, actor: str) -> Iterator[str]:

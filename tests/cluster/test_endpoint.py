@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -34,17 +35,22 @@ def key(monkeypatch):
 
 @pytest.fixture(scope="module")
 def vllm_serve(teacher, tmp_path_factory):
+    with serving(teacher, 128, tmp_path_factory.mktemp("serve") / "log") as url:
+        yield url
+
+
+@contextmanager
+def serving(model, length, log):
     from rlkit.cluster.ray.local import PRIVATE
     from rlkit.cluster.vllm.actor import cpu_environment
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = "--host 127.0.0.1 --dtype float32 --enforce-eager --block-size 32 --max-model-len 128"
+    options = f"--host 127.0.0.1 --dtype float32 --enforce-eager --block-size 32 --max-model-len {length}"
     options += f" --port {port} --kv-cache-memory-bytes {1 << 24}"
     env = {**os.environ, **PRIVATE, **cpu_environment(1), "HF_HUB_OFFLINE": "1", "VLLM_API_KEY": KEY}
-    log = tmp_path_factory.mktemp("serve") / "log"
     with log.open("w") as output:
-        command = [Path(sys.executable).with_name("vllm"), "serve", teacher, *options.split()]
+        command = [Path(sys.executable).with_name("vllm"), "serve", model, *options.split()]
         server = subprocess.Popen(command, env=env, stdout=output, stderr=output)
     try:
         deadline = time.monotonic() + 300
@@ -80,6 +86,14 @@ def test_opd_from_vllm_serve_and_the_key_is_written_nowhere(job, vllm_serve, tea
 
 
 @pytest.mark.cluster
+def test_a_judge_on_vllm_serve_gives_scores(judge, tmp_path):
+    with serving(judge, 2048, tmp_path / "log") as url:
+        overrides = {"models.judge": {"url": url, "served_name": judge, "key_env": "TEACHER_KEY"}}
+        overrides["task.rewards"] = {"judge": {"rubric": "Be kind."}}
+        assert rlkit.score(overrides, ["x", "xxx"], data=[{"prompt": "1"}] * 2) == [{"judge": 0.7}] * 2
+
+
+@pytest.mark.cluster
 def test_vllm_serve_samples_its_softmax_although_the_checkpoint_says_top_k_1(vllm_serve, teacher):
     request, model = build.request([0, 5, 6], range(24)), tiny.load(teacher)
     (group,) = build.wait(client(vllm_serve, teacher).generate([request], Sampling(6, 1.0)))
@@ -110,7 +124,7 @@ def test_a_wrong_name_tokenizer_or_key_is_refused_before_launch(job, vllm_serve,
 @pytest.fixture
 def unreliable(monkeypatch):
     """Its URL, and the list of what it will do at each request."""
-    monkeypatch.setattr("rlkit.cluster.endpoint.FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("rlkit.cluster.server.FIRST_PAUSE_SECONDS", 0)
     script, over = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):

@@ -282,6 +282,7 @@ def test_a_generated_answer_is_an_options_text_or_is_not_needed(generated, answe
     assert golds(generated(rlkit.Task(QUESTION, answer, options=options), reward))[:2] == ["1", answer]
 
 
+@pytest.mark.sandbox
 def test_reasoning_gym(plan):
     made = plan(
         "task=reasoning_gym",
@@ -298,18 +299,20 @@ def test_reasoning_gym(plan):
     assert [gym.score(trace) for trace in traces] == [1, 0]
 
 
-def test_a_reasoning_gym_checker_that_evaluates_the_reply_is_refused(plan):
-    import reasoning_gym
+@pytest.mark.slow
+@pytest.mark.sandbox
+def test_a_reasoning_gym_checker_that_evaluates_the_reply_does_so_in_the_sandbox(plan, tmp_path):
+    def scored(answer):
+        trace = build.trace(text=f"<answer>{answer}</answer>")
+        trace.task = task
+        return gym.score(trace, seconds=2)
 
-    unsafe = {name for name, (kind, _) in reasoning_gym.factory.DATASETS.items() if gym.runs_the_answer(kind)}
-    assert unsafe == {
-        *("binary_matrix", "countdown", "intermediate_integration", "n_queens", "polynomial_multiplication"),
-        *("puzzle24", "simple_integration", "spiral_matrix", "string_insertion"),
-    }
     job = ["task.train=generated", "task.generator={reasoning_gym:{name:spiral_matrix,size:3,eval_size:3}}"]
-    with pytest.raises(rlkit.ConfigError, match="checker for 'spiral_matrix' evaluates the model's reply as Python"):
-        plan(*job, "task.rewards=reasoning_gym")
-    assert golds(plan(*job, "task.rewards=exact"))
+    task = next(iter(plan(*job, "task.rewards=reasoning_gym").data.tables.values()))[0]
+    as_a_list = f"[{task.answer.replace(' ', ', ')}]"
+    assert scored(task.answer) == 1 and 0 < scored(f"{as_a_list} + []") < 1  # which only evaluating it can find right
+    assert scored(f"open('{tmp_path / 'written'}', 'w') and {as_a_list}") == 0 and not (tmp_path / "written").exists()
+    assert scored("any(iter(int, 1))") == scored("exit()") == 0 and scored(task.answer) == 1
 
 
 def test_without_its_extra_reasoning_gym_says_so(monkeypatch, tmp_path):

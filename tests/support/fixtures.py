@@ -10,7 +10,7 @@ import pytest
 from rlkit.launch.loader import Loader
 from rlkit.records.terminal import Terminal
 from rlkit.run.plan import make_plan
-from tests.support import build, gradients, runs
+from tests.support import build, gradients, judges, runs
 from tests.support.gpu import pretend_cuda
 from tests.support.models import sight, tiny
 
@@ -90,6 +90,11 @@ def toy(tmp_path_factory):
 def teacher(tmp_path_factory):
     """Another model with the toy's tokenizer."""
     return tiny.make_model(tmp_path_factory.mktemp("teacher"), tokenizer=tiny.make_tokenizer(list("abu:1234")), seed=1)
+
+
+@pytest.fixture(scope="session")
+def judge(tmp_path_factory):
+    return judges.make_judge(tmp_path_factory.mktemp("judge"))
 
 
 @pytest.fixture(scope="session")

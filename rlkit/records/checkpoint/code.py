@@ -36,6 +36,8 @@ class UserCode:
             source = _definition(component)
             module = sys.modules.get(source.__module__)
             if source.__module__.startswith("rlkit."):
+                if contents := getattr(component.target, "contents", None):  # such as a rubric's file
+                    self._record(f"{component.kind}.{component.name}", "the text that it is given", [contents])
                 continue
             if not (file := file_of(module)):
                 texts = sorted(_compiled(source, set()))

@@ -16,6 +16,7 @@ Experiment = dict[str, Any]  # by config key
 # Where, how fast and for how long a run goes, and what it writes.
 _FREE = [
     "dry_run",
+    "audit",
     "output_dir",
     "plugins",
     "resume.*",
@@ -39,7 +40,7 @@ _FREE = [
     "trainer.keep_best",
     "trainer.patience",
 ]
-_FREE_IN_A_REWARD = ("timeout", "threads")
+_FREE_IN_A_REWARD = ("timeout", "threads", "sandbox")
 _DATA = ("task.train", "task.eval")
 _OVERRIDES = ("task.train.*", "task.eval.*")  # what the sources have in place of the task's keys
 _KWARGS = ("model.chat_template_kwargs", "model.processor_kwargs")

@@ -14,7 +14,7 @@ from rlkit.model.gpu import compiled, kernels
 from rlkit.model.gpu.graphs import Graphs
 from tests.model.cpu.test_lean import roughened
 from tests.model.train.test_learner import ARCHITECTURES, checker
-from tests.support import build, gradients, naive, runs
+from tests.support import build, gradients, naive, runs, supervised
 from tests.support.build import wait
 from tests.support.gpu import pretend_kernels
 from tests.support.models import sight, tiny
@@ -254,6 +254,18 @@ class TestAKernelThatDiffersIsNotUsed:
 def test_a_whole_run_in_bf16(cuda, job, digits, overrides):
     lines = rlkit.train([*job, "cluster=embedded", "cluster.device=cuda", f"task.eval={digits}", *overrides]).metrics
     assert all(line["sampler/logprob_gap"] < 0.05 and line["grad_norm"] > 0 for line in lines[1:]) and len(lines) == 3
+
+
+@pytest.mark.parametrize("layout", ["chat", "pairs"])
+def test_sft_and_dpo_in_bf16_have_the_losses_that_they_have_on_a_cpu(cuda, llama, tmp_path, layout):
+    job = supervised.job(layout, llama, rows := runs.write_lines(tmp_path / "rows.jsonl", supervised.ROWS[layout]))
+    job += ["cluster=embedded", f"task.eval={rows}", "trainer.steps=3", "trainer.lr=1e-4"]
+    on_cpu, on_cuda = (
+        rlkit.train([*job, f"cluster.device={device}", f"output_dir={tmp_path / device}"]).metrics
+        for device in ("cpu", cuda)
+    )
+    gain = on_cpu[0]["eval/loss"] - on_cpu[-1]["eval/loss"]
+    assert gain > 0.1 and on_cuda[-1]["eval/loss"] == pytest.approx(on_cpu[-1]["eval/loss"], abs=gain / 5)
 
 
 def test_a_whole_run_in_fp32_equals_naive_training(cuda, job, toy, tmp_path):

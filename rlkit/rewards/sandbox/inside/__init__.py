@@ -1,0 +1,1 @@
+"""Programs that run within the sandbox. They are sent as text, so they import nothing of rlkit's."""
