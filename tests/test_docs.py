@@ -21,7 +21,11 @@ SMALL = ["trainer.steps=1", "rollout.max_refills=0", "cluster.device=cpu"]
 
 @pytest.mark.parametrize(
     "page",
-    [page.name for page in sorted(runs.ROOT.glob("docs/*.md")) if re.search("```sh|rlkit.train\\(o", page.read_text())],
+    [
+        pytest.param(page.name, marks=[pytest.mark.sandbox] if page.stem in ("code", "data") else [])
+        for page in sorted(runs.ROOT.glob("docs/*.md"))
+        if re.search("```sh|rlkit.train\\(o", page.read_text())
+    ],
 )
 def test_the_examples_run(page, llama, seer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
