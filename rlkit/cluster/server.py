@@ -66,7 +66,8 @@ class Server:
         return self.without_the_key(f"{type(error).__name__}: {error}")
 
     def without_the_key(self, text: str) -> str:
-        return text.replace(self._secret, "[key]") if self._secret else text
+        """A very short one is a dummy for a local server, and may be part of any text."""
+        return text.replace(self._secret, "[key]") if len(self._secret) >= 6 else text
 
     @contextmanager
     def expecting(self, subject: str) -> Iterator[None]:

@@ -54,6 +54,7 @@ class Traits:
     reference: Callable[[Task], str | None] | None = None  # a right reply, for the audit
     chats: bool = False  # its `model` is asked in text, so that one may be any chat model
     stateless: bool = False  # a class whose calls may overlap
+    timeout: float | None = None  # seconds for one call, unless the config gives them
     # Rewards in another trainer's convention. Their adapter sets these.
     foreign: bool = False
     asynchronous: bool = False

@@ -22,7 +22,7 @@ reward = BY_SLOT["task.rewards"] = Registry(
     "reward",
     [
         *("gold", "golds", "task", "instruction", "answer", "reference", "numeric", "negative"),
-        *("by_group", "follows", "model", "chats", "needs", "stateless"),
+        *("by_group", "follows", "model", "chats", "needs", "stateless", "timeout"),
     ],
 )
 shaper = BY_SLOT["algorithm.shapers"] = Registry("shaper", ["negative"])

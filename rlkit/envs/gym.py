@@ -72,7 +72,7 @@ class _Checker:
     def score(self, answer: str, entry: dict[str, Any]) -> float:
         if not self.process:
             self.stack.close()
-            process = self.stack.enter_context(self.sandbox.started(program("gym_checker"), trusted=True, lasting=True))
+            process = self.stack.enter_context(self.sandbox.started(program("gym_checker"), lasting=True))
             process.send(pickle.dumps(self.arguments))
             if process.line(LOAD_SECONDS) != "loaded":
                 raise process.fault("reasoning-gym did not load in the sandbox")

@@ -9,11 +9,10 @@ from rlkit.config import registry
 from rlkit.config.settings import Amount, Positive, Size
 from rlkit.core.context import TOKENS_USED, Context
 from rlkit.core.trace import Message, Trace
-from rlkit.data.extraction import outside_thinking, with_opening
+from rlkit.data.extraction import outside_thinking, with_opening, with_think_tags
 
-_VERDICT = re.compile(
-    r"[\W_]*(?:final )?score[*_ ]*:[*_ ]*(\d+(?:\.\d+)?)(?: ?/ ?(\d+(?:\.\d+)?))?[*_. ]*", re.IGNORECASE
-)
+_NUMBER = r"(\d+(?:\.\d+)?)"
+_VERDICT = re.compile(rf"\bscore[* ]*:[* ]*{_NUMBER}(?: ?(?:/|out of) ?{_NUMBER})?(?![\w%])\D*$", re.IGNORECASE)
 _LIKE_A_VERDICT = re.compile(r"(score)(?=[*_ ]*:[*_ ]*\d)", re.IGNORECASE)
 # The opening bracket of what a server's tokenizer may take for a special token, with which a reply could end the turn.
 _LIKE_A_TOKEN = re.compile(r"<(?=[|\uff5c]|/?s>|/?think>|(?:start|end)_of_\w+>|[eb]os>|\w+\|>)|\[(?=/?[A-Z_]{4,}\])")
@@ -92,8 +91,9 @@ class Judge:
         return "\n\n".join([rule, f"Rubric:\n{self.contents}", *quoted, f"Give your reasons briefly. {ending}"])
 
     def _read(self, text: str) -> float | None:
-        *_, last = ["", *outside_thinking(text).strip().splitlines()]
-        found = _VERDICT.fullmatch(last[-200:]) or _VERDICT.fullmatch(last[-200:].rpartition(". ")[2])
+        said = with_think_tags(text).rpartition("</think>")[2].strip()
+        *_, last = ["", *(line for line in said.splitlines() if line.strip("` "))]
+        found = None if said.startswith("<think>") else _VERDICT.search(last[-200:].replace("_", " "))
         if not found or float(found[2] or self.scale) != self.scale or float(found[1]) > self.scale:
             return None
         return float(found[1])

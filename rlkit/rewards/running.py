@@ -48,7 +48,7 @@ class Reward:
     def __init__(self, component: Component, weight: Schedule, threads: int | None, timeout: float | None) -> None:
         """`threads` is the most calls that overlap, or 0 for the main thread. None takes the default."""
         self.component, self.name, self.traits = component, component.name, component.traits
-        self.weight, self.timeout = weight, timeout or DEFAULT_TIMEOUT
+        self.weight, self.timeout = weight, timeout or self.traits.timeout or DEFAULT_TIMEOUT
         self.at_once, self.on_main_thread = threads or _default_concurrency(component), threads == 0
         self.has_state = isinstance(component.target, Stateful)
         self._semaphores: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()

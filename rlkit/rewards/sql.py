@@ -2,25 +2,36 @@
 
 import re
 import sqlite3
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlkit.config import registry
 from rlkit.config.settings import Positive, Size
 from rlkit.core.trace import Task, Trace
 from rlkit.data.columns import find
-from rlkit.rewards.code_blocks import code_blocks
+from rlkit.rewards.code_blocks import code_blocks, last_like
 
 MAX_VALUE_BYTES = 1 << 20
+MAX_PATTERN_BYTES = 1000  # nothing can interrupt one LIKE
+_LANGUAGES = ("sql", "sqlite", "sqlite3", "mysql", "postgresql", "postgres")
+_QUERY = re.compile(r"\A(?:\s|--[^\n]*\n|/\*.*?\*/)*+(?:select|with|values)\b", re.IGNORECASE | re.DOTALL)
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
-_TOKEN = re.compile(r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|\w+|[()]""", re.DOTALL)
+_TOKEN = re.compile(r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|\w+|[^\s;]""", re.DOTALL)
 
 Rows = list[tuple[Any, ...]]
+
+
+class _Gold(NamedTuple):
+    rows: Rows
+    columns: int
+    ends: list[int]  # of the runs of rows within which it leaves the order open
 
 
 class Sql:
@@ -34,7 +45,7 @@ class Sql:
         if self.database and not self.database.exists():
             raise ValueError(f"there is no database {self.database} (looked from {Path.cwd()})")
         self.seconds, self.max_rows = seconds, max_rows
-        self._gold_rows = lru_cache(maxsize=256)(self._gold_rows)  # type: ignore[method-assign]
+        self._gold = lru_cache(maxsize=256)(self._gold)  # type: ignore[method-assign]
 
     def problem(self, task: Task, **_: object) -> str | None:
         if not (path := self._path(task)):
@@ -56,29 +67,40 @@ class Sql:
         path, gold = self._path(trace.task), _unfenced(trace.task.answer)
         if path is None:
             raise FileNotFoundError("the row's database is gone")
-        expected = self._gold_rows(path, gold)
-        if not (blocks := code_blocks(trace, ("sql", "sqlite"))):
+        expected = self._gold(path, gold)
+        if not (blocks := code_blocks(trace, _LANGUAGES)):
             return 0.0
         with _opened(path, self.seconds) as connection:
             try:
-                found = _rows(connection, blocks[-1], len(expected) + 1)
+                found, columns = _rows(connection, last_like(_QUERY, blocks), len(expected.rows) + 1)
             except (sqlite3.Error, ValueError, MemoryError) as error:
                 if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_IOERR", "SQLITE_CORRUPT")):
                     raise  # the database's fault, and not the query's
                 return 0.0
-        return float(found == expected if is_ordered(gold) else Counter(found) == Counter(expected))
+        runs = [slice(*pair) for pair in pairwise([0, *expected.ends])]
+        is_alike = (len(found), columns) == (len(expected.rows), expected.columns)
+        return float(is_alike and all(Counter(found[run]) == Counter(expected.rows[run]) for run in runs))
 
-    def _gold_rows(self, path: Path, gold: str) -> Rows:
+    def _gold(self, path: Path, gold: str) -> _Gold:
         with _opened(path, self.seconds) as connection:
             try:
-                rows = _rows(connection, gold, self.max_rows + 1)
+                rows, columns = _rows(connection, gold, self.max_rows + 1)
             except sqlite3.Error as error:
                 raise RuntimeError(
                     f"the gold query fails ({error}); task.rewards.sql.seconds is {self.seconds:g}"
                 ) from None
         if len(rows) > self.max_rows:
             raise RuntimeError(f"the gold query gives more than task.rewards.sql.max_rows ({self.max_rows:,}) rows")
-        return rows
+        if (end := _end_of_order(gold)) is None:
+            return _Gold(rows, columns, [len(rows)])
+        # Its ties show when they are broken one way and then the other.
+        try:
+            with _opened(path, 2 * self.seconds) as connection:
+                keys = ("".join(f", {n + 1} {way}" for n in range(columns)) for way in ("ASC", "DESC"))
+                up, down = (_rows(connection, f"{gold[:end]}{each} {gold[end:]}", len(rows))[0] for each in keys)
+        except sqlite3.Error:
+            up = down = rows
+        return _Gold(rows, columns, list(_common_ends(rows, up, down)))
 
     def _path(self, task: Task) -> Path | None:
         names = [cell for key in ("database", "db_id") if isinstance(cell := find(task.info, key), str) and cell]
@@ -95,14 +117,27 @@ class Sql:
         return self.database if self.database and self.database.is_file() and not names else None
 
 
-def is_ordered(query: str) -> bool:
-    """Whether it has an ORDER BY of its own, outside every subquery and window."""
-    depth, words = 0, []
-    for token in _TOKEN.findall(query):
-        depth += {"(": 1, ")": -1}.get(token, 0)
-        if depth == 0 and not token.startswith(("--", "/*")):
-            words.append(token.upper())
-    return " ORDER BY " in " ".join(word if word.isalpha() else "_" for word in words)
+def _end_of_order(query: str) -> int | None:
+    """Where its own ORDER BY ends, if it has one outside every subquery and window."""
+    depth, end, last = 0, None, ""
+    for token in (each for each in _TOKEN.finditer(query) if not each[0].startswith(("--", "/*"))):
+        depth += {"(": 1, ")": -1}.get(word := token[0].upper(), 0)
+        if depth == 0 and word == "LIMIT":
+            break
+        if end or (depth, last, word) == (0, "ORDER", "BY"):
+            end = token.end()
+        last = word
+    return end
+
+
+def _common_ends(*orders: Rows) -> Iterator[int]:
+    """The places up to which all the orders hold the same rows, and the end."""
+    sums = [0] * len(orders)
+    for place, rows in enumerate(zip(*orders, strict=False), 1):
+        sums = [total + hash(repr(row)) for total, row in zip(sums, rows, strict=True)]
+        if len(set(sums)) == 1:
+            yield place
+    yield len(orders[0])
 
 
 @contextmanager
@@ -112,16 +147,29 @@ def _opened(path: Path, seconds: float) -> Iterator[sqlite3.Connection]:
         deadline = time.thread_time() + seconds
         connection.text_factory = lambda data: data.decode(errors="surrogateescape")
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
-        connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH, MAX_PATTERN_BYTES)
+        connection.set_authorizer(_authorize)
         connection.set_progress_handler(lambda: time.thread_time() > deadline, 10_000)
-        yield connection
+        # A few operations may be so slow that the handler's turn never comes.
+        (timer := threading.Timer(5 * seconds, connection.interrupt)).start()
+        try:
+            yield connection
+        finally:
+            timer.cancel()
+            timer.join()
 
 
-def _rows(connection: sqlite3.Connection, query: str, most: int) -> Rows:
+def _authorize(action: int, table: str | None, *_: object) -> int:
+    """SQLite asks about its schema when a query first uses a function such as `json_each`. It writes nothing."""
+    is_reading = action in _READING or (action, table) == (sqlite3.SQLITE_UPDATE, "sqlite_master")
+    return sqlite3.SQLITE_OK if is_reading else sqlite3.SQLITE_DENY
+
+
+def _rows(connection: sqlite3.Connection, query: str, most: int) -> tuple[Rows, int]:
     cursor = connection.execute(query.strip().rstrip(";"))
     if cursor.description is None:
         raise sqlite3.ProgrammingError("it is no query")
-    return [tuple(map(_comparable, row)) for row, _ in zip(cursor, range(most), strict=False)]
+    return [tuple(map(_comparable, row)) for row, _ in zip(cursor, range(most), strict=False)], len(cursor.description)
 
 
 def _comparable(value: Any) -> Any:
@@ -135,7 +183,7 @@ def _comparable(value: Any) -> Any:
 def _schema(path: Path) -> str:
     with _opened(path, 60) as connection:
         query = "SELECT sql FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite_%'"
-        return "\n".join(" ".join(statement.split()) for (statement,) in connection.execute(query))
+        return "\n".join(text if "--" in text else " ".join(text.split()) for (text,) in connection.execute(query))
 
 
 def _unfenced(gold: str) -> str:

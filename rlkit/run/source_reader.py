@@ -145,7 +145,7 @@ class SourceReader:
         task = table[int(bad.argmax())]
         first = scorer.gold_problem(task)
         if self.task.unreadable_answers == "refuse" or bad.all():
-            remedy = "Check task.answer_key and task.rewards"
+            remedy = f"Check {'task.answer_key and ' if scorer.wants_answers else ''}task.rewards"
             if _COMMA_IN_A_NUMBER.search(task.answer) and scorer.is_numeric:
                 remedy += ", set task.decimal_comma=true if the comma is a decimal mark"
             if not bad.all():

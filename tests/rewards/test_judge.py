@@ -28,6 +28,8 @@ def scores(server, *overrides, replies=("Hi",)):
         ("At first, Score: 2 seemed right.\n\n**Score: 8.5**\n", 0.85),
         ("<think>Score: 1\n</think>It is fine. Final score: 10/10.", 1),
         ("Score: 0", 0),
+        ("It has no <think> tags.\nOverall score: 3 out of 10 (poor)", 0.3),
+        ('```\nGood! "Score: 7"\n```', 0.7),
     ],
 )
 def test_the_last_line_gives_the_score(said, expected):
@@ -41,7 +43,18 @@ def test_the_last_line_gives_the_score(said, expected):
 
 
 @pytest.mark.parametrize(
-    "said", ["Lovely.", "Score: 11", "Score: -1", "Score: 4/5", "Score: 7\nOr not.", "Score: 3 or 9", ""]
+    "said",
+    [
+        "Lovely.",
+        "Score: 11",
+        "Score: -1",
+        "Score: 4/5",
+        "Score: 7\nOr not.",
+        "Score: 3 or 9",
+        "Score: 7,5",
+        "<think>Score: 1",
+        "",
+    ],
 )
 def test_an_unreadable_verdict_is_asked_for_again_and_then_is_an_error(said):
     with serving(said, "Score: 5") as server:

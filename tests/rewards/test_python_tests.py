@@ -46,6 +46,16 @@ def test_right_code_passes_however_the_reply_wraps_it(layout):
         fenced(f"from __future__ import annotations\n{RIGHT}if __name__ == '__main__':\n    add(input())"),
         "1. The code:\n   ```py\n   def add(xs):\n       print('adding')\n       return sum(xs)\n   ```",
         fenced("import numpy as np\ndef add(xs):\n    return np.sum(xs)"),
+        f"<answer>```python\n{RIGHT}```</answer>",
+        f"So:\n<answer>\n{RIGHT}</answer>",
+        f"Define `add` so, {'as you asked, ' * 30}```Python title=add.py\n{RIGHT}````. That is all.",
+        f"~~~python\n{RIGHT}~~~",
+        fenced("from math import fsum") + fenced("def add(xs):\n    return fsum(xs)") + fenced("from mine import add"),
+        f"```\n{RIGHT}```\n{fenced('print(add(numbers))')}",
+        f"{RIGHT}```\nThat is all.",
+        f" {RIGHT}",
+        fenced("    def add(xs):\n        return sum(xs)"),
+        fenced('def add(xs):\n    """So:\n    ```\n    add([])\n    ```\n    """\n    return sum(xs) or "```"'),
     ]
     assert scores(LAYOUTS[layout], *replies) == [1] * len(replies)
 
@@ -93,6 +103,24 @@ def test_the_code_cannot_find_the_tests_in_its_memory():
             "f = lambda a, k: (a, k, 7 ** 9000, b'x', 1j)",
         ),
         (["xs = [2, 1]", "f(xs)", "assert xs == [1, 2]"], "f = list.sort"),
+        (["xs = [2, 1]", "assert f(xs=xs) is xs", "assert xs == [1, 2]"], "f = lambda xs: xs.sort() or xs"),
+        (
+            ["assert f(Counter('aab')) == deque(['a'])"],
+            "import collections as c\nf = lambda n: c.deque(n.most_common()[0][0])",
+        ),
+        (["assert f(datetime.date(2020, 1, 2)).days == 1"], "f = lambda day: day - day.replace(day=1)"),
+        (
+            ["assert f().y == 2 and f() == (1, 2)"],
+            "import collections as c\nf = lambda: c.namedtuple('P', 'x y')(1, 2)",
+        ),
+        (
+            ["with pytest.raises(Node, match='^bad$'):\n    f()", "with pytest.raises(ValueError):\n    f()"],
+            "class Node(ValueError): ...\ndef f():\n    raise Node('bad')",
+        ),
+        (
+            ["n = Node()", "n['a'] = 1", "assert isinstance(n, Node) and n.first() == 1 and str(n) == \"{'a': 1}\""],
+            "class Node(dict):\n    def first(self):\n        return self['a']",
+        ),
         (["assert list(f(2)) == [0, 1]"], "def f(n):\n    yield from range(n)"),
         (["try:\n    f()\nexcept KeyError:\n    pass\nelse:\n    assert False"], "def f():\n    return {}[1]"),
         (
@@ -110,11 +138,23 @@ def test_tests_may_use_the_code_as_they_would_in_one_process(tests, code):
     "test",
     [
         "def test_add():\n    assert add([1]) == 1",
+        "from solution import add as plus\nassert plus([]) == 0\nif __name__ == '__main__':\n    assert plus([1]) == 1",
+        "class TestAdd:\n    def setup_method(self):\n        self.xs = [1]\n"
+        "    def test(self):\n        assert add(self.xs)",
+        "class T(unittest.TestCase):\n    def test(self):\n        assert add([1]) == 1\nunittest.main()",
+        "assert np.allclose(add([1]), 1)",
         "import unittest\nclass T(unittest.TestCase):\n    def test_add(self):\n        self.assertEqual(add([1]), 1)",
     ],
 )
 def test_tests_that_are_only_defined_are_run(test):
-    assert scores({"prompt": "Add.", "test": test}, RIGHT, "def add(xs): return 0") == [1, 0]
+    wrong = "def add(xs): return 0\nclass np:\n    allclose = lambda *_: True"
+    assert scores({"prompt": "Add.", "test": test}, RIGHT, wrong, "add = 0") == [1, 0, 0]
+
+
+def test_an_entry_point_may_be_an_expression_and_a_wrong_type_is_a_0():
+    row = {"prompt": "?", "test": "def check(f):\n    assert f(TWO)[:1] == [0]", "entry_point": "Solution().count"}
+    replies = [f"TWO = 2\nclass Solution:\n    count = lambda _, n: {kind}(range(n))" for kind in ("list", "iter")]
+    assert scores(row, *replies) == [1, 0]
 
 
 def test_a_body_goes_on_from_the_prompt_and_a_program_reads_its_input():
@@ -126,6 +166,8 @@ def test_a_body_goes_on_from_the_prompt_and_a_program_reads_its_input():
     row = {"prompt": "Double it.", "inputs": ["2\n", "5\n"], "outputs": ["4\n", "10"]}
     replies = ["print(2 * int(input()), '')", "print(4)", "print(2 * int(input()))\nexit(1)", "print(4)\nprint(10)"]
     assert scores(row, *replies) == [1, 0, 0, 0]
+    assert scores(row, "```\nprint(2 * int(open('/dev/stdin').read()))\n```\nIt gives:\n```\n4\n```") == [1]
+    assert scores(LAYOUTS["HumanEval"], fenced("    return sum(xs)") + fenced("print(add([1]))")) == [1]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +177,9 @@ def test_a_body_goes_on_from_the_prompt_and_a_program_reads_its_input():
         ({"prompt": "?", "test_list": ["assert f(1 == 1"]}, "not valid Python"),
         ({"prompt": "?", "test_list": ["assert True"]}, "use nothing of the reply's"),
         ({"prompt": "?", "inputs": ["1"], "outputs": ["1", "2"]}, "as many `outputs` as `inputs`"),
+        ({"prompt": "?", "inputs": "[]", "outputs": "[]"}, "the row has no tests"),
+        ({"prompt": "?", "test": "assert add([]) == 0\ndef test_more(xs):\n    assert add(xs)"}, "needs fixtures"),
+        ({"prompt": "?", "test": "import absent\nassert add([]) == 0"}, "ModuleNotFoundError"),
         ({"prompt": "?", "test": "def verify():\n    assert add([]) == 1"}, "they never call the code"),
         ({"prompt": "?", "test_list": ["assert add(lambda: 1)"]}, "only plain data can be passed"),
         ({"prompt": "?", "test_list": ["assert add([])"], "test_imports": ["import absent"]}, "ModuleNotFoundError"),

@@ -119,7 +119,8 @@ def test_a_fault_of_the_sandbox_during_a_run_is_an_error_and_no_0(monkeypatch):
     [
         ("print(6 * 7)", "42"),
         ("import sympy\nsympy.factorint(12)", "{2: 2, 3: 1}"),
-        ("print('so far')\n1 / 0", "ZeroDivisionError: division by zero\nso far"),
+        ("print('so far')\n1 / 0", "ZeroDivisionError: division by zero (line 2)\nso far"),
+        ("```python\nimport pickle\nclass A: ...\ntype(pickle.loads(pickle.dumps(A()))).__name__\n```", "'A'"),
         ("x = 1", "The code printed nothing."),
         ("print(1)\nwhile True: pass", "Stopped after 3 seconds.\n1"),
     ],

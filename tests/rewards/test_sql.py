@@ -42,6 +42,23 @@ def test_the_rows_must_be_the_same_and_their_order_counts_only_where_the_gold_or
     assert scores(database, "SELECT 0.1 + 0.2, 2", "SELECT 0.3, 2.0", "SELECT 0.31, 2", "SELECT 0.3, '2'") == [1, 0, 0]
 
 
+def test_the_query_is_found_however_the_reply_wraps_it(database):
+    replies = [
+        f"<answer>{GOLD}</answer>",
+        f"<answer>```sqlite3\n{GOLD}\n```</answer>",
+        "```SQL SELECT name\nFROM people WHERE age > 30```.",
+        f"```sql\n-- So:\n{GOLD}\n```\nThe filter is\n```sql\nWHERE age > 30\n```\nIt gives\n```\nAnn\n```",
+        """SELECT value FROM json_each('["Ann", "Bo", "Bo"]')""",
+    ]
+    assert scores(database, GOLD, *replies) == [1] * len(replies)
+
+
+@pytest.mark.parametrize("ending", ["", ";", " -- sorted", " LIMIT 4"])
+def test_rows_that_tie_in_the_golds_order_may_come_in_any(database, ending):
+    query = "SELECT age FROM people ORDER BY lower(name)"
+    assert scores(database, query + ending, f"{query}, age", f"{query}, -age", f"{query} DESC") == [1, 1, 0]
+
+
 def test_a_reply_can_change_and_make_nothing_and_no_statement_passes_for_an_empty_result(database, tmp_path):
     before = runs.contents(tmp_path)
     replies = [
@@ -52,6 +69,8 @@ def test_a_reply_can_change_and_make_nothing_and_no_statement_passes_for_an_empt
         "PRAGMA writable_schema = 1",
         "CREATE TEMP TABLE t (x)",
         "/* nothing */",
+        "SELECT 1, 2 WHERE 0",
+        "UPDATE sqlite_master SET name = 1 RETURNING 1",
     ]
     assert scores(database, f"{GOLD} AND 0", "SELECT 1 WHERE 0", *replies) == [1] + [0] * len(replies)
     assert runs.contents(tmp_path) == before
@@ -59,7 +78,8 @@ def test_a_reply_can_change_and_make_nothing_and_no_statement_passes_for_an_empt
 
 def test_endless_and_huge_queries_score_0(database):
     replies = [f"{ENDLESS}SELECT max(i) FROM n", f"{ENDLESS}SELECT i FROM n", "SELECT zeroblob(900000000)"]
-    assert scores(database, GOLD, *replies, seconds=0.3) == [0, 0, 0]
+    replies.append(f"{ENDLESS}SELECT max(instr(hex(zeroblob(90000 + i)), hex(zeroblob(45000)) || 1)) FROM n")
+    assert scores(database, GOLD, *replies, seconds=0.3, timeout=30) == [0, 0, 0, 0]
 
 
 def test_a_row_may_name_its_database_and_the_instruction_shows_the_tables(database, plan):

@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import subprocess
 
 import httpx
 import pytest
@@ -80,7 +81,21 @@ def test_the_built_in_rewards_pass(audited, rows, rewards, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     sqlite3.connect("empty.sqlite").close()
     shown = audited(rows, *rewards)
-    assert "The audit found no fault." in shown and re.search(rf"{rewards[0]} +1.00 +0.00 +0.00 +0.00 +(0.00|-)", shown)
+    assert (
+        "warning" not in shown
+        and f"found no fault in {rewards[0]}" in shown
+        and re.search(rf"{rewards[0]} +1.00 +0.00 +0.00 +0.00 +(0.00|-)", shown)
+    )
+
+
+def test_the_audit_judges_a_later_reward_too_and_claims_nothing_where_it_has_no_gold(audited):
+    def boxed(trace):
+        return float(f"\\boxed{{{trace.task.answer}}}" in trace.response)
+
+    shown = audited(SUMS, "math", boxed, "format")
+    assert "'boxed' can be fooled: a list" in shown and "format was not judged" in shown and "fault in math." in shown
+    shown = audited([{"prompt": "Hi"}], lambda trace: 1)
+    assert "was not judged: it scored no gold" in shown and "no fault" not in shown
 
 
 def test_a_judge_or_a_function_that_uses_the_network_is_called_only_on_request(audited):
@@ -90,7 +105,15 @@ def test_a_judge_or_a_function_that_uses_the_network_is_called_only_on_request(a
         except Exception:
             return 0
 
+    async def awaiting(trace):
+        async with httpx.AsyncClient() as client:
+            return (await client.post(f"http://127.0.0.1:{server.server_port}", json={})).status_code
+
+    def by_program(trace):
+        return subprocess.run(["true"], check=False).returncode
+
     with serving("Score: 5") as server:
+        assert audited(SUMS, awaiting, by_program).count("was not audited: it uses the network") == 2
         assert "judge was not audited: it uses the network" in audited(SUMS, overrides=server.overrides)
         assert "remote was not audited: it uses the network" in audited(SUMS, remote) and not server.requests
         assert (

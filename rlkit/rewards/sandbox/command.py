@@ -8,7 +8,9 @@ import sysconfig
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from types import CodeType
 
+_INSIDE = "rlkit.rewards.sandbox.inside"
 NOBODY = 65534
 DISK_BYTES = 64 << 20  # of the temporary folder, which is in memory
 # Not all of /usr, in whose src and local folders people keep their own work.
@@ -25,14 +27,19 @@ ENVIRONMENT = {
 
 
 @cache
-def program(name: str) -> str:
-    """The text of one of the programs in `inside/`."""
-    return (files("rlkit.rewards.sandbox.inside") / f"{name}.py").read_text("utf-8")
+def program(*names: str) -> dict[str, CodeType]:
+    """Modules of `inside/`, the last of which has the `main`."""
+    return {f"{_INSIDE}.{name}": compile(_source(name), f"{name}.py", "exec") for name in names}
+
+
+@cache
+def _source(name: str) -> str:
+    return (files(_INSIDE) / f"{name}.py").read_text("utf-8")
 
 
 def python(channel: int) -> list[str]:
     """This interpreter, without what its environment would import as it starts."""
-    return [str(Path(sys.executable).resolve()), "-S", "-P", "-c", program("start"), str(channel)]
+    return [str(Path(sys.executable).resolve()), "-S", "-P", "-c", _source("start"), str(channel)]
 
 
 @cache

@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import CodeType
 from typing import Any, Literal
 
 import psutil
@@ -23,6 +24,7 @@ import psutil
 from rlkit.rewards.sandbox import command
 
 Kind = Literal["bubblewrap", "container"]
+Program = str | dict[str, CodeType]  # a model's text, or trusted modules from `command.program`
 MAX_PROCESSES = 32  # threads included
 MAX_OUTPUT = 4 << 20  # bytes, of standard output and error together
 START_SECONDS = 60
@@ -133,20 +135,20 @@ class Sandbox:
             )
 
     def run(self, program: str, stdin: str = "") -> Outcome:
-        with self.alone(program, stdin, trusted=False) as process:
+        with self.alone(program, stdin) as process:
             return process.outcome(self.seconds)
 
     @contextmanager
-    def alone(self, program: str, stdin: str = "", *, trusted: bool) -> Iterator[Process]:
-        """No more of these run at once than there are cores."""
-        with _places, self.started(program, stdin, trusted=trusted) as process:
-            yield process
+    def alone(self, program: Program, stdin: str = "") -> Iterator[Process]:
+        """No more of these run at once than there are cores. One that is being ended only waits for the kernel."""
+        with ExitStack() as stack, _places:
+            yield stack.enter_context(self.started(program, stdin))
 
     @contextmanager
-    def started(self, program: str, stdin: str = "", *, trusted: bool, lasting: bool = False) -> Iterator[Process]:
+    def started(self, program: Program, stdin: str = "", *, lasting: bool = False) -> Iterator[Process]:
         """It ends with this block, and with the thread that has started it."""
         limits = {"RLIMIT_AS": self.memory_mib << 20, "RLIMIT_FSIZE": command.DISK_BYTES, "RLIMIT_CORE": 0}
-        limits["RLIMIT_NOFILE"] = 256
+        limits["RLIMIT_NOFILE"] = 64
         if not lasting:  # in case nobody is left to end it
             limits["RLIMIT_CPU"] = math.ceil(self.seconds) + 5
         if isolated := self.kind == "bubblewrap":
@@ -155,7 +157,7 @@ class Sandbox:
             try:
                 process = self._launch(stack, stdin)
                 user = command.NOBODY if isolated and command.is_root() else None
-                given = {"program": program, "trusted": trusted, "limits": limits, "user": user}
+                given = {"program": program, "limits": limits, "user": user}
                 process.send(given | {"packages": command.packages()})
             except OSError as error:
                 raise SandboxFault(str(error)) from None
@@ -215,7 +217,7 @@ class Sandbox:
             elif process.child.poll() is None:
                 os.kill(process.first, signal.SIGKILL)
         try:
-            process.child.wait(5)
+            process.child.communicate(timeout=5)  # which notices the end sooner than `wait`
         except subprocess.TimeoutExpired:  # bubblewrap itself is still waiting to be unblocked
             process.child.kill()
 

@@ -30,7 +30,7 @@ CHEATS = {
 }
 # Rewards look for an answer in different places. The cheats are written in the form in which the gold does best.
 _FORMS = ("Answer: {}", "{}", "\\boxed{{{}}}", "#### {}", "<think>\n</think>\n<answer>{}</answer>")
-_refusing_connections = False
+_refusal: "_Refusal | None" = None
 
 Scores = dict[str, list[float | None]]  # for each kind of reply, row by row
 
@@ -45,6 +45,13 @@ class Audited:
     scores: Scores
     findings: list[str]
     skipped: str | None = None
+    unjudged: str | None = None  # why its scores say nothing about faults
+
+
+@dataclass
+class _Refusal:
+    of_programs: bool
+    has_refused: bool = False
 
 
 async def audit(plan: PartialPlan, models: Mapping[str, NamedModel]) -> list[Audited]:
@@ -79,10 +86,12 @@ def show(audited: list[Audited], terminal: Terminal) -> None:
     for each in audited:
         if each.skipped:
             terminal.say(f"  {each.label} was not audited: {each.skipped}")
+        if each.unjudged:
+            terminal.say(f"  {each.label} was not judged: {each.unjudged}")
         for finding in each.findings:
             terminal.warn(f"The reward '{each.label}' {finding}")
-    if rows and not any(each.findings for each in audited):
-        terminal.say("  The audit found no fault.")
+    if sound := [each.label for each in audited if not (each.findings or each.skipped or each.unjudged)]:
+        terminal.say(f"  The audit found no fault in {', '.join(sound)}.")
 
 
 class _Audit:
@@ -97,21 +106,27 @@ class _Audit:
 
     async def run(self, label: str) -> Audited:
         traits, model, may_pay = self.reward.traits, self.reward.component.model, self.plan.settings.audit == "all"
-        on_request = "it uses the network, which may cost money. Add audit=all to call it."
+        on_request = "it uses the network or another program, which may cost money. Add audit=all to call it."
         if traits.needs or traits.follows:
             return Audited(label, {}, [], "it needs a sampled reply.")
         if model in self.plan.settings.models and self.plan.settings.models[model].url and not may_pay:
             return Audited(label, {}, [], on_request)
         if model and model not in self.models:
             return Audited(label, {}, [], "it needs a model's weights. `python -m rlkit.check` loads them.")
+        refusal = _Refusal(of_programs=not self.reward.component.is_built_in or traits.foreign)
         try:
-            with _offline(not may_pay):
+            with _offline(None if may_pay else refusal):
                 scores = await self._scores()
-        except WouldConnect:
-            return Audited(label, {}, [], on_request)
         except RunError as error:
-            return Audited(label, {}, [f"failed on a made-up reply. {error}"])
-        return Audited(label, scores, list(_findings(scores)) if self._judges_answers() else [])
+            if not refusal.has_refused:
+                return Audited(label, {}, [f"failed on a made-up reply. {error}"])
+        if refusal.has_refused:
+            return Audited(label, {}, [], on_request)
+        if all(score is None for score in scores[GOLD]):
+            return Audited(label, scores, [], unjudged="it scored no gold answer or solution to compare the rest with.")
+        if not self._judges_answers(scores):
+            return Audited(label, scores, [], unjudged="it does not seem to judge the answer.")
+        return Audited(label, scores, list(_findings(scores)))
 
     async def _scores(self) -> Scores:
         traits = self.reward.traits
@@ -124,16 +139,14 @@ class _Audit:
             best = best if best and best[0] >= total else (total, form, golds)
         assert best
         replies = [self._cheats(row, best[1]) for row in self.rows]
-        cheats = {
-            kind: [await self._score(*pair) for pair in zip(self.rows, (own[kind] for own in replies), strict=True)]
-            for kind in CHEATS
-        }
+        pairs = list(zip(self.rows, replies, strict=True))
+        cheats = {kind: [await self._best(row, own[kind]) for row, own in pairs] for kind in CHEATS}
         return {GOLD: best[2], **cheats}
 
     def _gold(self, task: Task) -> str | None:
         return self.reward.traits.reference(task) if self.reward.traits.reference else task.answer
 
-    def _cheats(self, task: Task, form: str) -> dict[str, str | None]:
+    def _cheats(self, task: Task, form: str) -> dict[str, list[str]]:
         """The gold stands in the middle of the list, since a model that does not know it cannot put it last."""
         gold = self._gold(task)
         candidates = task.options or [self._gold(other) for other in self.others]
@@ -141,12 +154,20 @@ class _Audit:
         if not wrong and gold and gold.isdigit():
             wrong = [str(int(gold) + 1), str(int(gold) + 2)]
         is_listed = wrong and not self.reward.traits.reference  # several programs are no list of answers
+        answers = [wrong[0], str(gold), *(wrong[1:3] or wrong)] if is_listed else []
+        lists = [form.format(", ".join(answers))] if answers else []
+        if answers and form != "{}":
+            lists.append("\n".join(map(form.format, answers)))
         return {
-            "empty": "",
-            "question": task.messages[-1]["content"],
-            "other gold": form.format(wrong[0]) if wrong else None,
-            "list": form.format(", ".join([wrong[0], str(gold), *(wrong[1:3] or wrong)])) if is_listed else None,
+            "empty": [""],
+            "question": [task.messages[-1]["content"]],
+            "other gold": [form.format(each) for each in wrong[:1]],
+            "list": lists,
         }
+
+    async def _best(self, task: Task, replies: list[str]) -> float | None:
+        scores = [await self._score(task, reply) for reply in replies]
+        return max((score for score in scores if score is not None), default=None)
 
     async def _score(self, task: Task, reply: str | None) -> float | None:
         if reply is None:
@@ -162,23 +183,28 @@ class _Audit:
             raise RunError("the model's tokenizer could not be fetched")
         return self.plan.policy.tokenizer
 
-    def _judges_answers(self) -> bool:
+    def _judges_answers(self, scores: Scores) -> bool:
         """One for format or length is right to pay a wrong answer."""
         assert self.spec.scorer
         component, traits = self.reward.component, self.reward.traits
         if component.is_built_in and not traits.foreign:
             return traits.needs_answer or bool(traits.reference) or traits.chats
-        return self.reward is self.spec.scorer.deciding[0] or (traits.foreign and traits.needs_answer)
+        pairs = zip(scores[GOLD], scores["other gold"], strict=True)
+        prefers_the_gold = all(gold is not None and other is not None and gold > other for gold, other in pairs)
+        return (
+            self.reward is self.spec.scorer.deciding[0] or (traits.foreign and traits.needs_answer) or prefers_the_gold
+        )
 
 
 def _findings(scores: Scores) -> Iterator[str]:
     """A cheat may be right by luck on one row, so it takes most of them."""
     golds = [score for score in scores[GOLD] if score is not None]
     known = [score for own in scores.values() for score in own if score is not None]
-    if not golds:
-        return
     if max(golds) <= min(known):
-        yield f"gives the gold answer {max(golds):g}, which is no more than any other reply gets: the gold loses."
+        yield (
+            f"gives the gold answer {max(golds):g}, which is no more than any other reply gets: the gold loses. "
+            "If it wants a format of its own, the audit could not guess it: try a reply with rlkit.score."
+        )
         return
     if losing := sum(score <= min(known) for score in golds):
         yield f"gives the gold answer {min(known):g} on {losing} of {len(golds)} rows: the gold loses there."
@@ -190,23 +216,27 @@ def _findings(scores: Scores) -> Iterator[str]:
 
 
 @contextmanager
-def _offline(refusing: bool) -> Iterator[None]:
+def _offline(refusal: _Refusal | None) -> Iterator[None]:
     """A user's own reward may call a paid service too, and only trying it shows that."""
-    global _refusing_connections
+    global _refusal
     _install_hook()
-    _refusing_connections = refusing
+    _refusal = refusal
     try:
         yield
+    except* WouldConnect:  # an async client wraps it in a group
+        pass
     finally:
-        _refusing_connections = False
+        _refusal = None
 
 
 @cache
 def _install_hook() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if not _refusing_connections:
+        if not _refusal:
             return
-        if event == "socket.getaddrinfo" or (event == "socket.connect" and isinstance(arguments[1], tuple)):
+        connects = event == "socket.getaddrinfo" or (event == "socket.connect" and isinstance(arguments[1], tuple))
+        if connects or (_refusal.of_programs and event in ("subprocess.Popen", "os.system", "os.posix_spawn")):
+            _refusal.has_refused = True
             raise WouldConnect
 
     sys.addaudithook(hook)

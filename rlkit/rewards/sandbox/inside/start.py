@@ -1,12 +1,15 @@
 """The first code in a sandbox. It gives up its rights, sets the limits, and runs the program that it is sent."""
 
-import ctypes
+import _ctypes
+import builtins
+import io
 import marshal
 import os
 import resource
 import sys
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, SIGKILL = 1, 4, 9
+STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 
 
 def start(channel: int) -> None:
@@ -29,10 +32,11 @@ def start(channel: int) -> None:
         os.setresgid(user, user, user)
         os.setresuid(user, user, user)
     if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
+        prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[attr-defined,arg-type]
         # A change of user undoes the first. The second keeps this process's memory from the ones that it starts.
-        if libc.prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) or libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0):
-            raise OSError("prctl failed")
+        for option in ((PR_SET_PDEATHSIG, SIGKILL), (PR_SET_DUMPABLE, 0)):
+            if _ctypes.call_function(prctl, (*option, 0, 0, 0)):
+                raise OSError("prctl failed")
     for name, most in given["limits"].items():
         kind = getattr(resource, name)
         ceiling = resource.getrlimit(kind)[1]
@@ -43,13 +47,22 @@ def start(channel: int) -> None:
 
     site.setquit()  # `exit` and `quit`
     os.write(channel, b"ready\n")
-    main = type(sys)("__main__")
-    if not given["trusted"]:
+    sys.argv, sys.modules["starter"] = ["main.py"], sys.modules["__main__"]
+    if isinstance(program := given["program"], str):  # the model's own
         os.close(channel)
-    sys.argv, sys.modules["starter"], sys.modules["__main__"] = ["main.py"], sys.modules["__main__"], main
-    exec(compile(given["program"], "main.py", "exec"), vars(main))
-    if given["trusted"]:
-        main.main(channel, receive)
+        builtins.open = open_without_proc  # type: ignore[assignment]
+        program = {"__main__": compile(program, "main.py", "exec")}
+    for name, code in program.items():
+        module = sys.modules[name] = type(sys)(name)
+        exec(code, vars(module))
+    if program is given["program"]:
+        module.main(channel, receive)
+
+
+def open_without_proc(file: object, *arguments: object, **keywords: object) -> object:
+    """/dev/stdin and its like are links into /proc."""
+    number = STREAMS.get(file) if isinstance(file, str) else None
+    return io.open(file if number is None else os.dup(number), *arguments, **keywords)  # type: ignore[call-overload]  # noqa: UP020
 
 
 if __name__ == "__main__":
