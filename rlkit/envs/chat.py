@@ -12,9 +12,10 @@ from rlkit.core.errors import ConfigError
 from rlkit.core.images import Images
 from rlkit.core.protocols import Completion
 from rlkit.core.trace import Branch, Message, StopReason, Tokens, Trace
-from rlkit.data.extraction import outside_thinking, with_opening
+from rlkit.data.extraction import with_opening
 from rlkit.data.templating.rendering import Prompt, Renderer
-from rlkit.envs.tools import Call, Toolbox
+from rlkit.envs.formats import Call, Reading, for_the_template, read
+from rlkit.envs.tools import Toolbox
 from rlkit.envs.turns import Transcript, Turn, branches_of, transcribe
 
 _ROLES = ("user", "tool", "system")
@@ -75,6 +76,10 @@ class Chat:
         self.info = episode.info  # shared by forks; it becomes `trace.info`, for rewards to read
         self.context: Context = episode.context
         self._episode, self._config = episode, episode.config
+        self._renderer, self._tools = (
+            episode.config.renderer.for_task(episode.prompt.task),
+            episode.config.toolbox.schemas,
+        )
         self._line: tuple[int, ...] = ()
         self._own = list(episode.given)  # the originals of this chat and of those that it was forked from
         self._turns = self._spent = self._forks = 0
@@ -95,7 +100,7 @@ class Chat:
             self._end("turns")
         context, place = self._transcript(history), (self._line, self._turns)
         most = len(episode.prompt.tokens) + episode.max_tokens + self._config.room
-        most = min(episode.max_tokens - self._spent, min(most, self._config.positions or most) - len(context.tokens))
+        most = min(self._tokens_left(), min(most, self._config.positions or most) - len(context.tokens))
         if most < 1:
             self._end("length")
         self._waiting = True
@@ -109,9 +114,12 @@ class Chat:
         finally:
             self._waiting = False
             episode.waiting.remove(sampling)
+        completion, ended_by_text = self._cut(completion)
         text = self._config.renderer.decode(completion.tokens[: -1 if completion.stopped else None])
         self._turns, self._spent = self._turns + 1, self._spent + len(completion.tokens)
-        episode.turns.append(Turn(place, last, context, completion, self._append("assistant", text), self._spent))
+        message, tools = self._append("assistant", text), self._renderer.template_kwargs.get("tools")
+        shown = for_the_template(self._config.toolbox.format, self._read(context, text))
+        episode.turns.append(Turn(place, last, context, completion, message, self._spent, tools, shown, ended_by_text))
         return text
 
     def add(self, role: str, content: str) -> None:
@@ -128,9 +136,9 @@ class Chat:
         last = self._history()[1]
         if self._episode.closed or not (last and last.completion.stopped and self._config.toolbox.tools):
             return False
-        said = outside_thinking(with_opening(last.context.text, last.message["content"]))
-        results = await self._config.toolbox.answer(said, self.context)
-        self._episode.called[id(last.message)] = self._config.toolbox.calls(said)
+        calls = self._read(last.context, last.message["content"]).calls
+        results = await self._config.toolbox.answer(calls, self.context)
+        self._episode.called[id(last.message)] = calls
         self._episode.calls += len(results)
         for result in results:
             self.add("tool", result)
@@ -150,7 +158,8 @@ class Chat:
     def trace(self, failed: bool = False) -> Trace:
         episode, (history, last) = self._episode, self._history()
         replies = [m["content"] for m in history if m["role"] == "assistant" and all(m is not g for g in episode.given)]
-        stop: StopReason = "length" if last and not last.completion.stopped else episode.limit or "done"
+        is_truncated = last and not (last.completion.stopped or last.ended_by_text)
+        stop: StopReason = "length" if is_truncated else episode.limit or "done"
         if stop == "done" and not (failed or (replies and episode.turns)):
             raise ConfigError(
                 "The environment left no reply in its chat. It must `await chat.reply()`, or take a fork's with "
@@ -171,6 +180,16 @@ class Chat:
             source=episode.prompt.source,
             tool_calls={index: calls for index, calls in enumerate(called) if calls},
         )
+
+    def _tokens_left(self) -> int:
+        return self._episode.max_tokens - self._spent
+
+    def _cut(self, completion: Completion) -> tuple[Completion, bool]:
+        """The part that counts, and whether a stop string has ended it."""
+        return completion, False
+
+    def _read(self, context: Transcript, text: str) -> Reading:
+        return read(self._config.toolbox.format, with_opening(context.text, text), self._tools)
 
     def _append(self, role: str, content: str) -> Message:
         self.messages.append({"role": role, "content": content})
@@ -197,8 +216,11 @@ class Chat:
         episode, prompt = self._episode, self._episode.prompt
         if history == episode.given:
             return Transcript.of(prompt.text, prompt.tokens, tuple(history), images=prompt.images)
-        renderer = self._config.renderer.for_task(prompt.task)
-        return transcribe(renderer, history, episode.given, episode.turns, prompt.task.images)
+        return transcribe(self._renderer, history, episode.given, episode.turns, prompt.task.images)
+
+    @property
+    def episode(self) -> Episode:
+        return self._episode
 
     def _seed(self) -> int:
         if not (self._line or self._turns):

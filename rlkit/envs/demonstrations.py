@@ -17,10 +17,9 @@ from rlkit.core.trace import Branch, Group, Message, Tokens, Trace
 from rlkit.data.extraction import with_opening
 from rlkit.data.messages import tool_name
 from rlkit.data.replies import RepliedTask
-from rlkit.data.templating.rendering import Prompt, Renderer
+from rlkit.data.templating.rendering import REASONING_KEYS, Prompt, Renderer
 from rlkit.envs.turns import Transcript, Turn, branches_of, transcribe
 
-_REASONING = ("reasoning_content", "reasoning", "thinking")  # the keys under which templates look for it
 _MARK = "rlkit9reply"
 _THINKING = re.compile(r"\A\s*(?:<think>)?(.*?)</think>\s*", re.DOTALL)
 
@@ -101,7 +100,8 @@ class Demonstrator:
                 renderer, partial(_after, renderer, history, observations), context.text, messages[index]
             )
             completion = Completion(tokens, np.zeros(len(tokens), np.float32), stopped=True)
-            turns.append(Turn(((), number), turns[-1] if turns else None, context, completion, messages[index], 0))
+            previous, tools = turns[-1] if turns else None, renderer.template_kwargs.get("tools")
+            turns.append(Turn(((), number), previous, context, completion, messages[index], 0, tools))
         return turns
 
     def _said(self, renderer: Renderer, render: Render, context: str, message: Message) -> Tokens:
@@ -109,7 +109,7 @@ class Demonstrator:
         reasoning, answer = _reasoning_and_answer(message)
         plain = render(answer)
         # Templates differ in where they look for the reasoning, and some leave it out even of the last turn.
-        forms = [answer | dict.fromkeys(_REASONING, reasoning), message] if reasoning else []
+        forms = [answer | dict.fromkeys(REASONING_KEYS, reasoning), message] if reasoning else []
         shown = next((own for own in map(render, forms) if own != plain), None) if reasoning else plain
         pieces, start, lead = shown or plain, len(context), ""
         if not (shown and "".join(shown).startswith(context)):
@@ -147,8 +147,8 @@ def _after(renderer: Renderer, history: list[Message], observations: set[int], *
 
 def _reasoning_and_answer(message: Message) -> tuple[str, Message]:
     """The reasoning may have a key of its own, or open the content."""
-    answer = {key: value for key, value in message.items() if key not in _REASONING}
-    if apart := next((message[key] for key in _REASONING if message.get(key)), None):
+    answer = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    if apart := next((message[key] for key in REASONING_KEYS if message.get(key)), None):
         return str(apart), answer
     if (within := _THINKING.match(message["content"])) and within[1].strip():
         return within[1].strip(), {**answer, "content": message["content"][within.end() :]}

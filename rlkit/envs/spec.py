@@ -1,6 +1,5 @@
 """A run's environment and tools, from the config to the `EpisodeConfig` of its episodes."""
 
-from dataclasses import replace
 from typing import Any
 
 from rlkit.config import registry
@@ -12,6 +11,8 @@ from rlkit.data.templating.image_tokens import Expander
 from rlkit.data.templating.prompt_template import PromptTemplate
 from rlkit.data.templating.rendering import Renderer
 from rlkit.envs.chat import Chat, EpisodeConfig
+from rlkit.envs.formats import format_of, manual
+from rlkit.envs.mcp import McpTool, mcp
 from rlkit.envs.tools import Tool, Toolbox
 
 
@@ -30,7 +31,11 @@ class EnvSpec:
             raise ConfigError(f"task.environment: '{environment.name}' must be an `async def` of a task and a chat.")
         tools = registry.tool.build(settings.task.tools, "task.tools", limits)
         self.settings, self.environment = settings, environment
-        self.tools = {tool.name: Tool(tool) for tool in tools}
+        self.tools: dict[str, Tool] = {}
+        for each in tools:
+            for tool in [McpTool(each, listed) for listed in each()] if each.target is mcp else [Tool(each)]:
+                if self.tools.setdefault(name := tool.schema["function"]["name"], tool) is not tool:
+                    raise ConfigError(f"task.tools: two tools are named '{name}'. Choose with task.tools.mcp.only.")
         self.components = [environment, *tools]
         self.single_turn = environment.target is tool_loop and not tools
         self.room = 0 if self.single_turn else settings.rollout.max_observation_tokens
@@ -46,18 +51,13 @@ class EnvSpec:
                 "task.environment: more than one turn needs a chat template and a tokenizer.json, and "
                 "task.raw_prompts=false."
             )
-        toolbox = Toolbox(self.tools, "hermes")
+        own = "plain" if self.single_turn or task.tool_format == "plain" else format_of(renderer)
+        if self.tools and task.tool_format == "hermes" != own:
+            raise ConfigError(
+                "task.tool_format: the model's chat template does not ask for Hermes calls. Set it to auto."
+            )
+        toolbox = Toolbox(self.tools, own)
         if self.tools:
-            renderer.template_kwargs = {**template_kwargs, "tools": [tool.schema for tool in self.tools.values()]}
-            shown = renderer.encode([{"role": "user", "content": "?"}], reply_follows=True)[0]
-            is_hermes = "<tool_call>" in shown and '"arguments"' in shown and all(name in shown for name in self.tools)
-            if task.tool_format == "hermes" and not is_hermes:
-                raise ConfigError(
-                    "task.tool_format: the model's chat template does not ask for Hermes calls. Set it to plain."
-                )
-            if task.tool_format == "plain" or not is_hermes:
-                toolbox = replace(toolbox, format="plain")
-                del renderer.template_kwargs["tools"]
-                renderer.prompt_template = replace(prompt_template, manual=toolbox.manual)
+            renderer = renderer.with_tools(toolbox.schemas, manual(toolbox.schemas) if own == "plain" else None)
         forks = self.environment.traits.forks
         return EpisodeConfig(renderer, toolbox, forks, rollout.max_turns, rollout.max_tool_tokens, self.room, positions)

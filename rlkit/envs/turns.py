@@ -1,10 +1,12 @@
 """From the turns of an episode to its branches, token for token."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rlkit.core.errors import ConfigError
 from rlkit.core.images import Image, Images
 from rlkit.core.protocols import Completion
 from rlkit.core.trace import Branch, Message, Role, Tokens
@@ -12,6 +14,8 @@ from rlkit.data.templating.image_tokens import expanded, shown_in
 from rlkit.data.templating.rendering import Renderer
 
 NOBODY = -1
+_MARK = "rlkit5d1f8call"
+_STOPS_ALIKE = {"<|eom_id|>": "<|eot_id|>"}  # Llama may end a call with the first, where its template has the second
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,13 @@ class Turn:
     completion: Completion
     message: Message
     spent: int  # sampled tokens of its chat, up to its own last
+    tools: Any = None  # those that the template was given
+    shown: Message | None = None  # for a template that takes the reasoning and the calls apart from the content
+    ended_by_text: bool = False  # at a stop string of the caller's
+
+    @property
+    def end(self) -> int:
+        return len(self.context.tokens) + len(self.completion.tokens)
 
     def continuations(self, renderer: Renderer) -> list[Transcript]:
         """The context and the reply, without its stop token and with it."""
@@ -64,24 +75,78 @@ def transcribe(
     present, prompt = {id(message) for message in messages}, {id(message) for message in given}
     added = [index for index, message in enumerate(messages) if id(message) not in prompt]
     observations = {index for index in added if messages[index]["role"] != "assistant"}
-    pieces = renderer.render(messages, observations)
+    shown = _for_the_template(messages, turns)
+    pieces = renderer.render(shown, observations)
     text, base = "".join(pieces), Transcript.of("", np.zeros(0, np.int32), ())
     for turn in sorted((turn for turn in turns if id(turn.message) in present), key=lambda t: -len(t.context.text)):
         if matches := [known for known in turn.continuations(renderer) if text.startswith(known.text)]:
             base = matches[-1]
             break
+    skip = len(base.text)
+    calling = _answered(renderer, messages, turns)
+    if calling and len(base.tokens) < calling.end and (bridge := _bridge(renderer, shown, observations, calling)):
+        (shown, pieces, skip), base = bridge, calling.continuations(renderer)[-1]
+        text = "".join(pieces)
 
-    tokens, starts, ends = renderer.tokenise(pieces, len(base.text))
+    tokens, starts, ends = renderer.tokenise(pieces, skip)
     tokens, former, placed = expanded(tokens, shown_in(messages, images)[len(base.images) :], renderer.expander)
     starts, ends, covered = starts[former], ends[former], {id(message) for message in base.messages}
     uncovered = tuple(message for message in messages if id(message) not in covered)
-    rest = Transcript.of(text[len(base.text) :], tokens, uncovered, images=placed)
+    rest = Transcript.of(text[skip:], tokens, uncovered, images=placed)
     for index in (index for index in added if id(messages[index]) not in covered):
-        start, end = renderer.span(messages, observations, index, text)
+        if shown[index].get("tool_calls") and not shown[index]["content"]:  # a template may refuse it any
+            continue
+        start, end = renderer.span(shown, observations, index, text)
         within = (starts < end) & (ends > start)
         rest.roles[within] = Role[messages[index]["role"].upper()]
         rest.origins[within] = id(messages[index]) if index in observations else NOBODY
     return base + rest
+
+
+def _for_the_template(messages: list[Message], turns: list[Turn]) -> list[Message]:
+    """Replies with their calls apart, where the template wants that, and each result with its tool's name."""
+    apart = {id(turn.message): turn.shown for turn in turns if turn.shown}
+    shown, names = [], []
+    for message in messages:
+        message = apart.get(id(message), message)
+        if message["role"] != "tool":
+            names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        elif names:
+            message = {"name": names.pop(0), **message}
+        shown.append(message)
+    return shown
+
+
+def _answered(renderer: Renderer, messages: list[Message], turns: list[Turn]) -> Turn | None:
+    """The last turn, if nothing has changed since but that the results of its calls have come."""
+    place = max((index for index, message in enumerate(messages) if message["role"] != "tool"), default=0)
+    turn = next((turn for turn in turns if turn.message is messages[place]), None)
+    if not (turn and turn.tools and turn.completion.stopped and messages[place + 1 :]):
+        return None
+    is_unchanged = [*map(id, turn.context.messages)] == [*map(id, messages[:place])]
+    return turn if is_unchanged and turn.tools == renderer.template_kwargs.get("tools") else None
+
+
+def _bridge(
+    renderer: Renderer, shown: list[Message], observations: set[int], turn: Turn
+) -> tuple[list[Message], list[str], int] | None:
+    """The chat with a marked call in place of that turn, its rendering, and where the turn ends in it.
+
+    A template writes a call again in its own spacing. Only what it puts after the call is needed, to extend the branch.
+    """
+    place = len(turn.context.messages)
+    *earlier, last = shown[place].get("tool_calls") or [{"type": "function", "function": {"name": "f"}}]
+    calls = [*earlier, {**last, "function": {**last["function"], "arguments": {"key": _MARK}}}]
+    marked = [*shown[:place], {"role": "assistant", "content": "", "tool_calls": calls}, *shown[place + 1 :]]
+    try:
+        pieces = renderer.render(marked, observations)
+    except ConfigError:
+        return None
+    text, stop = "".join(pieces), renderer.decode(turn.completion.tokens[-1:])
+    stop, mark = _STOPS_ALIKE.get(stop, stop), text.find(_MARK)
+    end = text.find(stop, mark) + len(stop)
+    result = renderer.span(marked, observations, place + 1, text)[0]
+    return (marked, pieces, end) if stop and 0 <= mark < end - len(stop) and end <= result else None
 
 
 def branches_of(turns: list[Turn]) -> list[Branch]:

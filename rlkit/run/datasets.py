@@ -1,6 +1,7 @@
 """A run's data, loaded, checked and described."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -188,9 +189,12 @@ class Datasets:
             for column, length in _left_out(self.samples.get(source, [])).items():
                 yield "left out", f"the column '{column}' (about {length:,} characters); task.context_keys adds one"
         prompts = [prompt for sample in self.samples.values() for prompt in sample]
-        for added in dict.fromkeys(prompt.instruction for prompt in prompts if prompt.instruction):
-            share = sum(prompt.instruction == added for prompt in prompts) / len(prompts)
-            yield "instruction", f"added to {share:.0%} of prompts (task.instruction): {added}"
+        counts = Counter(prompt.instruction for prompt in prompts if prompt.instruction)
+        if len(counts) > 3:  # each row has its own, as with a function's name
+            share = counts.total() / len(prompts)
+            yield "instruction", f"added to {share:.0%} of prompts (task.instruction), such as: {next(iter(counts))}"
+        for added, count in counts.items() if len(counts) <= 3 else ():
+            yield "instruction", f"added to {count / len(prompts):.0%} of prompts (task.instruction): {added}"
         if prompts and self.settings.dry_run:
             yield "prompt", prompts[0].text[:2000].rstrip("\n")
             if isinstance(first := prompts[0], Example):

@@ -54,7 +54,7 @@ def assert_each_reply_is_trained_once_in_the_context_that_it_had(trace, sampler)
         ("qwen3", [f"<think>\n{each}" for each in SAID], {}, 1),  # it keeps the reasoning until the next question
         ("qwen3_thinking_2507", SAID, {}, 1),
         ("qwen3_instruct_2507", [each.partition("\n\n")[2] for each in SAID], {}, 1),
-        ("qwen3", [each.partition("\n\n")[2] for each in SAID], {"enable_thinking": False}, 3),
+        ("qwen3", [each.partition("\n\n")[2] for each in SAID], {"enable_thinking": False}, 1),
     ],
 )
 def test_three_turns_with_tools_under_qwen3s_templates(template, replies, kwargs, branches):
@@ -71,7 +71,10 @@ def test_three_turns_with_tools_under_qwen3s_templates(template, replies, kwargs
     function = {"name": "calculator", "description": calculator.__doc__, "parameters": parameters}
     for turn, (request,) in enumerate(sampler.batches):
         options = {"tools": [{"type": "function", "function": function}], "add_generation_prompt": True, **kwargs}
-        expected = tokenizer.apply_chat_template(trace.messages[: 1 + 2 * turn], return_dict=False, **options)
+        # With thinking off, the template keeps a call's empty thinking block only if it is given some reasoning.
+        kept = {"reasoning_content": "\n"} if kwargs else {}
+        messages = [message | kept for message in trace.messages[: 1 + 2 * turn]]
+        expected = tokenizer.apply_chat_template(messages, return_dict=False, **options)
         assert request.prompt.tolist() == expected
 
 

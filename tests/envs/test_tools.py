@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import rlkit
 from rlkit.config import registry
 from rlkit.envs.calculator import calculator, large_sums
+from rlkit.envs.formats import read
 from rlkit.envs.tools import Tool, Toolbox
 from tests.support import build
 
@@ -41,7 +42,12 @@ def toolbox(form):
 
 
 def answers(form, reply):
-    return build.wait(toolbox(form).answer(reply, build.context()))
+    return build.wait(answering(form, reply))
+
+
+def answering(form, reply):
+    box = toolbox(form)
+    return box.answer(read(form, reply, box.schemas).calls, build.context())
 
 
 def test_the_schema_has_the_models_arguments_and_not_the_config():
@@ -91,13 +97,11 @@ def test_plain_calls(reply, results):
 
 def test_an_async_tool_is_not_starved_by_a_sampler_and_cannot_end_the_run():
     async def beside_a_sampler():
-        answering = asyncio.ensure_future(
-            toolbox("plain").answer("fetch(exit) fetch(cancelled) fetch(x)", build.context())
-        )
-        while not answering.done():
+        results = asyncio.ensure_future(answering("plain", "fetch(exit) fetch(cancelled) fetch(x)"))
+        while not results.done():
             await asyncio.sleep(0)
             time.sleep(0.05)
-        return answering.result()
+        return results.result()
 
     assert [text[:6] for text in build.wait(beside_a_sampler())] == ["Error:", "Error:", "page"]
 

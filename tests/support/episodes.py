@@ -18,10 +18,13 @@ from tests.support import build, runs
 from tests.support.models import tiny
 
 
+def real_template(name):
+    return (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+
+
 def qwen_tokenizer(template="qwen3"):
     """Bytes, with Qwen3's added tokens and one of its real templates."""
-    text = (Path(find_spec("trl").origin).parent / f"chat_templates/{template}.jinja").read_text()
-    tokenizer = tiny.make_tokenizer(template=text)
+    tokenizer = tiny.make_tokenizer(template=real_template(template))
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     tokenizer.add_tokens([f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")])
     return tokenizer

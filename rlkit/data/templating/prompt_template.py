@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
 from rlkit.core.errors import ConfigError
-from rlkit.core.trace import Task
+from rlkit.core.trace import Message, Task
 from rlkit.data.readers.rows import canonical
 
 # "Answer:" counts where it is quoted, has a placeholder or opens a line, and "A:" where the reply follows it.
@@ -34,6 +34,7 @@ class PromptTemplate:
     instruction: str | None = None  # text, or AUTO for the one that the rewards need
     needed_instruction: Callable[[Task], str | None] = lambda task: None
     manual: str | None = None  # of the tools, for the system prompt
+    has_system: bool = True  # the chat template has that role
 
     def __post_init__(self) -> None:
         if self.template is not None and "{prompt}" not in self.template:
@@ -44,9 +45,6 @@ class PromptTemplate:
         *earlier, last = task.messages
         if self.system_prompt and not any(message["role"] == "system" for message in earlier):
             earlier = [{"role": "system", "content": self.system_prompt}, *earlier]
-        if self.manual:
-            system = earlier.pop(0)["content"] + "\n\n" if earlier and earlier[0]["role"] == "system" else ""
-            earlier = [{"role": "system", "content": system + self.manual}, *earlier]
         options = "\n".join(f"{letter}. {text}" for letter, text in zip(ascii_uppercase, task.options, strict=False))
         question = f"{last['content']}\n\n{options}" if options else last["content"]
         added = self.instruction
@@ -58,4 +56,14 @@ class PromptTemplate:
             # One pass, so that braces in the question are not read again; other braces, as in \boxed{}, stay.
             fields = {**{canonical(key): value for key, value in task.info.items()}, "prompt": question}
             question = _FIELD.sub(lambda field: str(fields.get(canonical(field[1]), field[0])), self.template)
-        return replace(task, messages=[*earlier, {**last, "content": question}]), added
+        return replace(task, messages=self.with_manual([*earlier, {**last, "content": question}])), added
+
+    def with_manual(self, messages: list[Message]) -> list[Message]:
+        first, *rest = messages
+        if not self.manual:
+            return messages
+        if first["role"] == "system":
+            return [{**first, "content": f"{first['content']}\n\n{self.manual}"}, *rest]
+        if self.has_system:
+            return [{"role": "system", "content": self.manual}, *messages]
+        return [{**first, "content": f"{self.manual}\n\n{first['content']}"}, *rest]

@@ -25,6 +25,7 @@ _WHOLE = "rlkit7f3a9c1e5d"  # stands for a whole message, to show where the temp
 _FIRST = "rlkit2c8e4b6a0f"  # stands for a first message that was rendered beforehand
 # Templates look for these in a reply, special tokens or not.
 _REPLY_TAGS = ("<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # under which templates look for it
 CUT_OFF = " [cut off]"
 
 
@@ -62,6 +63,7 @@ class Renderer:
         self._escaped_in_observation = _any_of(self._added.values())
         self._size = len(tokenizer)
         self._marks = None if self.raw else TemplateMarks.of(self.render, tokenizer.bos_token)
+        self._shows_system = self.raw or self._template_shows_system()
 
     def for_task(self, task: Task) -> "Renderer":
         """A renderer that also gives the template the task's tools, except those that the run itself defines.
@@ -79,6 +81,24 @@ class Renderer:
         renderer = copy.copy(self)
         renderer.template_kwargs = self.template_kwargs | arguments
         return renderer
+
+    def with_tools(self, tools: Sequence[dict[str, Any]], manual: str | None = None) -> "Renderer":
+        """These in place of any others. The template shows them, unless there is a `manual` for the plain format."""
+        renderer = copy.copy(self)
+        renderer.template_kwargs = {key: value for key, value in self.template_kwargs.items() if key != "tools"}
+        if manual is not None:
+            renderer.prompt_template = replace(self.prompt_template, manual=manual, has_system=self._shows_system)
+        elif tools:
+            renderer.template_kwargs["tools"] = list(tools)
+        return renderer
+
+    def _template_shows_system(self) -> bool:
+        try:
+            return _WHOLE in "".join(
+                self.render([{"role": "system", "content": _WHOLE}, {"role": "user", "content": "?"}])
+            )
+        except ConfigError:
+            return False
 
     def prompt(self, given: Task, source: str = "") -> Prompt:
         renderer = self.for_task(given)
@@ -179,9 +199,11 @@ class Renderer:
             if as_user and messages and messages[-1]["role"] == "user":
                 messages[-1]["content"] += f"\n{content}"  # some templates insist that the roles alternate
             else:
-                calls = {"tool_calls": as_text(message["tool_calls"])} if "tool_calls" in message else {}
+                others = {
+                    key: as_text(message[key]) for key in ("tool_calls", "name", *REASONING_KEYS) if key in message
+                }
                 role = "user" if as_user else message["role"]
-                messages.append({**message, "role": role, "content": content, **calls})
+                messages.append({**message, "role": role, "content": content, **others})
         for message in messages if self.expander else ():
             message["content"] = as_parts(message["content"].split(_IMAGE))
         options = {key: as_text(value) if key == "tools" else value for key, value in self.template_kwargs.items()}
