@@ -8,7 +8,7 @@ PIP := "$(BIN)/python" -m pip -q
 PYTEST := "$(BIN)/python" -m pytest
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 # A step of the set-up runs again when the pins, the installer or the checkout's place change.
-KEY := $(shell (cat constraints.txt pyproject.toml tools/vllm_cpu/*.py tools/vllm_cpu/plugin/*/*.py; pwd) | cksum | cut -d' ' -f1)
+KEY := $(shell (cat constraints.txt pyproject.toml tests/support/openenv.txt tools/vllm_cpu/*.py tools/vllm_cpu/plugin/*/*.py; pwd) | cksum | cut -d' ' -f1)
 
 .PHONY: train test check lint bench gpu-check setup setup-dev setup-all
 
@@ -49,6 +49,8 @@ $(VENV)/.base-$(KEY):
 
 $(VENV)/.dev-$(KEY): $(VENV)/.base-$(KEY)
 	$(PIP) install -c constraints.txt -e ".[dev]"
+	rm -rf "$(VENV)/openenv"
+	$(PIP) install --no-deps --target "$(VENV)/openenv" -r tests/support/openenv.txt
 	touch "$@"
 
 # With a GPU, vLLM's wheel brings the PyTorch that it was built for, so the pins do not apply. That one may need a newer driver.

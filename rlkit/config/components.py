@@ -52,6 +52,7 @@ class Traits:
     by_group: bool = False
     follows: bool = False
     reference: Callable[[Task], str | None] | None = None  # a right reply, for the audit
+    plays: bool = False  # it reads what an environment has left, so a made-up reply tells nothing
     chats: bool = False  # its `model` is asked in text, so that one may be any chat model
     stateless: bool = False  # a class whose calls may overlap
     timeout: float | None = None  # seconds for one call, unless the config gives them
@@ -66,6 +67,7 @@ class Traits:
     pairs: bool = False  # also for an advantage
     reads_logprobs: bool = False
     forks: bool = False
+    external: bool = False  # its turns come when another program is ready, so batches cannot be fixed
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ class ToolOptions(Strict):
 BY_SLOT: dict[str, Registry] = {}
 
 generator = BY_SLOT["task.generator"] = Registry("generator")
-environment = BY_SLOT["task.environment"] = Registry("environment", ["forks"])
+environment = BY_SLOT["task.environment"] = Registry("environment", ["forks", "external"])
 tool = BY_SLOT["task.tools"] = Registry("tool", options=ToolOptions)
 reward = BY_SLOT["task.rewards"] = Registry(
     "reward",
     [
         *("gold", "golds", "task", "instruction", "answer", "reference", "numeric", "negative"),
-        *("by_group", "follows", "model", "chats", "needs", "stateless", "timeout"),
+        *("by_group", "follows", "model", "chats", "plays", "needs", "stateless", "timeout"),
     ],
 )
 shaper = BY_SLOT["algorithm.shapers"] = Registry("shaper", ["negative"])

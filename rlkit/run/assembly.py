@@ -114,10 +114,11 @@ def _runner(plan: Plan, running: RunningModels, logger: Logger, split: Split) ->
     settings, rollout, multi_turn = plan.settings, plan.settings.rollout, not plan.tasks.single_turn
     # Only this sampler repeats a run bit for bit, and it cannot if timing decides when new weights arrive.
     on_a_cpu = plan.placement.backend == "embedded" and plan.placement.device == "cpu"
+    repeats = on_a_cpu and not any(spec.env.environment.traits.external for spec in plan.tasks.by_source.values())
     if split == "eval":
         actor, group_size = "policy", settings.eval.samples
         sampling = Sampling(settings.eval_response_tokens, settings.eval.temperature, settings.eval.top_p)
-        dispatcher = Dispatcher(running.cluster, sampling, multi_turn, fixed_batches=on_a_cpu)
+        dispatcher = Dispatcher(running.cluster, sampling, multi_turn, fixed_batches=repeats)
     else:
         actor, group_size = settings.actor, rollout.group_size
         served = actor in settings.models and settings.models[actor].url
@@ -125,7 +126,7 @@ def _runner(plan: Plan, running: RunningModels, logger: Logger, split: Split) ->
             sampler=running.language[actor].backend if settings.trainer.steps else running.cluster,
             sampling=Sampling(rollout.max_response_tokens, rollout.temperature, rollout.top_p),
             multi_turn=multi_turn,
-            fixed_batches=on_a_cpu and not (rollout.pause_for_updates or served),
+            fixed_batches=repeats and not (rollout.pause_for_updates or served),
             occupancy=running.occupancy,
         )
     tasks = {

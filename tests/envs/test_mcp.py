@@ -1,11 +1,9 @@
-import socket
-import subprocess
 import sys
-import time
 
 import pytest
 
 import rlkit
+from tests.support import servers
 from tests.support.episodes import Scripted, play, qwen_tokenizer
 
 TIME = f"{sys.executable} -m mcp_server_time --local-timezone UTC"
@@ -40,20 +38,11 @@ def test_a_real_server_over_its_standard_streams():
 
 
 @pytest.mark.slow
-def test_a_server_over_http_and_its_loss_stops_the_run():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    url, call = f"url:'http://127.0.0.1:{port}/mcp'", ("add", '{"a": 2, "b": 3}')
-    with subprocess.Popen([sys.executable, "-c", SERVER, str(port)]) as server:
-        try:
-            while server.poll() is None:
-                with socket.socket() as probe:
-                    if not probe.connect_ex(("127.0.0.1", port)):
-                        break
-                time.sleep(0.1)
-            assert results(url, call) == ["5"]
-        finally:
-            server.kill()
+def test_a_server_over_http_and_its_loss_stops_the_run(tmp_path):
+    (script := tmp_path / "sums.py").write_text(SERVER)
+    with servers.started(script) as address:
+        url, call = f"url:'{address}/mcp'", ("add", '{"a": 2, "b": 3}')
+        assert results(url, call) == ["5"]
     with pytest.raises(rlkit.RunError, match="connection to the server is lost"):
         results(url, call)
 

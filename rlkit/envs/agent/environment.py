@@ -28,7 +28,7 @@ MAX_RESULT_BYTES = 1 << 20
 _NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # by default that framework uploads every episode
 
 
-@registry.environment("agent", forks=True, replaceable=True)
+@registry.environment("agent", forks=True, external=True, replaceable=True)
 class Agent:
     """Runs your `command`, or your `function` as FILE.py:NAME, against an OpenAI-compatible endpoint of the policy."""
 

@@ -107,7 +107,7 @@ class _Audit:
     async def run(self, label: str) -> Audited:
         traits, model, may_pay = self.reward.traits, self.reward.component.model, self.plan.settings.audit == "all"
         on_request = "it uses the network or another program, which may cost money. Add audit=all to call it."
-        if traits.needs or traits.follows:
+        if traits.needs or traits.follows or traits.plays:
             return Audited(label, {}, [], "it needs a sampled reply.")
         if model in self.plan.settings.models and self.plan.settings.models[model].url and not may_pay:
             return Audited(label, {}, [], on_request)
