@@ -18,10 +18,11 @@ BUILT_IN = [
     pytest.param(registry.kind, name, marks=MARKS.get(registry.kind, []) + MARKS.get(name, []))
     for registry in BY_SLOT.values()
     for name, entry in registry.entries.items()
-    if entry.source.__module__.startswith("rlkit.")
+    if entry.source.__module__.startswith("rlkit.") and name not in ("mcp", "openenv")  # which need their servers
 ]
 QUESTION = [{"role": "user", "content": "What is 2 + 2?"}]
 REQUIRED = {
+    "agent": {"function": "tests.support.agents:with_calculator"},
     "regex": {"pattern": "4"},
     "judge": {"rubric": "Be right."},
     "python_tests": {"task": rlkit.Task(QUESTION, "", {"test_list": ["assert f() == 4"]})},

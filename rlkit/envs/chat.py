@@ -114,12 +114,14 @@ class Chat:
         finally:
             self._waiting = False
             episode.waiting.remove(sampling)
-        completion, ended_by_text = self._cut(completion)
+        completion, before_stop = self._cut(completion)
         text = self._config.renderer.decode(completion.tokens[: -1 if completion.stopped else None])
         self._turns, self._spent = self._turns + 1, self._spent + len(completion.tokens)
         message, tools = self._append("assistant", text), self._renderer.template_kwargs.get("tools")
-        shown = for_the_template(self._config.toolbox.format, self._read(context, text))
-        episode.turns.append(Turn(place, last, context, completion, message, self._spent, tools, shown, ended_by_text))
+        shown = for_the_template(
+            self._config.toolbox.format, with_opening(context.text, text), self._read(context, text)
+        )
+        episode.turns.append(Turn(place, last, context, completion, message, self._spent, tools, shown, before_stop))
         return text
 
     def add(self, role: str, content: str) -> None:
@@ -158,8 +160,9 @@ class Chat:
     def trace(self, failed: bool = False) -> Trace:
         episode, (history, last) = self._episode, self._history()
         replies = [m["content"] for m in history if m["role"] == "assistant" and all(m is not g for g in episode.given)]
-        is_truncated = last and not (last.completion.stopped or last.ended_by_text)
-        stop: StopReason = "length" if is_truncated else episode.limit or "done"
+        if last and last.before_stop is not None:
+            replies[-1] = last.before_stop
+        stop: StopReason = "length" if last and not last.is_whole else episode.limit or "done"
         if stop == "done" and not (failed or (replies and episode.turns)):
             raise ConfigError(
                 "The environment left no reply in its chat. It must `await chat.reply()`, or take a fork's with "
@@ -184,9 +187,9 @@ class Chat:
     def _tokens_left(self) -> int:
         return self._episode.max_tokens - self._spent
 
-    def _cut(self, completion: Completion) -> tuple[Completion, bool]:
-        """The part that counts, and whether a stop string has ended it."""
-        return completion, False
+    def _cut(self, completion: Completion) -> tuple[Completion, str | None]:
+        """The part that counts, and its text before any stop string that has ended it."""
+        return completion, None
 
     def _read(self, context: Transcript, text: str) -> Reading:
         return read(self._config.toolbox.format, with_opening(context.text, text), self._tools)

@@ -96,9 +96,9 @@ class Demonstrator:
             else:
                 context = transcribe(renderer, history, given, turns, prompt.task.images)
             observations = {i for i in range(len(given), index) if messages[i]["role"] != "assistant"}
-            tokens = self._said(
-                renderer, partial(_after, renderer, history, observations), context.text, messages[index]
-            )
+            # After a tool's result, the context keeps the turns as they were, where the template may rewrite them.
+            written = "".join(renderer.render(history, observations)) if turns else context.text
+            tokens = self._said(renderer, partial(_after, renderer, history, observations), written, messages[index])
             completion = Completion(tokens, np.zeros(len(tokens), np.float32), stopped=True)
             previous, tools = turns[-1] if turns else None, renderer.template_kwargs.get("tools")
             turns.append(Turn(((), number), previous, context, completion, messages[index], 0, tools))

@@ -18,6 +18,7 @@ Call = tuple[str, dict[str, Any]] | str  # a name and arguments, or what is wron
 
 _HERMES = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
 _BRACKET = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[()]""")  # strings match, so as to be passed over
+CALL_ID = "rlkit"  # how the ids begin by which a template pairs a call with its result
 _THOUGHT = re.compile(r"<think>(.*?)(?:</think>|\Z)", re.DOTALL)
 _NAME = r"(?P<name>[\w.-]+)"
 _PROBE: Schema = {
@@ -114,19 +115,32 @@ def read(format: str, reply: str, tools: Sequence[Schema]) -> Reading:
     elif tools and format != "harmony":
         region = re.compile(_FORMATS[format].region, re.DOTALL)
         content, calls = region.sub("", content), [_parsed(format, each, tools) for each in region.findall(content)]
+    if format != "plain":
+        calls = [call if isinstance(call, str) or is_json(call[1]) else "the call cannot be read" for call in calls]
     return Reading(reasoning, content.strip(), calls)
 
 
-def for_the_template(format: str, reading: Reading) -> Message | None:
+def is_json(arguments: dict[str, Any]) -> bool:
+    """A model may write half a surrogate pair, or in the plain format a literal that only Python has."""
+    try:
+        return bool(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode())
+    except (ValueError, TypeError, RecursionError):
+        return False
+
+
+def for_the_template(format: str, reply: str, reading: Reading) -> Message | None:
     """None if the template takes the reply's own text."""
-    if format not in _FORMATS:
+    if format not in _FORMATS or not (reading.calls or "<|channel" in reply):
         return None
     return as_message(reading._replace(content="") if format == "harmony" and reading.calls else reading)
 
 
 def as_message(reading: Reading) -> Message:
     calls = [("unknown", {}) if isinstance(call, str) else call for call in reading.calls]
-    functions = [{"type": "function", "function": {"name": name, "arguments": own}} for name, own in calls]
+    functions = [
+        {"id": f"{CALL_ID}{number:04}", "type": "function", "function": {"name": name, "arguments": own}}
+        for number, (name, own) in enumerate(calls)
+    ]
     reasoning = dict.fromkeys(REASONING_KEYS, reading.reasoning) if reading.reasoning else {}
     return {"role": "assistant", "content": reading.content, **reasoning} | ({"tool_calls": functions} if calls else {})
 

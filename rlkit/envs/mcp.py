@@ -12,6 +12,7 @@ from rlkit.config import registry
 from rlkit.config.components import Component
 from rlkit.core.context import Limits
 from rlkit.core.errors import ConfigError, RunError, suggest
+from rlkit.envs.formats import is_json
 from rlkit.envs.tools import Tool, event_loop
 from rlkit.rewards.threads import outcome_within
 
@@ -44,6 +45,8 @@ class McpTool(Tool):
         self.schema = {"type": "function", "function": function}
 
     async def run(self, given: dict[str, Any], seconds: float) -> Any:
+        if not is_json(given):
+            raise ConfigError("the arguments must be JSON.")
         running = asyncio.run_coroutine_threadsafe(self._call(given), event_loop("mcp"))
         result, error = await outcome_within(seconds, running)
         if error:

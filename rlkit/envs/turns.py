@@ -12,6 +12,7 @@ from rlkit.core.protocols import Completion
 from rlkit.core.trace import Branch, Message, Role, Tokens
 from rlkit.data.templating.image_tokens import expanded, shown_in
 from rlkit.data.templating.rendering import Renderer
+from rlkit.envs.formats import CALL_ID
 
 NOBODY = -1
 _MARK = "rlkit5d1f8call"
@@ -51,7 +52,11 @@ class Turn:
     spent: int  # sampled tokens of its chat, up to its own last
     tools: Any = None  # those that the template was given
     shown: Message | None = None  # for a template that takes the reasoning and the calls apart from the content
-    ended_by_text: bool = False  # at a stop string of the caller's
+    before_stop: str | None = None  # its text before a stop string of the caller's, if one has ended it
+
+    @property
+    def is_whole(self) -> bool:
+        return self.completion.stopped or self.before_stop is not None
 
     @property
     def end(self) -> int:
@@ -106,13 +111,13 @@ def transcribe(
 def _for_the_template(messages: list[Message], turns: list[Turn]) -> list[Message]:
     """Replies with their calls apart, where the template wants that, and each result with its tool's name."""
     apart = {id(turn.message): turn.shown for turn in turns if turn.shown}
-    shown, names = [], []
+    shown, calls = [], []
     for message in messages:
         message = apart.get(id(message), message)
         if message["role"] != "tool":
-            names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-        elif names:
-            message = {"name": names.pop(0), **message}
+            calls = [call for call in message.get("tool_calls", ()) if str(call.get("id")).startswith(CALL_ID)]
+        elif calls:
+            message = {"tool_call_id": calls[0]["id"], "name": calls.pop(0)["function"]["name"], **message}
         shown.append(message)
     return shown
 

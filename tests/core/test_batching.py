@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from rlkit.core.batching import all_of, cancel_all, others_turn
-from rlkit.envs.tools import _event_loop
+from rlkit.envs.tools import event_loop
 from rlkit.rewards.threads import outcome_within
 from tests.support import build
 
@@ -44,7 +44,9 @@ def test_cancelling_the_wait_for_an_async_tool_cancels_the_tool():
             ended.set()
 
     async def aborted():
-        waiting = asyncio.create_task(outcome_within(600, asyncio.run_coroutine_threadsafe(tool(), _event_loop())))
+        waiting = asyncio.create_task(
+            outcome_within(600, asyncio.run_coroutine_threadsafe(tool(), event_loop("tests")))
+        )
         await asyncio.to_thread(started.wait, 30)
         await cancel_all([waiting])
 

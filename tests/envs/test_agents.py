@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -66,19 +67,22 @@ def test_max_tokens_and_stop_end_a_reply_and_not_the_episode():
 
     trace = played(agent, replies=["one", "two more"])
     assert trace.info["result"] == [("on", "length"), ("t", "stop")] and trace.stop == "done"
-    assert STATE["trained"] == ["ontwo"]
+    assert STATE["trained"] == ["ontwo"] and trace.response == "t"
 
 
 def test_parallel_calls_and_their_results_stay_in_one_branch():
     def agent(ask):
         message = ask(tools=agents.TOOLS).message
-        results = [{"role": "tool", "tool_call_id": call.id, "content": "42"} for call in message.tool_calls]
-        ask([*QUESTION, message, *results], tools=agents.TOOLS)
+        results = [
+            {"role": "tool", "tool_call_id": call.id, "content": str(n)} for n, call in enumerate(message.tool_calls)
+        ]
+        ask([*QUESTION, message, *results[::-1]], tools=agents.TOOLS)
         return message.content, len(results)
 
     call = '<tool_call>{"name":"calculator","arguments":{"expression":"1","exact":false}}</tool_call>'
     trace = played(agent, replies=[call * 2, "done"])
     assert trace.info["result"] == (None, 2) and STATE["trained"] == [f"{call * 2}<|im_end|>done<|im_end|>"]
+    assert [message["content"] for message in trace.messages[2:4]] == ["0", "1"]
 
 
 @pytest.mark.parametrize(
@@ -102,6 +106,65 @@ def test_a_refusal_names_its_cause_and_the_agent_may_go_on(options, code, named)
 
     trace = played(agent)
     assert (trace.info["result"], trace.turns, trace.stop) == ((code, named), 1, "done")
+
+
+def test_only_the_refusal_itself_turns_a_crash_into_the_length_limit():
+    def agent(ask):
+        ask()
+        try:
+            ask([{"role": "user", "content": "x" * 50_000}])
+        except caught:
+            return 1 / 0
+
+    caught = KeyError
+    assert (played(agent).stop, STATE["trained"]) == ("length", ["one<|im_end|>"])
+    caught = openai.BadRequestError
+    with pytest.raises(rlkit.RunError, match="ZeroDivisionError"):
+        played(agent)
+
+
+def test_of_two_replies_that_say_the_same_the_one_that_comes_back_is_extended():
+    def agent(ask):
+        first, _ = ask().message, ask()
+        ask([*QUESTION, first, {"role": "user", "content": "More."}])
+        ask([{"role": "user", "content": "Sum up: </tool_response>"}])
+
+    trace = played(agent, replies=["<think>A</think>x", "<think>B</think>x", "y", "z"])
+    assert STATE["trained"][:2] == ["<think>A</think>x<|im_end|>y<|im_end|>", "<think>B</think>x<|im_end|>"]
+    assert qwen_tokenizer().convert_tokens_to_ids("</tool_response>") not in trace.branches[2].tokens
+
+
+@pytest.mark.parametrize(
+    ("limit", "stop", "tokens"), [("max_turns=3", "turns", 12), ("max_response_tokens=6", "length", 6)]
+)
+def test_parallel_requests_share_the_limits(limit, stop, tokens):
+    class Slow(Scripted):
+        async def generate(self, requests, sampling):
+            await asyncio.sleep(0.3)
+            return await super().generate(requests, sampling)
+
+    def agent(ask):
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: ask(), range(4)))
+
+    trace = played(agent, f"rollout.{limit}", replies=["one"], sampler=Slow)
+    assert (trace.stop, sum(branch.mask.sum() for branch in trace.branches), trace.info) == (
+        stop,
+        tokens,
+        {"result": None},
+    )
+
+
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [
+        ("plain", "calculator(...)"),
+        ("auto", '<tool_call>{"name":"calculator","arguments":{"a":"\\ud83d"}}</tool_call>'),
+    ],
+)
+def test_a_call_that_json_cannot_hold_stays_text(form, call):
+    trace = played(lambda ask: ask(tools=agents.TOOLS).message, f"task.tool_format={form}", replies=[call])
+    assert (trace.info["result"].content, trace.info["result"].tool_calls) == (call, None)
 
 
 def test_a_retry_is_sampled_once_and_a_repeated_question_twice():

@@ -98,6 +98,12 @@ def test_a_tool_call_and_the_answer_are_trained_on_and_the_tools_result_is_not(t
     assert trained(tokenizer_of(template), [user("Q")], reply, tools=(TOOL,)) == [call + answer]
 
 
+def test_each_turn_around_a_tools_result_opens_as_the_model_would_open_it():
+    reply = [assistant("", tool_calls=[CALL]), {"role": "tool", "content": "RESULT"}, assistant("A")]
+    (said,) = trained(tokenizer_of("qwen3"), [user("Q")], reply, tools=(TOOL,))
+    assert re.fullmatch(r"(<think>\n\n</think>\n\n(<tool_call>.*|A)<\|im_end\|>){2}", said, re.DOTALL)
+
+
 def test_earlier_turns_are_left_out_of_a_completion_and_where_their_weight_is_0():
     tokenizer, prompt = tiny.make_tokenizer(), [user("Q"), assistant("B"), user("Q")]
     assert trained(tokenizer, prompt, [assistant("A")]) == ["B</s>A</s>"]

@@ -89,6 +89,19 @@ def test_after_a_new_question_the_template_writes_the_history_itself(family):
     assert "Hm." not in history or family == "gemma4"
 
 
+def test_gemma_names_each_result_after_its_own_call():
+    calls = f"{GEMMA}<|tool_call>call:absent{{}}<tool_call|><|tool_response>"
+    sampler, tokenizer = scripted("gemma4", calls, FAMILIES["gemma4"][2])
+    play(sampler, tokenizer, "task.tools=calculator")
+    assert re.findall(r"response:(\w+)", tokenizer.decode(sampler.batches[1][0].prompt)) == ["calculator", "absent"]
+
+
+def test_another_familys_tags_stay_in_the_history():
+    sampler, tokenizer = scripted("llama3_2", "<think>Hm.</think>42<|eot_id|>")
+    ((trace,),) = play(sampler, tokenizer, "task.environment=asks_again")
+    assert len(trace.branches) == 1
+
+
 def test_arguments_take_their_schemas_types_and_what_is_no_call_stays_text():
     properties = {"n": {"type": "integer"}, "text": {"type": "string"}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}]

@@ -107,7 +107,7 @@ def test_a_response_may_not_run_past_the_models_positions(job):
     [("trainer.minibatches=1", "clip range cannot bind"), ("rollout.top_p=0.9", "top_p below 1")],
 )
 def test_a_setting_that_misleads_is_warned_of(job, capsys, override, warning):
-    rlkit.train([*job, "dry_run=true"])
+    rlkit.train([*job, "dry_run=true", "task.rewards=math"])  # the audit rightly warns of the job's own reward
     assert "warning" not in capsys.readouterr().out
     rlkit.train([*job, "dry_run=true", override])
     assert warning in capsys.readouterr().out

@@ -16,7 +16,7 @@ from rlkit.config.settings import Positive
 from rlkit.core.batching import cancel_all
 from rlkit.core.errors import ConfigError
 from rlkit.core.trace import Task
-from rlkit.envs.agent.session import Session
+from rlkit.envs.agent.session import TOO_LONG, Session
 from rlkit.envs.chat import Chat
 from rlkit.envs.tools import in_the_background
 from rlkit.rewards.threads import in_a_thread
@@ -49,16 +49,22 @@ class Agent:
 
         if task.images or chat.episode.config.toolbox.tools:
             raise ConfigError("task.environment=agent takes no images, and no task.tools: the agent brings its own.")
-        session = Session(chat)
+        session, chat.info["result"] = Session(chat), None
         with endpoint_of(session) as endpoint:
             playing = asyncio.create_task((self._call if self.function else self._run)(task, endpoint))
             try:
                 await self._wait(playing, session)
             finally:
                 await cancel_all([playing])
-        was_refused = chat.episode.limit and chat.episode.turns  # so that its end is the limit's doing
-        if not playing.cancelled() and not (playing.exception() and was_refused):
+        if playing.cancelled():
+            if not session.over.done():
+                raise RuntimeError("the agent has cancelled itself")
+        elif not (error := playing.exception()):
             chat.info["result"] = playing.result()
+        elif TOO_LONG in str(error) and chat.episode.turns:
+            chat.episode.limit = "length"
+        elif not session.over.done():
+            raise error
         if not chat.episode.turns:
             raise RuntimeError("the agent got no reply from the endpoint. It must use the base URL and key it is given")
 

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
@@ -40,6 +41,7 @@ class _Called(BaseModel):
 
 
 class _ToolCall(BaseModel):
+    id: str | None = None
     function: _Called
 
 
@@ -47,6 +49,12 @@ class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Text] | None = None
     tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+    @property
+    def hint(self) -> str:
+        return (self.tool_calls and self.tool_calls[0].id) or self.reasoning_content or ""
 
 
 class _Parameters(BaseModel):
@@ -82,6 +90,7 @@ class _Body(BaseModel):
 @dataclass(frozen=True)
 class ChatRequest:
     messages: list[Message]  # with text as their content, and the arguments of calls as the client wrote them
+    hints: list[str]  # for each message, what may tell apart two replies that say the same
     tools: list[Schema]
     max_calls: int | None
     max_tokens: int | None
@@ -108,8 +117,10 @@ class ChatRequest:
                     f"'{name}' is not supported: replies are trained on, so they are sampled by the run's settings."
                 )
                 raise Refusal(reason, "unsupported_parameter", name)
+        messages = _results_in_order(body.messages)
         return cls(
-            [*map(_plain, body.messages)],
+            [*map(_plain, messages)],
+            [message.hint for message in messages],
             [*map(_schema, given["tools"])] if body.tools and body.tool_choice == "auto" else [],
             None if body.parallel_tool_calls else 1,
             body.max_completion_tokens or body.max_tokens,
@@ -118,6 +129,16 @@ class ChatRequest:
             body.stream,
             bool(body.stream_options.get("include_usage")),
         )
+
+
+def _results_in_order(messages: list[_Message]) -> list[_Message]:
+    """That of their calls, since most templates pair them by place."""
+    ordered: list[_Message] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        calls = (ordered[-1].tool_calls or []) if are_results and ordered else []
+        places = {call.id: place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda message: places.get(message.tool_call_id, len(places)))
+    return ordered
 
 
 def _plain(message: _Message) -> Message:
