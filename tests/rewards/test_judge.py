@@ -6,7 +6,7 @@ import pytest
 
 import rlkit
 from tests.support import runs
-from tests.support.judges import RUBRIC, serving
+from tests.support.judging import RUBRIC, serving
 
 ROW = {"prompt": "Greet me.", "answer": "Hello"}
 KEY = "sk-judge-0123456789"

@@ -10,7 +10,7 @@ import pytest
 import rlkit
 from rlkit.check import check
 from tests.support import runs
-from tests.support.judges import serving
+from tests.support.judging import serving
 
 SUMS = [{"prompt": f"What is {n} + {n}?", "answer": 2 * n} for n in range(11, 31)]
 LABELS = [{"prompt": f"Message {n}", "answer": ["spam", "not_spam", "urgent"][n % 3]} for n in range(9)]
