@@ -10,7 +10,7 @@ import pytest
 from rlkit.launch.loader import Loader
 from rlkit.records.terminal import Terminal
 from rlkit.run.plan import make_plan
-from tests.support import build, gradients, judges, runs
+from tests.support import build, gradients, judging, runs
 from tests.support.gpu import pretend_cuda
 from tests.support.models import sight, tiny
 
@@ -94,7 +94,7 @@ def teacher(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def judge(tmp_path_factory):
-    return judges.make_judge(tmp_path_factory.mktemp("judge"))
+    return judging.make_judge(tmp_path_factory.mktemp("judge"))
 
 
 @pytest.fixture(scope="session")
