@@ -1,8 +1,6 @@
 """A data set's reply has the tokens that the model would have sampled, under the real templates."""
 
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -24,7 +22,7 @@ TOOL = {"type": "function", "function": {"name": "add", "description": "Adds", "
 
 def tokenizer_of(template):
     """Bytes, with a special token for each mark that the template writes."""
-    text = (Path(find_spec("trl").origin).parent / f"chat_templates/{template}.jinja").read_text()
+    text = episodes.real_template(template)
     tokenizer = tiny.make_tokenizer(template=text)
     tokenizer.add_tokens(sorted(set(re.findall(rf"<[|{BAR}][\w\u2581]+[|{BAR}]?>|<\w+\|>", text))), special_tokens=True)
     tokenizer.add_tokens(["<think>", "</think>"])
